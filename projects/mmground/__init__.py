@@ -1,0 +1,19 @@
+"""Visual grounding for MMDetection. Importing this package is light; `mmground.register` fills the registries."""
+
+import importlib
+from typing import Any
+
+__version__ = "0.1.0"
+__all__ = ["GroundingError", "GroundingInferencer", "config_path"]
+
+_HOMES = {
+    "GroundingError": "mmground.errors",
+    "GroundingInferencer": "mmground.apis.inferencer",
+    "config_path": "mmground.catalog",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'mmground' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)

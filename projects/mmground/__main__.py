@@ -1,0 +1,5 @@
+"""`python -m mmground`."""
+
+from mmground.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,48 @@
+"""The `mmground` command. Each subcommand is a module with `add_arguments(parser)` and `run(args) -> int`."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from mmground import __version__
+from mmground.errors import GroundingError
+
+COMMANDS = {
+    "infer": "find the phrases of a sentence in a photograph",
+    "predict": "run a model over a data set",
+    "eval": "score a predictions file",
+    "check-data": "count a data set and list its problems",
+    "browse": "draw the samples of a data set",
+    "split": "divide a data set by image",
+    "anchors": "fit ReSC's anchors to a data set",
+    "baseline": "run a two-stage baseline over a data set",
+    "convert": "convert a checkpoint of a paper's authors",
+    "export": "write a model as ONNX",
+    "configs": "list the configs, or copy one out",
+    "demo": "try a model on a local page",
+    "benchmark": "measure speed and memory",
+    "doctor": "check the installation",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a subcommand. Only its own module is imported, so that light commands start at once."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(prog="mmground", description="Visual grounding for MMDetection.")
+    parser.add_argument("--version", action="version", version=f"mmground {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        if words[:1] == [name]:
+            module = importlib.import_module(f"mmground.cli.{name.replace('-', '_')}")
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    args = parser.parse_args(words)
+    try:
+        return args.run(args)
+    except (GroundingError, OSError) as error:
+        print(f"mmground {args.command}: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,61 @@
+"""Image backbones from the Hugging Face hub."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+from mmdet.registry import MODELS
+from torch import Tensor, nn
+
+from mmground.models.pretrained import HFEncoder
+
+
+@MODELS.register_module()
+class HFBackbone(HFEncoder):
+    """A transformers vision model as an mmdet backbone: pixels in, a tuple of (N, C, H, W) maps out.
+
+    Vision transformers (DINOv2, ViT) give their patch tokens as a map; convolutional models (ResNet, ConvNeXt)
+    give their stages.
+
+    Args:
+        name, config, pretrained, frozen, with_cp: As in `HFEncoder`.
+        out_indices: Which hidden states to return; -1 is the model's final output.
+        norm_eval: Keep the statistics of batch norm fixed in training.
+    """
+
+    def __init__(
+        self,
+        name: str | None = None,
+        config: dict[str, Any] | None = None,
+        pretrained: bool = True,
+        frozen: bool = False,
+        with_cp: bool = False,
+        out_indices: Sequence[int] = (-1,),
+        norm_eval: bool = True,
+    ) -> None:
+        self.norm_eval = norm_eval
+        super().__init__(name, config, pretrained, frozen, with_cp)
+        self.out_indices = tuple(out_indices)
+        takes_any_size = "interpolate_pos_encoding" in inspect.signature(self.model.forward).parameters
+        self._options = {"interpolate_pos_encoding": True} if takes_any_size else {}
+        for key, parameter in self.model.named_parameters():
+            if key.endswith("mask_token"):  # used in pre-training only
+                parameter.requires_grad_(False)
+
+    def train(self, mode: bool = True) -> "HFBackbone":
+        super().train(mode)
+        if self.norm_eval:
+            for module in self.modules():
+                if isinstance(module, nn.modules.batchnorm._BatchNorm):
+                    module.eval()
+        return self
+
+    def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
+        output = self.model(pixel_values=pixels, output_hidden_states=self.out_indices != (-1,), **self._options)
+        states = [output.last_hidden_state if i == -1 else output.hidden_states[i] for i in self.out_indices]
+        return tuple(state if state.dim() == 4 else self._patch_map(state, pixels) for state in states)
+
+    def _patch_map(self, tokens: Tensor, pixels: Tensor) -> Tensor:
+        height, width = (side // self.model.config.patch_size for side in pixels.shape[-2:])
+        patches = tokens[:, -height * width :]  # class and register tokens come first
+        return patches.transpose(1, 2).reshape(tokens.shape[0], tokens.shape[2], height, width)

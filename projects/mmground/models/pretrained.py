@@ -1,0 +1,64 @@
+"""What the image and text encoders from the Hugging Face hub share."""
+
+from typing import Any
+
+from mmengine.model import BaseModule
+from transformers import AutoConfig, AutoModel
+
+from mmground.errors import GroundingError
+
+
+class HFEncoder(BaseModule):
+    """A transformers model, held as `model`, whose weights are in place once it is built.
+
+    Args:
+        name: A model on the hub, or a folder. Without one, `config` describes a new model.
+        config: Overrides of the model's configuration; without `name` it needs a `model_type`.
+        pretrained: False builds the named architecture with random weights.
+        frozen: The encoder gets no gradient and stays in evaluation mode.
+        with_cp: Recompute activations in the backward pass, to save memory.
+    """
+
+    def __init__(
+        self, name: str | None, config: dict[str, Any] | None, pretrained: bool, frozen: bool, with_cp: bool
+    ) -> None:
+        super().__init__()
+        overrides = dict(config or {})
+        try:
+            if name is None:
+                if "model_type" not in overrides:
+                    raise GroundingError(f"{type(self).__name__} needs a `name`, or a `config` with a `model_type`")
+                self.model = AutoModel.from_config(AutoConfig.for_model(**overrides))
+            elif pretrained:
+                self.model = _load_pretrained(name, overrides)
+            else:
+                self.model = AutoModel.from_config(AutoConfig.from_pretrained(name, **overrides))
+        except OSError as error:
+            raise GroundingError(f"{name}: cannot load the encoder: {error}") from error
+        if type(getattr(self.model, "pooler", None)).__name__.endswith("Pooler"):
+            self.model.pooler = None  # never read, and a parameter without a gradient stops distributed training
+        self.name = name
+        self.pretrained = pretrained and name is not None
+        self.frozen = frozen
+        self.model.requires_grad_(not frozen)
+        if with_cp and not frozen:
+            self.model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+        self.train()
+
+    def init_weights(self) -> None:
+        """Keep the weights: mmengine would have the transformers model draw new ones."""
+        self._is_init = True
+
+    def train(self, mode: bool = True) -> "HFEncoder":
+        super().train(mode)
+        self.model.train(mode and not self.frozen)
+        return self
+
+
+def _load_pretrained(name: str, overrides: dict[str, Any]) -> Any:
+    config = AutoConfig.from_pretrained(name, **overrides)
+    model, report = AutoModel.from_pretrained(name, config=config, output_loading_info=True)
+    missing = sorted(key for key in report["missing_keys"] if not key.startswith("pooler."))
+    if missing:
+        raise GroundingError(f"{name}: the pretrained weights lack {len(missing)} keys, such as {missing[0]}")
+    return model.float()

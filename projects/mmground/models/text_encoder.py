@@ -1,0 +1,74 @@
+"""The text encoder of both models."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from mmdet.registry import MODELS
+from torch import Tensor
+
+from mmground.errors import GroundingError
+from mmground.models.pretrained import HFEncoder
+from mmground.models.tokenization import TextTokenizer, hub_backend, vocabulary_backend
+
+
+@MODELS.register_module()
+class HFTextEncoder(HFEncoder):
+    """BERT, RoBERTa or any other transformers encoder with a fast tokenizer.
+
+    Args:
+        name, config, pretrained, frozen, with_cp: As in `HFEncoder`.
+        vocabulary: Words for a tokenizer of the config's own, in place of the named model's.
+        last_layers: How many of the last layers are pooled into the output.
+        pool: "mean" or "sum" of those layers.
+        max_tokens: The longest text, special tokens included. The default is the encoder's limit.
+        truncate: Cut longer texts, and count them, instead of refusing them.
+        keep_dropout: Leave dropout on in training although the encoder is frozen.
+    """
+
+    def __init__(
+        self,
+        name: str | None = None,
+        config: dict[str, Any] | None = None,
+        pretrained: bool = True,
+        frozen: bool = False,
+        with_cp: bool = False,
+        vocabulary: Sequence[str] | None = None,
+        last_layers: int = 1,
+        pool: str = "mean",
+        max_tokens: int | None = None,
+        truncate: bool = False,
+        keep_dropout: bool = False,
+    ) -> None:
+        if pool not in ("mean", "sum"):
+            raise GroundingError(f"HFTextEncoder: pool is 'mean' or 'sum', not {pool!r}")
+        if vocabulary is None and name is None:
+            raise GroundingError("HFTextEncoder needs a `name` or a `vocabulary` for its tokenizer")
+        if vocabulary is not None:
+            backend, pad_id, limit = vocabulary_backend(vocabulary), 0, sys.maxsize
+            config = {**(config or {}), "vocab_size": backend.get_vocab_size(), "pad_token_id": pad_id}
+        self.keep_dropout = keep_dropout
+        super().__init__(name, config, pretrained, frozen, with_cp)
+        if vocabulary is None:
+            backend, pad_id, limit = hub_backend(str(name))
+        limit = min(limit, getattr(self.model.config, "max_position_embeddings", limit))
+        self.tokenizer = TextTokenizer(backend, pad_id, min(max_tokens or limit, limit), truncate)
+        self.last_layers = last_layers
+        self.pool = pool
+        self.out_channels: int = self.model.config.hidden_size
+
+    def train(self, mode: bool = True) -> "HFTextEncoder":
+        super().train(mode)
+        if self.keep_dropout:
+            self.model.train(mode)
+        return self
+
+    def forward(self, ids: Tensor, is_token: Tensor) -> Tensor:
+        """(B, T, C) features of the ids that `tokenizer` gives."""
+        several = self.last_layers > 1
+        output = self.model(input_ids=ids, attention_mask=is_token.long(), output_hidden_states=several)
+        if not several:
+            return output.last_hidden_state
+        layers = torch.stack(output.hidden_states[-self.last_layers :])
+        return layers.mean(0) if self.pool == "mean" else layers.sum(0)

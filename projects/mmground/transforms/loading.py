@@ -1,0 +1,47 @@
+"""The first and the last step of every pipeline."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from mmcv.transforms import BaseTransform
+from mmdet.datasets.transforms import PackDetInputs
+from mmdet.registry import TRANSFORMS
+
+from mmground.errors import GroundingError
+from mmground.images import read_rgb
+
+META_KEYS = (
+    *("img_id", "img_path", "ori_shape", "img_shape", "scale_factor", "pad_offset", "flip", "flip_direction"),
+    *("text", "tokens_positive", "custom_entities", "phrase_types"),
+    *("source_image_id", "sentence_id", "dataset_name"),
+)
+
+
+@TRANSFORMS.register_module()
+class LoadGroundingImage(BaseTransform):
+    """Read `img_path` as a viewer shows it, into mmdet's BGR `img`. An `img` that is already there is kept."""
+
+    def transform(self, results: dict[str, Any]) -> dict[str, Any]:
+        if results.get("img") is None:
+            try:
+                results["img"] = np.ascontiguousarray(read_rgb(results["img_path"])[..., ::-1])
+            except GroundingError as error:
+                raise GroundingError(f"sample {results.get('img_id')!r}: {error}") from None
+        shape = results["img"].shape[:2]
+        stated = (results.get("height") or shape[0], results.get("width") or shape[1])
+        if stated != shape:
+            raise GroundingError(
+                f"sample {results.get('img_id')!r}: {results.get('img_path')} is {shape[1]}x{shape[0]} after EXIF "
+                f"rotation, but its boxes are given for {stated[1]}x{stated[0]}"
+            )
+        results["img_shape"] = results["ori_shape"] = shape
+        return results
+
+
+@TRANSFORMS.register_module()
+class PackGroundingInputs(PackDetInputs):
+    """`PackDetInputs` that keeps the caption, its phrases and `extra_keys`."""
+
+    def __init__(self, extra_keys: Sequence[str] = ()) -> None:
+        super().__init__(meta_keys=(*META_KEYS, *extra_keys))

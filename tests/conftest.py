@@ -1,0 +1,19 @@
+import os
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def repo():
+    """The root of the checkout."""
+    return Path(__file__).resolve().parents[1]
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """The folder of real data; docs/contributing.md describes its layout."""
+    folder = os.environ.get("MMGROUND_TEST_DATA")
+    if not folder:
+        pytest.skip("set MMGROUND_TEST_DATA to run the tests on real data")
+    return Path(folder).resolve()
