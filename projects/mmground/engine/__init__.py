@@ -1,0 +1,16 @@
+"""The runner, the sampler and the parts of the optimisation."""
+
+from mmground.engine.ema import StepEMAHook
+from mmground.engine.optimizer import AutocastOptimWrapper, GroupOptimWrapperConstructor
+from mmground.engine.runner import GroundingRunner
+from mmground.engine.sampler import ImageGroupSampler
+from mmground.engine.schedule import GroupLR
+
+__all__ = [
+    "AutocastOptimWrapper",
+    "GroundingRunner",
+    "GroupLR",
+    "GroupOptimWrapperConstructor",
+    "ImageGroupSampler",
+    "StepEMAHook",
+]

@@ -1,0 +1,166 @@
+"""The runner that every config names, so that what must hold in every run also holds under mmdet's own scripts."""
+
+import functools
+import importlib
+import logging
+from pathlib import Path
+from typing import Any
+
+from mmdet.registry import RUNNERS
+from mmengine.config import Config
+from mmengine.model import is_model_wrapper
+from mmengine.optim import OptimWrapper
+from mmengine.runner import BaseLoop, EpochBasedTrainLoop, Runner, find_latest_checkpoint
+from torch import nn
+from torch.utils.checkpoint import checkpoint as recompute
+
+from mmground.catalog import weights_path
+from mmground.compat import allocator, cpu_ranks
+from mmground.engine.messages import report_errors_briefly
+from mmground.engine.schedule import GroupLR
+from mmground.errors import GroundingError
+from mmground.weights import load_state, load_weights, read_checkpoint
+
+
+@RUNNERS.register_module()
+class GroundingRunner(Runner):
+    """mmengine's `Runner`, with these changes:
+
+    - Several ranks and `--amp` work without a GPU.
+    - Weights are read safely and must fit, apart from the prefixes in the config's `weight_keys`. They may be a
+      .safetensors file or the name of a bundled model.
+    - `auto_scale_lr` counts gradient accumulation, and a total batch other than its `base_batch_size` is reported.
+    - `activation_checkpointing` also trains layers whose inputs are frozen.
+    - With `feature_cache` in the config, training and validation read the frozen encoders' stored outputs.
+    - A script that meets bad input ends with one message and status 2, unless `log_level` is "DEBUG".
+    """
+
+    _has_initial_weights = False
+
+    @property
+    def bare_model(self) -> nn.Module:
+        """The model without its distributed wrapper."""
+        return self.model.module if is_model_wrapper(self.model) else self.model
+
+    def setup_env(self, env_cfg: dict[str, Any]) -> None:
+        cpu_ranks.start(self.launcher, env_cfg.get("dist_cfg", {}).get("timeout"))
+        super().setup_env(env_cfg)
+        if cpu_ranks.is_needed():
+            allocator.keep_large_blocks()
+        if self.cfg.get("log_level") not in ("DEBUG", logging.DEBUG):
+            report_errors_briefly()  # after the process group, whose own exception hook would swallow the message
+
+    def wrap_model(self, model_wrapper_cfg: dict[str, Any] | None, model: nn.Module) -> nn.Module:
+        if self.distributed and not is_model_wrapper(model):
+            model_wrapper_cfg = cpu_ranks.wrapper_cfg(model_wrapper_cfg, self.cfg.get("find_unused_parameters", False))
+        return super().wrap_model(model_wrapper_cfg, model)
+
+    def train(self) -> nn.Module:
+        if self._resume and self._load_from is None:
+            self._find_start()
+        if self._load_from is not None and not self._has_loaded:
+            weights_path(self._load_from)  # refuse a wrong path before the data is read
+        names = self.cfg.pop("activation_checkpointing", None) or []
+        for name in [names] if isinstance(names, str) else names:
+            module = self.bare_model.get_submodule(name)
+            module.forward = functools.partial(recompute, module.forward, use_reentrant=False)
+        return super().train()
+
+    def _find_start(self) -> None:
+        """Settle what a bare `--resume` starts from."""
+        self._load_from = find_latest_checkpoint(self.work_dir)
+        if self._load_from is None:
+            self._resume = False
+            if self.cfg.filename and Path(self.cfg.filename).is_file():  # `--resume` has erased `load_from`
+                self._load_from = Config.fromfile(self.cfg.filename).get("load_from")
+            start = self._load_from or "the config's initial weights"
+            self.logger.warning(f"{self.work_dir} holds no checkpoint to resume; training starts from {start}")
+        elif (moved := Path(self.work_dir, Path(self._load_from).name)).is_file():
+            self._load_from = str(moved)  # the record is an absolute path, and the folder may have been copied
+
+    def _init_model_weights(self) -> None:
+        if not (self._has_initial_weights or self._has_loaded):
+            super()._init_model_weights()
+        self._has_initial_weights = True
+
+    def build_train_loop(self, loop: BaseLoop | dict[str, Any]) -> BaseLoop:
+        if not isinstance(loop, BaseLoop):
+            self._train_dataloader = self._with_feature_cache(self._train_dataloader)
+        return super().build_train_loop(loop)
+
+    def build_val_loop(self, loop: BaseLoop | dict[str, Any]) -> BaseLoop:
+        if not isinstance(loop, BaseLoop):
+            self._val_dataloader = self._with_feature_cache(self._val_dataloader)
+        return super().build_val_loop(loop)
+
+    def _with_feature_cache(self, dataloader: Any) -> Any:
+        if not self.cfg.get("feature_cache") or not isinstance(dataloader, dict):
+            return dataloader
+        if not self._has_initial_weights:  # the cache is filled before mmengine would come to the weights
+            self._init_model_weights()
+            if self._load_from is not None and not self._has_loaded:
+                load_weights(self.bare_model, weights_path(self._load_from), **self._weight_keys())
+        return importlib.import_module("mmground.cache").with_feature_cache(dataloader, self.bare_model, self.cfg)
+
+    def build_optim_wrapper(self, optim_wrapper: Any) -> OptimWrapper:
+        if isinstance(optim_wrapper, dict) and optim_wrapper.get("type") == "AmpOptimWrapper" and cpu_ranks.is_needed():
+            self.logger.info("Mixed precision on a CPU uses bfloat16 and no loss scale.")
+            kept = {key: value for key, value in optim_wrapper.items() if key not in ("loss_scale", "dtype")}
+            optim_wrapper = {**kept, "type": "mmdet.AutocastOptimWrapper"}
+        return super().build_optim_wrapper(optim_wrapper)
+
+    def scale_lr(self, optim_wrapper: OptimWrapper, auto_scale_lr: dict[str, Any] | None = None) -> None:
+        base = (auto_scale_lr or {}).get("base_batch_size")
+        if auto_scale_lr is None or base is None:
+            super().scale_lr(optim_wrapper, auto_scale_lr)
+            return
+        loader = self.train_dataloader
+        batch = loader.batch_size or loader.batch_sampler.batch_size
+        accumulation = getattr(optim_wrapper, "_accumulative_counts", 1)
+        total = self.world_size * batch * accumulation
+        if total == base:
+            return
+        advice = "Change the batch size or optim_wrapper.accumulative_counts to match it, or pass --auto-scale-lr."
+        if auto_scale_lr.get("enable"):
+            advice = f"The learning rates are multiplied by {total / base:g}."
+            for group in optim_wrapper.param_groups:
+                group["lr"] *= total / base
+        self.logger.warning(
+            f"The total batch is {total} ({self.world_size} ranks x {batch} samples x {accumulation} accumulated), "
+            f"but this config's recipe is for {base}. {advice}"
+        )
+
+    def _weight_keys(self) -> dict[str, Any]:
+        keys = dict(self.cfg.get("weight_keys") or {})
+        if not keys.keys() <= {"missing", "unexpected"}:
+            raise GroundingError(f"weight_keys takes `missing` and `unexpected`, not {sorted(keys)}")
+        return keys
+
+    def load_checkpoint(self, filename: str, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """Load a file's weights. mmengine's other arguments have no say: `weight_keys` decides what must fit."""
+        checkpoint = read_checkpoint(weights_path(filename))
+        if self._resume and not {"meta", "message_hub"} <= checkpoint.keys():
+            raise GroundingError(f"{filename}: these are bare weights and cannot be resumed; use them as `load_from`")
+        if self._resume and "optimizer" not in checkpoint:
+            self.logger.warning(f"{filename} holds no optimiser state, so the optimiser starts afresh")
+        if isinstance(checkpoint.get("meta"), dict):
+            checkpoint["meta"].pop("config", None)  # `Runner.resume` would execute it
+        self.call_hook("after_load_checkpoint", checkpoint=checkpoint)
+        load_state(self.bare_model, checkpoint["state_dict"], filename, **self._weight_keys())
+        self._has_loaded = True
+        self.logger.info(f"Loaded the weights of {filename}")
+        return checkpoint
+
+    def resume(self, filename: str, *args: Any, **kwargs: Any) -> None:
+        self._resume = True
+        super().resume(filename, *args, **kwargs)
+        loop = self.train_loop
+        if isinstance(loop, EpochBasedTrainLoop) and loop.iter != (start := loop.epoch * len(loop.dataloader)):
+            self.logger.warning(
+                f"{filename} was saved inside an epoch or at another batch size: epoch {loop.epoch + 1} starts "
+                f"anew, and the schedule goes on from iteration {start}, not {loop.iter}"
+            )
+            loop._iter = start
+        for scheduler in self.param_schedulers or []:
+            if isinstance(scheduler, GroupLR):
+                scheduler.seek(loop.iter)

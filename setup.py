@@ -1,0 +1,70 @@
+"""Packaging. Beside the three packages, a wheel holds the configs, the tools and a start-up file."""
+
+import re
+import shutil
+from pathlib import Path
+
+from setuptools import find_packages, setup
+from setuptools.command.build_py import build_py
+
+ROOT = Path(__file__).parent
+VERSION = re.search(r'__version__ = "(.+)"', (ROOT / "projects/mmground/__init__.py").read_text("utf-8"))[1]
+README = ROOT / "README.md"
+
+
+class BuildWithConfigs(build_py):
+    """Copy configs/ and tools/ to mmground/.mim/ in the build folder. An editable install reads the checkout's."""
+
+    def run(self) -> None:
+        super().run()
+        if self.editable_mode:
+            self.run_command("install_data")  # setuptools leaves `data_files` out of an editable install
+            return
+        target = Path(self.build_lib, "mmground", ".mim")
+        shutil.rmtree(target, ignore_errors=True)
+        for folder in ("configs", "tools"):
+            shutil.copytree(ROOT / folder, target / folder, ignore=shutil.ignore_patterns("__pycache__"))
+
+
+setup(
+    name="mmground",
+    version=VERSION,
+    description="Visual grounding for MMDetection: DQ-DETR and ReSC",
+    long_description=README.read_text("utf-8") if README.exists() else "",
+    long_description_content_type="text/markdown",
+    license="Apache-2.0",
+    python_requires=">=3.10",
+    package_dir={"": "projects"},
+    packages=find_packages("projects"),
+    package_data={"mmground": ["bundled/*", "py.typed"]},
+    # "../purelib" is site-packages, for a wheel and for an editable install alike.
+    data_files=[("../purelib", ["projects/mmground.pth"])],
+    cmdclass={"build_py": BuildWithConfigs},
+    entry_points={"console_scripts": ["mmground = mmground.cli:main"]},
+    install_requires=[
+        "mmcv-lite>=2.0.1,<2.2",  # mmdet refuses 2.2, and neither model needs a compiled op
+        "mmdet>=3.3,<3.4",
+        "mmengine>=0.10.4,<1",
+        "numpy",
+        "onnx",
+        "onnxruntime",
+        "openmim>=0.3.9",
+        "pillow>=10.1",
+        "safetensors",
+        "scipy",
+        "setuptools<81",  # mim imports pkg_resources
+        "tokenizers",
+        "torch>=2.1",
+        "tqdm",
+        "transformers>=4.49",
+    ],
+    extras_require={
+        "demo": ["gradio"],
+        "spacy": ["spacy"],
+        "dev": ["mypy", "pytest", "ruff", "scikit-image"],
+    },
+    classifiers=[
+        "Programming Language :: Python :: 3",
+        "Topic :: Scientific/Engineering :: Image Recognition",
+    ],
+)
