@@ -1,6 +1,7 @@
 """The runner, the sampler and the parts of the optimisation."""
 
 from mmground.engine.ema import StepEMAHook
+from mmground.engine.muon import MuonAdamW
 from mmground.engine.optimizer import AutocastOptimWrapper, GroupOptimWrapperConstructor
 from mmground.engine.runner import GroundingRunner
 from mmground.engine.sampler import ImageGroupSampler
@@ -12,5 +13,6 @@ __all__ = [
     "GroupLR",
     "GroupOptimWrapperConstructor",
     "ImageGroupSampler",
+    "MuonAdamW",
     "StepEMAHook",
 ]

@@ -98,9 +98,7 @@ class GroundingDetector(BaseDetector):
         if not names:
             return None, counts
         tokens = self.language_model.tokenizer(list(names), list(names.values()))
-        features = stored_texts(samples, list(names), tokens)
-        if features is None:
-            features = (stages or self).encode_tokens(tokens)
+        features = stored_texts(samples, list(names), tokens, (stages or self).encode_tokens)
         device = features.device
         distinct = TextFeatures(features, tokens.is_token.to(device), tokens.is_word.to(device), tokens.offsets)
         if len(names) == sum(counts):

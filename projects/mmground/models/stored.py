@@ -1,6 +1,6 @@
 """Batching the stored features that a data pipeline attached to its samples."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -50,13 +50,19 @@ def _pad_maps(maps: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     return batch, is_padding
 
 
-def stored_texts(samples: Sequence[DetDataSample], texts: Sequence[str], tokens: Tokens) -> Tensor | None:
-    """(B, T, C) features of `texts`, or None when the samples do not hold them all."""
+def stored_texts(
+    samples: Sequence[DetDataSample], texts: Sequence[str], tokens: Tokens, encode: Callable[[Tokens], Tensor]
+) -> Tensor:
+    """(B, T, C) features of `texts`. Those that the samples do not hold, such as edited captions, go to `encode`."""
     stored = [item for sample in samples if (item := sample.get("stored_features")) is not None]
     known = {text: features for item in stored for text, features in item.texts.items()}
-    if not all(text in known for text in texts):
-        return None
-    rows = torch.cat([known[text] for text in texts]).float()
+    if not any(text in known for text in texts):
+        return encode(tokens)
+    is_known = torch.tensor([text in known for text in texts])
+    rows = torch.cat([known[text] for text in texts if text in known]).float()
     batch = rows.new_zeros((*tokens.ids.shape, rows.shape[-1]))
-    batch[tokens.is_token] = rows
-    return batch.to(stored[0].device)
+    batch[tokens.is_token & is_known[:, None]] = rows
+    batch = batch.to(stored[0].device)
+    if not is_known.all():
+        batch[~is_known] = encode(Tokens(*(part[~is_known] for part in vars(tokens).values()))).float()
+    return batch

@@ -1,5 +1,20 @@
 """Transforms that keep a caption and its boxes in step."""
 
+from mmground.transforms.affine import BoxKeepingAffine
+from mmground.transforms.colour import RandomSaturationValue
+from mmground.transforms.crop import BoxKeepingCrop
+from mmground.transforms.flip import GroundingFlip
+from mmground.transforms.letterbox import Letterbox
 from mmground.transforms.loading import LoadGroundingImage, PackGroundingInputs
+from mmground.transforms.negatives import AddNegativePhrases
 
-__all__ = ["LoadGroundingImage", "PackGroundingInputs"]
+__all__ = [
+    "AddNegativePhrases",
+    "BoxKeepingAffine",
+    "BoxKeepingCrop",
+    "GroundingFlip",
+    "Letterbox",
+    "LoadGroundingImage",
+    "PackGroundingInputs",
+    "RandomSaturationValue",
+]

@@ -1,0 +1,15 @@
+# The one-hour recipe, and the bundled model dq-detr-tiny: docs/small-models.md.
+_base_ = [
+    "../_base_/models/dq-detr_tiny.py",
+    "../_base_/datasets/flickr30k_tiny.py",
+    "../_base_/schedules/short.py",
+    "../_base_/default_runtime.py",
+]
+
+model = dict(feature_augment=dict(type="MirrorFeatures"))
+train_cfg = dict(max_epochs=8)
+optim_wrapper = dict(optimizer=dict(type="MuonAdamW", lr=3e-3, weight_decay=0.1))
+val_evaluator = [dict(type="CMAPMetric"), dict(type="PhraseRecallMetric")]
+test_evaluator = val_evaluator
+randomness = dict(seed=0)
+score_threshold = 0.5

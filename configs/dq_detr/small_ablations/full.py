@@ -1,0 +1,5 @@
+# Table 5's last row at the size of the small model, for a few minutes on a CPU.
+_base_ = "../dq-detr_tiny_flickr30k.py"
+
+train_cfg = dict(max_epochs=1)
+train_dataloader = dict(dataset=dict(indices=12_000))

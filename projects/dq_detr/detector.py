@@ -1,0 +1,73 @@
+"""DQ-DETR (Liu et al., AAAI 2023)."""
+
+from typing import Any
+
+from mmdet.registry import MODELS
+from mmdet.structures import DetDataSample
+from mmengine.structures import InstanceData
+from torch import Tensor
+
+from dq_detr.detection import caption_sample, detect_instances, split_classes
+from dq_detr.postprocess import extract_instances
+from dq_detr.warm_start import load_detr
+from mmground.errors import GroundingError
+from mmground.models import GroundingDetector, ImageFeatures, TextFeatures
+
+
+@MODELS.register_module()
+class DQDETR(GroundingDetector):
+    """Phrase extraction and grounding with dual queries.
+
+    Args:
+        encoder: Joins image and text: a `JointEncoder` or a `MultiScaleEncoder`. Its `text_dims` is filled in.
+        warm_start: A transformers DETR whose backbone and encoder `init_weights` loads.
+        test_cfg: `mode="detection"` takes the given phrases as class names, and keeps `max_per_img` (100) boxes.
+        kwargs: As in `GroundingDetector`; `bbox_head` is a `DualQueryHead`.
+    """
+
+    def __init__(self, encoder: dict[str, Any], warm_start: str | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.encoder = MODELS.build({"text_dims": self.language_model.out_channels, **encoder})
+        self.warm_start = warm_start
+        if self.test_cfg.get("mode", "grounding") not in ("grounding", "detection"):
+            raise GroundingError(f"DQDETR: test_cfg.mode is 'grounding' or 'detection', not {self.test_cfg['mode']!r}")
+
+    @property
+    def detects(self) -> bool:
+        """Whether captions are lists of class names."""
+        return self.test_cfg.get("mode") == "detection"
+
+    def init_weights(self) -> None:
+        is_fresh = not self.is_init
+        super().init_weights()
+        if self.warm_start and is_fresh:
+            load_detr(self, self.warm_start)
+
+    def queries(self, sample: DetDataSample) -> list[str]:
+        if self.detects:
+            return [caption.text for caption in split_classes(sample, self.language_model.tokenizer)]
+        return [sample.text]
+
+    def ground(self, images: ImageFeatures, texts: TextFeatures) -> tuple[Tensor, Tensor]:
+        """The boxes and phrase probabilities of `DualQueryHead.forward`."""
+        return self.bbox_head(*self.encoder(images, texts))
+
+    def loss(self, batch_inputs: Tensor, batch_data_samples: list[DetDataSample]) -> dict[str, Tensor]:
+        texts, counts = self.encode_texts(batch_data_samples)
+        images = self.encode_images(batch_inputs, batch_data_samples).repeat(counts)
+        if self.detects:
+            batch_data_samples = [
+                caption_sample(sample, caption)
+                for sample in batch_data_samples
+                for caption in split_classes(sample, self.language_model.tokenizer)
+            ]
+        return self.bbox_head.loss(*self.encoder(images, texts), batch_data_samples)
+
+    def decode(self, outputs: tuple[Tensor, ...], texts: TextFeatures, sample: DetDataSample) -> InstanceData:
+        boxes, probabilities = outputs
+        if not self.detects:
+            return extract_instances(boxes[0], probabilities[0], texts.offsets[0], sample, self.bbox_head.mask_ratio)
+        sample.set_metainfo({"uses_given_phrases": True})
+        captions = split_classes(sample, self.language_model.tokenizer)
+        limit = self.test_cfg.get("max_per_img", 100)
+        return detect_instances(boxes, probabilities, texts.offsets, captions, sample, limit)

@@ -1,0 +1,77 @@
+"""The box losses and the phrase loss of Eq. 2, for all decoder layers at once."""
+
+from dataclasses import dataclass
+
+import torch
+from mmdet.models.losses import l1_loss
+from mmdet.models.losses.iou_loss import giou_loss
+from mmdet.structures.bbox import bbox_cxcywh_to_xyxy, bbox_overlaps
+from torch import Tensor
+
+from dq_detr.matcher import Matches
+from dq_detr.targets import Targets
+from mmground.errors import GroundingError
+
+
+def phrase_loss(log_probabilities: Tensor, tokens: Tensor, reduction: str) -> Tensor:
+    """Eq. 2 for matched queries: −log p, summed or averaged over the phrase's `tokens`."""
+    total = -(log_probabilities[..., :-1] * tokens).sum(-1)
+    return total if reduction == "sum" else total / tokens.sum(-1)
+
+
+def quality_correction(log_probabilities: Tensor, quality: Tensor) -> Tensor:
+    """Added to the averaged Eq. 2, this moves the target of a matched query's score from 1 to `quality`."""
+    log_score = log_probabilities[..., :-1].logsumexp(-1)
+    return (1 - quality) * (log_score - log_probabilities[..., -1])
+
+
+@dataclass
+class Criterion:
+    """The weights and options of the loss.
+
+    Attributes:
+        no_phrase_weight: The weight of a query that is matched to nothing.
+        phrase_reduction: "sum" over a phrase's tokens, as in the paper, or "mean".
+        full_quality_iou: Beyond the paper. A matched query's score aims at its IoU divided by this, up to 1.
+    """
+
+    phrase_weight: float = 1.0
+    bbox_weight: float = 5.0
+    iou_weight: float = 2.0
+    no_phrase_weight: float = 0.05
+    phrase_reduction: str = "sum"
+    full_quality_iou: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.phrase_reduction not in ("sum", "mean"):
+            raise GroundingError(f"phrase_reduction is 'sum' or 'mean', not {self.phrase_reduction!r}")
+        if self.full_quality_iou and self.phrase_reduction != "mean":
+            raise GroundingError("full_quality_iou needs phrase_reduction='mean'")
+
+    def __call__(
+        self, boxes: Tensor, log_probabilities: Tensor, targets: Targets, matches: Matches, with_unmatched: bool = True
+    ) -> dict[str, Tensor]:
+        """Each loss as an (L,) tensor of sums over the batch."""
+        layer = torch.arange(len(boxes), device=boxes.device)[:, None]
+        matched = (layer, matches.text, matches.query)
+        predicted, truth = boxes[matched], targets.boxes[matches.text, matches.target]  # (L, K, 4)
+        corners, true_corners = bbox_cxcywh_to_xyxy(predicted), bbox_cxcywh_to_xyxy(truth)
+        phrases = log_probabilities[matched]
+        phrase = phrase_loss(phrases, targets.tokens[matches.text, matches.target], self.phrase_reduction)
+        if self.full_quality_iou:
+            iou = bbox_overlaps(corners.detach(), true_corners, is_aligned=True)
+            phrase = phrase + quality_correction(phrases, (iou / self.full_quality_iou).clamp(max=1))
+        phrase = phrase.sum(1)
+        if with_unmatched:
+            unmatched = phrases[..., -1].sum(1) - log_probabilities[..., -1].sum((1, 2))
+            phrase = phrase + self.no_phrase_weight * unmatched
+        if not len(matches.text):  # the boxes stay in the graph, so that every rank gives every parameter a gradient
+            distance = giou = predicted.sum((1, 2))
+        else:
+            distance = l1_loss(predicted, truth, reduction="none").sum((1, 2))
+            giou = giou_loss(corners, true_corners, reduction="none").sum(1)
+        return {
+            "loss_phrase": self.phrase_weight * phrase,
+            "loss_bbox": self.bbox_weight * distance,
+            "loss_iou": self.iou_weight * giou,
+        }

@@ -1,0 +1,79 @@
+"""Bipartite matching of query pairs with (phrase, box) pairs."""
+
+import warnings
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from mmdet.structures.bbox import bbox_cxcywh_to_xyxy, bbox_overlaps
+from scipy.optimize import linear_sum_assignment
+from torch import Tensor
+
+from dq_detr.targets import Targets
+from mmground.errors import GroundingError
+from mmground.models.samples import sample_name
+
+
+@dataclass
+class Matches:
+    """K matched pairs for each of L decoder layers."""
+
+    text: Tensor  # (K,) the row of the batch
+    query: Tensor  # (L, K)
+    target: Tensor  # (L, K)
+
+
+@dataclass
+class Matcher:
+    """The weights of the matching cost.
+
+    `sum_tokens`, beyond the paper, rewards the phrase's whole probability instead of its mean over tokens.
+    """
+
+    phrase_weight: float = 1.0
+    bbox_weight: float = 5.0
+    iou_weight: float = 2.0
+    sum_tokens: bool = False
+
+    @torch.no_grad()
+    def costs(self, boxes: Tensor, log_probabilities: Tensor, targets: Targets) -> Tensor:
+        """(L, B, Q, G) costs of (L, B, Q, 4) boxes with their (L, B, Q, T + 1) phrases."""
+        tokens = targets.tokens.float()
+        if not self.sum_tokens:
+            tokens = tokens / tokens.sum(-1, keepdim=True).clamp(min=1)
+        phrase = log_probabilities[..., :-1].exp() @ tokens.transpose(1, 2)
+        distance = (boxes[..., None, :] - targets.boxes[:, None]).abs().sum(-1)
+        truth = bbox_cxcywh_to_xyxy(targets.boxes).expand(len(boxes), -1, -1, -1)
+        giou = bbox_overlaps(bbox_cxcywh_to_xyxy(boxes), truth, "giou")
+        return self.bbox_weight * distance - self.iou_weight * giou - self.phrase_weight * phrase
+
+    def __call__(self, boxes: Tensor, log_probabilities: Tensor, targets: Targets) -> Matches:
+        """Match every layer anew. All costs reach the host in one transfer."""
+        costs = self.costs(boxes, log_probabilities, targets).cpu().numpy()
+        is_finite = np.isfinite(costs).all((0, 2, 3))
+        if not is_finite.all():
+            row = int(is_finite.argmin())
+            cause = "its true boxes hold" if not targets.boxes[row].isfinite().all() else "the model's output holds"
+            raise GroundingError(f"{sample_name(targets.samples[row])}: {cause} NaN or infinity before the matcher")
+        num_queries = costs.shape[2]
+        if max(targets.sizes) > num_queries:
+            message = f"some samples have more boxes than the {num_queries} queries; the rest are left unmatched"
+            warnings.warn(message, stacklevel=2)
+        pairs = [
+            np.concatenate([linear_sum_assignment(layer[row, :, :size]) for row, size in enumerate(targets.sizes)], 1)
+            for layer in costs
+        ]
+        query, target = torch.from_numpy(np.stack(pairs, 1)).to(boxes.device)
+        text = np.repeat(np.arange(len(targets.sizes)), np.minimum(targets.sizes, num_queries))
+        return Matches(torch.from_numpy(text).to(boxes.device), query, target)
+
+
+def denoising_matches(targets: Targets, num_groups: int, num_layers: int) -> Matches:
+    """Each noised box answers for the target that it came from."""
+    slots = targets.boxes.shape[1]
+    text = np.repeat(np.arange(len(targets.sizes)), targets.sizes)
+    target = np.concatenate([np.arange(size) for size in targets.sizes])
+    query = (slots * np.arange(num_groups)[:, None] + target).ravel()
+    rows = torch.from_numpy(np.stack([np.tile(text, num_groups), query, np.tile(target, num_groups)]))
+    rows = rows.to(targets.boxes.device)
+    return Matches(rows[0], rows[1].expand(num_layers, -1), rows[2].expand(num_layers, -1))

@@ -1,0 +1,37 @@
+"""The decoder's queries, and the paper's way to start them."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from dq_detr.memory import Memory
+
+
+@dataclass
+class Queries:
+    """Q pairs for each of B texts. A pair has M members: the image query, then the text query if M is 2."""
+
+    content: Tensor  # (B, M, Q, C)
+    anchors: Tensor  # (B, Q, 4) cx, cy, w, h as fractions of the image
+    own_anchors: Tensor | None = None  # (B, Q, 4) the text queries' positions, when a pair does not share one
+    may_attend: Tensor | None = None  # (B, Q, Q) True where the row's pair sees the column's; None when all do
+    phrase_prior: Tensor | None = None  # (B, Q, T) added to the phrase logits
+
+
+class LearnedQueries(nn.Module):
+    """Content vectors and anchor boxes that are the same for every input."""
+
+    def __init__(self, embed_dims: int, num_queries: int, num_members: int) -> None:
+        super().__init__()
+        self.content = nn.Parameter(0.02 * torch.randn(num_members, num_queries, embed_dims))
+        self.anchor_logits = nn.Parameter(random_anchors(num_queries))
+
+    def forward(self, memory: Memory) -> Queries:
+        batch = memory.texts.features.shape[0]
+        return Queries(self.content.expand(batch, -1, -1, -1), self.anchor_logits.sigmoid().expand(batch, -1, -1))
+
+
+def random_anchors(count: int) -> Tensor:
+    """The logits of boxes spread over the image, with sides from a tenth to a half of it."""
+    return torch.cat([torch.empty(count, 2).uniform_(0.05, 0.95), torch.empty(count, 2).uniform_(0.1, 0.5)], 1).logit()

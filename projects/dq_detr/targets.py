@@ -1,0 +1,69 @@
+"""A batch's ground truth as padded tensors."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from mmdet.structures import DetDataSample
+from mmdet.structures.bbox import bbox_xyxy_to_cxcywh
+from mmdet.utils import reduce_mean
+from torch import Tensor
+
+from mmground.errors import GroundingError
+from mmground.models import TextFeatures
+from mmground.models.features import phrase_token_masks
+from mmground.models.samples import sample_name
+
+
+@dataclass
+class Targets:
+    """Up to G (phrase, box) pairs for each of B texts, real ones first. G is at least 1."""
+
+    boxes: Tensor  # (B, G, 4) cx, cy, w, h as fractions of the image
+    tokens: Tensor  # (B, G, T) True on the phrase's tokens
+    is_real: Tensor  # (B, G) False on padding
+    sizes: list[int]  # how many pairs each text has
+    count: Tensor  # the batch's number of pairs, averaged over ranks, and at least 1
+    samples: Sequence[DetDataSample]
+
+
+def sample_token_masks(sample: DetDataSample, offsets: np.ndarray) -> np.ndarray:
+    """(P, T) tokens of a sample's phrases. A span that the caption does not hold is an error."""
+    phrases = sample.get("tokens_positive") or []
+    for number, spans in enumerate(phrases):
+        for start, end in spans:
+            if not 0 <= start < end <= len(sample.text):
+                raise GroundingError(
+                    f"{sample_name(sample)}: the span [{start}, {end}) of phrase {number} is outside "
+                    f"its caption of {len(sample.text)} characters"
+                )
+    return phrase_token_masks(phrases, offsets)
+
+
+def build_targets(samples: Sequence[DetDataSample], texts: TextFeatures) -> Targets:
+    """Targets for the whole batch, made without reading anything back from the device."""
+    device = texts.features.device
+    masks = [sample_token_masks(sample, row) for sample, row in zip(samples, texts.offsets.numpy(), strict=True)]
+    for sample, mask in zip(samples, masks, strict=True):
+        if not mask.any(1).all() or (len(sample.gt_instances.labels) and not len(mask)):
+            raise GroundingError(f"{sample_name(sample)}: a phrase covers no token of the caption")
+    sizes = [len(sample.gt_instances.labels) for sample in samples]
+    rows = np.repeat(np.arange(len(samples)), sizes)
+    slots = np.arange(len(rows)) - np.repeat(np.cumsum([0, *sizes[:-1]]), sizes)
+    first_phrase = np.cumsum([0, *map(len, masks[:-1])])[rows]
+    scale = np.array([sample.img_shape[1::-1] for sample in samples], dtype=np.float32)[rows]
+    row, slot, first, scales, phrases = (
+        torch.from_numpy(array).to(device) for array in (rows, slots, first_phrase, scale, np.concatenate(masks))
+    )
+
+    shape = (len(samples), max(*sizes, 1))
+    boxes = torch.full((*shape, 4), 0.5, device=device)
+    tokens = torch.zeros((*shape, phrases.shape[1]), dtype=torch.bool, device=device)
+    is_real = torch.zeros(shape, dtype=torch.bool, device=device)
+    pixels = torch.cat([sample.gt_instances.bboxes for sample in samples]).float()
+    boxes[row, slot] = bbox_xyxy_to_cxcywh(pixels / scales.repeat(1, 2))
+    tokens[row, slot] = phrases[first + torch.cat([sample.gt_instances.labels for sample in samples])]
+    is_real[row, slot] = True
+    count = reduce_mean(torch.tensor(float(len(rows)), device=device)).clamp(min=1)
+    return Targets(boxes, tokens, is_real, sizes, count, samples)

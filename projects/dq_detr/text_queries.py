@@ -1,0 +1,124 @@
+"""Queries started from the text. This is beyond the paper: it lets a small model learn in a few epochs."""
+
+from dataclasses import dataclass
+
+import torch
+from mmdet.structures.bbox import bbox_cxcywh_to_xyxy, bbox_overlaps
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from dq_detr.layers import mlp
+from dq_detr.memory import Memory
+from dq_detr.queries import Queries
+from dq_detr.targets import Targets
+
+HIDDEN = -1e4  # a logit that a softmax ignores and half precision can hold
+
+
+@dataclass
+class Reading:
+    """What the first stage makes of T tokens and S image cells."""
+
+    end_logits: Tensor  # (B, T) the token ends a phrase that has a box
+    link_logits: Tensor  # (B, T) the token is in one phrase with the token before it
+    phrase_logits: Tensor  # (B, T, T) log-probabilities over the tokens of each token's phrase
+    phrases: Tensor  # (B, T, C) the feature of the phrase that ends at each token
+    heat: Tensor  # (B, T, S) log-probabilities of where that phrase's boxes are centred
+
+
+def pick(values: Tensor, rows: Tensor) -> Tensor:
+    """(B, K, C): the (B, K) `rows` of (B, L, C) values."""
+    return values.gather(1, rows[..., None].expand(-1, -1, values.shape[-1]))
+
+
+class TextQueries(nn.Module):
+    """Find where phrases end and where each one's heat map peaks; start a pair at each of the best (token, cell).
+
+    The phrases are predicted from the text alone and never read from the labels, so CMAP stays fair.
+    """
+
+    def __init__(self, embed_dims: int, num_queries: int, num_members: int, cells_per_box: int = 4) -> None:
+        super().__init__()
+        self.num_queries = num_queries
+        self.num_members = num_members
+        self.cells_per_box = cells_per_box
+        self.boundaries = mlp(embed_dims, embed_dims, 2)
+        self.phrase = nn.Sequential(mlp(2 * embed_dims, embed_dims, embed_dims), nn.LayerNorm(embed_dims))
+        self.heat_query = nn.Linear(embed_dims, embed_dims)
+        self.gate = nn.Linear(embed_dims, embed_dims)
+        self.seed = nn.Sequential(nn.Linear(2 * embed_dims, embed_dims), nn.LayerNorm(embed_dims))
+        self.box = mlp(embed_dims, embed_dims, 4, start_small=True)
+        self.confidence = nn.Linear(3, embed_dims)
+
+    def read(self, memory: Memory) -> Reading:
+        text, is_word = memory.texts.features, memory.texts.is_word
+        end_logits, link_logits = self.boundaries(text).float().unbind(-1)
+        # Two tokens are in one phrase when every link between them holds.
+        distance = F.softplus(-link_logits).cumsum(1)
+        phrase_logits = -(distance[:, :, None] - distance[:, None]).abs()
+        phrase_logits = phrase_logits.masked_fill(~is_word[:, None], HIDDEN).log_softmax(-1)
+        phrases = self.phrase(torch.cat([text, phrase_logits.detach().exp() @ text], -1))
+        heat = self.heat_query(phrases) @ memory.images.per_text(memory.tokens).transpose(1, 2)
+        heat = (heat.float() * text.shape[-1] ** -0.5).masked_fill(~memory.is_image[:, None], HIDDEN).log_softmax(-1)
+        return Reading(end_logits, link_logits, phrase_logits, phrases, heat)
+
+    def propose(self, memory: Memory, reading: Reading, tokens: Tensor, cells: Tensor) -> tuple[Tensor, Tensor]:
+        """The feature and the box of each (token, cell), both (B, K)."""
+        images = memory.images.per_text(torch.arange(memory.tokens.shape[0], device=cells.device))
+        image = memory.tokens.flatten(0, 1)[images[:, None] * memory.tokens.shape[1] + cells]
+        phrase = pick(reading.phrases, tokens)
+        seed = self.seed(torch.cat([image * (1 + self.gate(phrase)), phrase], -1))
+        shift, size = self.box(seed).float().chunk(2, -1)
+        size = (size - 0.5).sigmoid()
+        centre = pick(memory.layout_per_text(memory.centres), cells) + 0.25 * shift * size.detach()
+        return seed, torch.cat([centre, size], -1)
+
+    def forward(self, memory: Memory, reading: Reading) -> Queries:
+        heat = reading.heat.detach()
+        grid = heat.reshape(heat.shape[0], heat.shape[1], *memory.images.maps[0].shape[-2:])
+        is_peak = (F.max_pool2d(grid, 3, 1, 1) == grid).flatten(2)
+        # Measuring from each token's best cell gives every likely phrase a query, however diffuse its heat map.
+        relative = heat - heat.amax(-1, keepdim=True)
+        is_end = F.logsigmoid(reading.end_logits.detach()).masked_fill(~memory.texts.is_word, HIDDEN)
+        merit = is_end[..., None] + relative - 4.0 * (~is_peak).float()
+        best = merit.flatten(1).topk(self.num_queries).indices
+        tokens, cells = best // heat.shape[2], best % heat.shape[2]
+
+        seed, anchors = self.propose(memory, reading, tokens, cells)
+        evidence = [is_end.gather(1, tokens), heat.flatten(1).gather(1, best), merit.flatten(1).gather(1, best)]
+        content = seed + self.confidence(torch.stack(evidence, -1).clamp(min=-12) / 3)
+        return Queries(
+            content=content[:, None].expand(-1, self.num_members, -1, -1),
+            anchors=anchors.detach().clamp(0.01, 1),
+            phrase_prior=pick(reading.phrase_logits, tokens),
+        )
+
+    def loss(self, memory: Memory, reading: Reading, targets: Targets) -> dict[str, Tensor]:
+        in_phrase, is_real = targets.tokens, targets.is_real  # (B, G, T), (B, G)
+        length = in_phrase.shape[-1]
+        last = (in_phrase * torch.arange(length, device=in_phrase.device)).argmax(-1)  # (B, G)
+        ends_at = F.one_hot(last, length) * is_real[..., None]  # (B, G, T)
+        is_linked = F.pad((in_phrase[..., 1:] & in_phrase[..., :-1]).any(1), (1, 0))
+        boundaries = F.binary_cross_entropy_with_logits(
+            torch.stack([reading.end_logits, reading.link_logits]),
+            torch.stack([ends_at.sum(1) > 0, is_linked]).float(),
+            weight=memory.texts.is_token.float(),
+            reduction="sum",
+        )
+
+        # A Gaussian about each box's centre. The boxes of one phrase share one unit of loss.
+        offset = memory.layout_per_text(memory.centres)[:, None] - targets.boxes[:, :, None, :2]  # (B, G, S, 2)
+        spread = 0.1 * targets.boxes[:, :, None, 2:] + 0.015
+        wanted = (-0.5 * (offset / spread).square().sum(-1)).masked_fill(~memory.is_image[:, None], HIDDEN).softmax(-1)
+        share = is_real / ends_at.sum(1).gather(1, last).clamp(min=1)
+        heat = -((wanted * pick(reading.heat, last)).sum(-1) * share).sum()
+
+        cells = torch.multinomial(wanted.nan_to_num(1.0).flatten(0, 1), self.cells_per_box, replacement=True)
+        tokens = last.repeat_interleave(self.cells_per_box, 1)
+        boxes = self.propose(memory, reading, tokens, cells.view_as(tokens))[1]
+        truth = targets.boxes.repeat_interleave(self.cells_per_box, 1)
+        giou = bbox_overlaps(bbox_cxcywh_to_xyxy(boxes), bbox_cxcywh_to_xyxy(truth), "giou", is_aligned=True)
+        error = 2 * (1 - giou) + 3 * (boxes - truth).abs().sum(-1)
+        box = (error.view(*last.shape, -1).mean(-1) * share.sqrt()).sum()
+        parts = {"boundary": boundaries, "heat": 2 * heat, "box": box}
+        return {f"start.loss_{name}": value / targets.count for name, value in parts.items()}
