@@ -1,0 +1,4 @@
+"""Registered datasets."""
+
+from mmground.datasets.grounding import GroundingDataset as GroundingDataset
+from mmground.datasets.shapes import ShapesDataset as ShapesDataset
