@@ -42,6 +42,7 @@ setup(
     cmdclass={"build_py": BuildWithConfigs},
     entry_points={"console_scripts": ["mmground = mmground.cli:main"]},
     install_requires=[
+        "matplotlib",
         "mmcv-lite>=2.0.1,<2.2",  # mmdet refuses 2.2, and neither model needs a compiled op
         "mmdet>=3.3,<3.4",
         "mmengine>=0.10.4,<1",
@@ -50,6 +51,7 @@ setup(
         "onnxruntime",
         "openmim>=0.3.9",
         "pillow>=10.1",
+        "regex",
         "safetensors",
         "scipy",
         "setuptools<81",  # mim imports pkg_resources

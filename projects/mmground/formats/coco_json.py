@@ -1,0 +1,81 @@
+"""The frame that COCO, MDETR and the refer toolkit share: a JSON document of images and annotations."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mmground.errors import GroundingError
+from mmground.formats import fields
+from mmground.formats.text_files import json_document
+
+
+class Annotation(NamedTuple):
+    """The fields that are used, unchecked. Dropping the others while parsing is what lets large files fit."""
+
+    id: Any
+    image_id: Any
+    bbox: Any
+    category_id: Any
+    iscrowd: Any
+    tokens_positive: Any
+
+    def box(self) -> list[float]:
+        return fields.as_box(self.bbox, f'"bbox" of annotation {self.id!r}', xywh=True)
+
+    def is_crowd(self) -> bool:
+        return self.iscrowd not in (None, 0, "0")
+
+
+@dataclass
+class Document:
+    path: Path
+    images: list[Any]
+    annotations: list[Annotation]
+    categories: list[Any]
+
+    def has_captions(self) -> bool:
+        return any(isinstance(image, dict) and "caption" in image for image in self.images)
+
+    def annotated_images(self) -> Iterator[tuple[str, int | str, dict[str, Any], list[Annotation]]]:
+        """The place, id, entry and annotations of each image. The document is used up as they are given."""
+        groups: dict[str, list[Annotation]] = {}
+        for position, image in enumerate(self.images):
+            with fields.located(f"{self.path}, images[{position}]"):
+                groups[str(fields.as_id(fields.required(image, "id"), '"id"'))] = []
+        for position, annotation in enumerate(self.annotations):
+            if (group := groups.get(str(annotation.image_id))) is None:
+                cause = f"no image has the id {annotation.image_id!r}"
+                raise GroundingError(f"{self.path}, annotations[{position}]: {cause}")
+            group.append(annotation)
+        self.annotations.clear()
+        for position, image in enumerate(self.images):
+            self.images[position] = None
+            img_id = fields.as_id(image["id"], '"id"')
+            yield f"{self.path}, images[{position}]", img_id, image, groups.pop(str(img_id), [])
+
+
+def load(path: Path) -> Document:
+    content = json_document(path, _compact)
+    with fields.located(str(path)):
+        images = list(fields.as_list(fields.required(content, "images"), '"images"'))
+        annotations = list(fields.as_list(content.get("annotations", []), '"annotations"'))
+        categories = list(fields.as_list(content.get("categories") or [], '"categories"'))
+    for position, annotation in enumerate(annotations):
+        if not isinstance(annotation, Annotation):
+            raise GroundingError(f'{path}, annotations[{position}]: an annotation needs "image_id" and "bbox"')
+    return Document(path, images, annotations, categories)
+
+
+def image_size(image: dict[str, Any]) -> tuple[int | None, int | None]:
+    return fields.as_size(image.get("width"), '"width"'), fields.as_size(image.get("height"), '"height"')
+
+
+def file_name(image: dict[str, Any]) -> str:
+    return fields.as_text(fields.required(image, "file_name"), '"file_name"')
+
+
+def _compact(value: dict[str, Any]) -> Any:
+    if "bbox" in value and "image_id" in value and "file_name" not in value:
+        return Annotation._make(map(value.get, Annotation._fields))
+    return value

@@ -1,0 +1,110 @@
+"""The project's own format: one JSON object a line, with phrases given by their words or their spans."""
+
+import difflib
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from mmground.errors import GroundingError
+from mmground.formats import fields
+from mmground.formats.limits import MAX_BOXES, MAX_PHRASES, check_limit
+from mmground.formats.records import Entry, Record, Source, boxes_by_phrase, check_counts, instance, make_record
+from mmground.formats.text_files import json_lines
+from mmground.spans import find_phrase, phrase_text
+
+_CARRIED = ("source_image_id", "sentence_id", "dataset_name")
+
+
+def read(source: Source) -> Iterator[Entry]:
+    folder = source.image_folder(source.path.parent)
+    for position, (where, line) in enumerate(json_lines(source.path)):
+        with fields.located(where):
+            img_id = position if line.get("id") is None else fields.as_id(line["id"], '"id"')
+        with fields.located(f"{where} (sample {img_id!r})"):
+            entry = _entry(where, line, img_id, folder)
+        yield entry
+
+
+def _entry(where: str, line: dict[str, Any], img_id: int | str, folder: str) -> Entry:
+    text = fields.as_caption(fields.required(line, "text"), '"text"')
+    image = fields.as_text(fields.required(line, "image"), '"image"').replace("\\", "/")
+    _refuse_misspelt(line, "phrases", ("boxes", "box", "bbox"))
+    given = fields.as_list(line.get("phrases") or [], '"phrases"')
+    check_limit(len(given), MAX_PHRASES, "phrases in a sample")
+    phrases, boxes, ignored, types, lost = [], [], [], [], []
+    for phrase in given:
+        _refuse_misspelt(fields.as_object(phrase, "a phrase"), "boxes", ("box", "bbox"))
+        own, own_ignored = _boxes(phrase, "boxes"), _boxes(phrase, "ignored_boxes")
+        spans = _spans(phrase, text)
+        if isinstance(spans, str):
+            lost.append(spans)
+            continue
+        ignored += [instance(box, len(phrases), ignore=True) for box in own_ignored]
+        phrases.append(spans)
+        boxes.append(own)
+        types.append([fields.as_text(name, "a type") for name in fields.as_list(phrase.get("types") or [], '"types"')])
+    record = make_record(
+        img_id,
+        os.path.normpath(os.path.join(folder, image)),
+        (fields.as_size(line.get("width"), '"width"'), fields.as_size(line.get("height"), '"height"')),
+        text,
+        phrases,
+        boxes,
+        phrase_types=types if any(types) else None,
+        **{key: fields.as_id(line[key], f'"{key}"') for key in _CARRIED if line.get(key) is not None},
+    )
+    record["instances"] += ignored
+    check_counts(record)
+    return Entry(where, record, lost)
+
+
+def _refuse_misspelt(parent: Mapping[str, Any], key: str, mistakes: tuple[str, ...]) -> None:
+    """An optional key under another name would silently leave the sample without boxes."""
+    if key not in parent:
+        for other in parent:
+            if other in mistakes or difflib.get_close_matches(other.lower(), [key], cutoff=0.8):
+                raise GroundingError(f'found "{other}" but no "{key}"; the form is "phrases": [{{"text", "boxes"}}]')
+
+
+def _boxes(phrase: Mapping[str, Any], key: str) -> list[list[float]]:
+    boxes = fields.as_list([] if phrase.get(key) is None else phrase[key], f'"{key}"')
+    check_limit(len(boxes), MAX_BOXES, "boxes in a sample")
+    return [fields.as_box(box, f'each box of "{key}"') for box in boxes]
+
+
+def _spans(phrase: Mapping[str, Any], text: str) -> list[list[int]] | str:
+    """The spans of a phrase, or why it has none in this caption."""
+    if phrase.get("spans") is not None:
+        spans = fields.as_spans(phrase["spans"], '"spans"')
+        held, stated = phrase_text(text, spans), phrase.get("text")
+        if stated is not None and fields.as_text(stated, "a phrase").casefold().split() != held.casefold().split():
+            return f"the spans {spans} hold {held!r}, not the phrase {stated!r}, in the caption {text!r}"
+        return spans
+    if phrase.get("text") is None:
+        raise GroundingError('a phrase needs "text" or "spans"')
+    words = fields.as_caption(phrase["text"], 'the "text" of a phrase')
+    occurrence = phrase.get("occurrence")
+    occurrence = None if occurrence is None else fields.as_integer(occurrence, '"occurrence"')
+    try:
+        return [list(find_phrase(text, words, occurrence))]
+    except GroundingError as error:
+        return str(error)
+
+
+def to_line(record: Record, folder: Path) -> dict[str, Any]:
+    """A record as a line of a file in `folder`."""
+    image = Path(record["img_path"])
+    relative = os.path.relpath(image.parent.resolve() / image.name, folder.resolve())
+    line = {"id": record["img_id"], "image": Path(relative).as_posix()}
+    line.update((key, record[key]) for key in ("width", "height", *_CARRIED, "text") if record.get(key) is not None)
+    line["phrases"] = []
+    groups = zip(record["tokens_positive"], boxes_by_phrase(record), boxes_by_phrase(record, True), strict=True)
+    for label, (spans, boxes, ignored) in enumerate(groups):
+        phrase = {"text": phrase_text(record["text"], spans), "spans": spans, "boxes": boxes}
+        if ignored:
+            phrase["ignored_boxes"] = ignored
+        if "phrase_types" in record:
+            phrase["types"] = record["phrase_types"][label]
+        line["phrases"].append(phrase)
+    return line

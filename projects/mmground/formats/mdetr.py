@@ -1,0 +1,87 @@
+"""MDETR's JSON files (Flickr30k, RefCOCO and the mixed one): COCO-like, with an `images` entry for each caption."""
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from mmground.errors import GroundingError
+from mmground.formats import coco_json, fields
+from mmground.formats.limits import MAX_BOXES, MAX_PHRASES, check_limit
+from mmground.formats.records import Entry, Record, Source, instance, make_record
+
+_Spans = tuple[tuple[int, ...], ...]
+
+
+def read(source: Source, document: coco_json.Document) -> Iterator[Entry]:
+    home = source.path.parent
+    if isinstance(source.images, Mapping):
+        folders: str | Mapping[str, Any] = source.images
+    else:
+        folders = source.image_folder(home / "images", home / "flickr30k-images", home / "train2014")
+    for where, img_id, image, annotations in document.annotated_images():
+        with fields.located(f"{where} (sample {img_id!r})"):
+            record = _record(img_id, image, annotations, folders)
+        yield Entry(where, record)
+
+
+def _record(
+    img_id: int | str, image: dict[str, Any], annotations: list[coco_json.Annotation], folders: str | Mapping[str, Any]
+) -> Record:
+    check_limit(len(annotations), MAX_BOXES, "boxes in a sample")
+    name = coco_json.file_name(image)
+    listed = fields.as_list(image.get("tokens_positive_eval") or [], '"tokens_positive_eval"')
+    check_limit(len(listed), MAX_PHRASES, "phrases in a sample")
+    phrases = [_spans(phrase, '"tokens_positive_eval"') for phrase in listed]
+    marked = [_spans(item.tokens_positive, f'"tokens_positive" of annotation {item.id!r}') for item in annotations]
+    labels = {spans: _listed_phrases(spans, phrases) for spans in marked}
+    for spans in sorted(spans for spans, found in labels.items() if not found):
+        labels[spans] = [len(phrases)]
+        phrases.append(spans)
+    pairs = [(label, item) for spans, item in zip(marked, annotations, strict=True) for label in labels[spans]]
+    check_limit(len(pairs), MAX_BOXES, "boxes in a sample")
+    record = make_record(
+        img_id,
+        os.path.join(_folder(folders, image), name),
+        coco_json.image_size(image),
+        fields.as_caption(fields.required(image, "caption"), '"caption"'),
+        [[list(span) for span in phrase] for phrase in phrases],
+        [],
+        source_image_id=_optional(image, "original_img_id", _optional(image, "original_id", Path(name).stem)),
+        sentence_id=_optional(image, "sentence_id"),
+        dataset_name=_optional(image, "dataset_name"),
+    )
+    pairs.sort(key=lambda pair: pair[0])
+    record["instances"] = [instance(item.box(), label, item.is_crowd()) for label, item in pairs]
+    return record
+
+
+def _spans(value: Any, name: str) -> _Spans:
+    return tuple(sorted(map(tuple, fields.as_spans(value, name))))
+
+
+def _listed_phrases(spans: _Spans, phrases: list[_Spans]) -> list[int]:
+    """The phrases of a box. MDETR's converter joins the spans of all the phrases that share one."""
+    if spans in phrases:
+        return [phrases.index(spans)]
+    return [
+        label
+        for label, phrase in enumerate(phrases)
+        if phrase and all(any(left <= start and end <= right for left, right in spans) for start, end in phrase)
+    ]
+
+
+def _optional(image: dict[str, Any], key: str, default: int | str | None = None) -> int | str | None:
+    if image.get(key) is None:
+        return default
+    value = fields.as_id(image[key], f'"{key}"')
+    return int(value) if isinstance(value, str) and value.isdecimal() and len(value) < 20 else value
+
+
+def _folder(folders: str | Mapping[str, Any], image: dict[str, Any]) -> str:
+    if isinstance(folders, str):
+        return folders
+    name = str(fields.required(image, "data_source"))
+    if name not in folders:
+        raise GroundingError(f'"data_source" is {name!r}, but image folders were given for {", ".join(folders)}')
+    return os.fspath(folders[name])

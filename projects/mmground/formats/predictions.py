@@ -1,0 +1,176 @@
+"""The predictions format: one JSON object a line, with a sample's `id` and its `predictions`."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mmground.errors import GroundingError
+from mmground.formats import fields
+from mmground.formats.limits import MAX_COORDINATE, MAX_PREDICTIONS, check_limit
+from mmground.formats.records import PathLike
+from mmground.formats.text_files import json_lines, write_json_lines
+from mmground.spans import Phrase, phrase_text
+
+
+@dataclass(frozen=True, eq=False)
+class Predictions:
+    """What a model says about one sample, in any order.
+
+    Attributes:
+        boxes: (N, 4) xyxy in original pixels.
+        scores: (N,).
+        spans: The phrase of each prediction, if the model gives one.
+        phrase_scores: (N, P), how well each prediction fits each phrase of the sample.
+        labels: (N,), the one phrase of the sample that each prediction answers; read only without the two above.
+        uses_given_phrases: The model was told the sample's phrases, so it did not extract them.
+    """
+
+    id: int | str
+    boxes: np.ndarray
+    scores: np.ndarray
+    spans: Sequence[Phrase] | None = None
+    phrase_scores: np.ndarray | None = None
+    labels: np.ndarray | None = None
+    uses_given_phrases: bool = False
+
+    def __post_init__(self) -> None:
+        check_limit(len(self.scores), MAX_PREDICTIONS, "predictions for a sample")
+        for name in ("boxes", "spans", "phrase_scores", "labels"):
+            if (values := getattr(self, name)) is not None and len(values) != len(self.scores):
+                raise GroundingError(f"there are {len(self.scores)} scores but {len(values)} {name}")
+        for name, values in (("box", self.boxes), ("score", self.scores), ("phrase_scores", self.phrase_scores)):
+            if values is not None and not np.isfinite(values).all():
+                row = np.argwhere(~np.isfinite(values))[0, 0]
+                raise GroundingError(f"the {name} of prediction {row} is NaN, null or infinite: {values[row].tolist()}")
+        check_boxes(self.boxes)
+
+    @classmethod
+    def from_instances(cls, sample_id: int | str, instances: Any, uses_given_phrases: bool = False) -> "Predictions":
+        """From a sample's `pred_instances`, as `InstanceData` or as a dict."""
+        spans, phrase_scores, labels = (instances.get(key) for key in ("spans", "phrase_scores", "labels"))
+        with fields.located(f"sample {sample_id!r}"):
+            for key in ("bboxes", "scores"):
+                if instances.get(key) is None:
+                    raise GroundingError(f"pred_instances has no `{key}`")
+            return cls(
+                sample_id,
+                to_array(instances.get("bboxes")).reshape(-1, 4),
+                to_array(instances.get("scores")),
+                spans.tolist() if hasattr(spans, "tolist") else spans,
+                None if phrase_scores is None else to_array(phrase_scores),
+                None if labels is None else to_array(labels).astype(np.int64),
+                uses_given_phrases,
+            )
+
+
+def to_array(values: Any) -> np.ndarray:
+    """A float64 copy of a tensor, a box type of mmdet, an array or a list."""
+    values = getattr(values, "tensor", values)
+    if hasattr(values, "detach"):
+        values = values.detach().cpu().double().numpy()
+    return np.array(values, np.float64)
+
+
+def check_boxes(boxes: np.ndarray) -> None:
+    """Refuse boxes that are not xyxy, which would otherwise just score badly."""
+    is_bad = (boxes[:, 2:] < boxes[:, :2]).any(1) | ~(np.abs(boxes) <= MAX_COORDINATE).all(1)
+    if is_bad.any():
+        row = int(is_bad.argmax())
+        raise GroundingError(
+            f"the box of prediction {row}, {boxes[row].tolist()}, is inverted, NaN or huge; boxes are [x1, y1, x2, y2]"
+        )
+
+
+def span_table(phrases: Sequence[Phrase], length: int) -> tuple[np.ndarray, np.ndarray]:
+    """All spans as an (S, 2) array, and the phrase of each. They must lie in a caption of `length` characters."""
+    try:
+        spans = list(chain.from_iterable(phrases))
+        owners = np.repeat(np.arange(len(phrases)), list(map(len, phrases)))
+        if spans and set(map(len, spans)) != {2}:
+            raise ValueError
+        bounds = np.array(list(chain.from_iterable(spans)), np.float64).reshape(-1, 2)
+    except (TypeError, ValueError, OverflowError):
+        raise GroundingError('"spans" must be a list of [start, end] pairs, such as [[0, 8]]') from None
+    is_valid = (bounds[:, 0] >= 0) & (bounds[:, 0] <= bounds[:, 1]) & (bounds[:, 1] <= length)
+    is_valid &= (bounds == np.floor(bounds)).all(1)
+    if not is_valid.all():
+        row = int(is_valid.argmin())
+        cause = f"is not within the caption, which has {length} characters"
+        raise GroundingError(f"the span {list(spans[row])} of phrase or prediction {owners[row]} {cause}")
+    return bounds.astype(np.int64), owners
+
+
+def read_predictions(path: PathLike) -> Iterator[tuple[str, Predictions]]:
+    """Each line's predictions, after the name of its place. One line is in memory at a time."""
+    for where, line in json_lines(Path(path)):
+        with fields.located(where):
+            sample_id = fields.as_id(fields.required(line, "id"), '"id"')
+        with fields.located(f"{where}: sample {sample_id!r}"):
+            predictions = _from_line(sample_id, line)
+        yield where, predictions
+
+
+def _from_line(sample_id: int | str, line: Mapping[str, Any]) -> Predictions:
+    items = fields.as_list(fields.required(line, "predictions"), '"predictions"')
+    check_limit(len(items), MAX_PREDICTIONS, "predictions for a sample")
+    given = line.get("uses_given_phrases") is True
+    if not items:
+        return Predictions(sample_id, np.zeros((0, 4)), np.zeros(0), [], uses_given_phrases=given)
+    if set(map(type, items)) != {dict}:
+        raise GroundingError('each of "predictions" must be an object with "box" and "score"')
+    boxes = _numbers(items, "box", "four numbers [x1, y1, x2, y2]", 2)
+    if boxes.shape[1] != 4:
+        raise fields.wrong('"box"', "four numbers [x1, y1, x2, y2]", items[0]["box"])
+    has_spans, has_phrase_scores = (any(key in item for item in items) for key in ("spans", "phrase_scores"))
+    return Predictions(
+        sample_id,
+        boxes,
+        _numbers(items, "score", "a number", 1),
+        _column(items, "spans") if has_spans else None,
+        _numbers(items, "phrase_scores", "a number for each phrase of the sample", 2) if has_phrase_scores else None,
+        uses_given_phrases=given,
+    )
+
+
+def _column(items: Sequence[dict[str, Any]], key: str) -> list[Any]:
+    try:
+        return [item[key] for item in items]
+    except KeyError:
+        row = next(row for row, item in enumerate(items) if key not in item)
+        raise GroundingError(f'prediction {row} has no "{key}"') from None
+
+
+def _numbers(items: Sequence[dict[str, Any]], key: str, expected: str, dimensions: int) -> np.ndarray:
+    column = _column(items, key)
+    try:
+        if (values := np.array(column, np.float64)).ndim == dimensions:
+            return values
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise GroundingError(f'the "{key}" of every prediction must be {expected}')
+
+
+def to_line(predictions: Predictions, text: str | None = None) -> dict[str, Any]:
+    """A line of the format, best first. With the caption, each prediction also shows its `phrase`."""
+    boxes, scores = predictions.boxes.tolist(), predictions.scores.tolist()
+    items = []
+    for row in np.argsort(-predictions.scores, kind="stable").tolist():
+        item = {"box": boxes[row], "score": scores[row]}
+        if predictions.spans is not None:
+            item["spans"] = [[int(start), int(end)] for start, end in predictions.spans[row]]
+            if text is not None:
+                item["phrase"] = phrase_text(text, item["spans"])
+        if predictions.phrase_scores is not None:
+            item["phrase_scores"] = predictions.phrase_scores[row].tolist()
+        items.append(item)
+    flag = {"uses_given_phrases": True} if predictions.uses_given_phrases else {}
+    return {"id": predictions.id, **flag, "predictions": items}
+
+
+def write_predictions(path: PathLike, lines: Iterable[Predictions | dict[str, Any]]) -> None:
+    """Write `Predictions`, or results of `to_line`. An existing file stays until the new one is complete."""
+    write_json_lines(Path(path), (to_line(line) if isinstance(line, Predictions) else line for line in lines))

@@ -1,0 +1,111 @@
+"""From any supported file to checked records."""
+
+import gc
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from mmground.errors import GroundingError
+from mmground.formats import views
+from mmground.formats.exclusion import ImageList, ImageSet
+from mmground.formats.problems import TOLERATED, entry_problems
+from mmground.formats.recognise import read_entries
+from mmground.formats.records import ImageFolders, PathLike, Record, Records, Source
+
+
+@contextmanager
+def paused_collector() -> Iterator[None]:
+    """Parsing makes millions of containers and no cycles, and the collector would walk them again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def read_records(
+    path: PathLike,
+    split: str | None = None,
+    images: ImageFolders = None,
+    *,
+    view: str = "caption",
+    boxes: str = "separate",
+    whole_caption: bool = False,
+    exclude_images: ImageList | None = None,
+    dataset_name: str | None = None,
+    skip_bad_samples: bool = False,
+    shuffle_images: int | None = None,
+) -> Records:
+    """Read a data set, recognising its format by content.
+
+    Each record has `img_id`, `img_path`, `width` and `height` (None where the file gives none), `text`,
+    `tokens_positive` (the phrases) and `instances` (`bbox` as xyxy, `bbox_label` as the phrase's index, and
+    `ignore_flag`). Where the format has them, it also has `phrase_types`, `unboxed_phrases`, `source_image_id`,
+    `sentence_id` and `dataset_name`.
+
+    Args:
+        path: An annotation file or folder.
+        split: The split of Flickr30k Entities, of a refer file, or of a folder of SPLIT.jsonl files.
+        images: The image folder. MDETR's mixed file takes one for each `data_source`.
+        view: "caption", or "phrase" for one sample a phrase.
+        boxes: "separate", or "merged" for the hull of each phrase's boxes.
+        whole_caption: Make the whole caption the one phrase.
+        exclude_images: Images to leave out: names, ids, text files that list them, other annotation files, or
+            `dict(ann_file=..., split=...)`.
+        dataset_name: Replaces the file's own; metrics score each name apart.
+        skip_bad_samples: Leave out, and count in `notes`, the samples that would be an error.
+        shuffle_images: A seed. Pairs each caption with a wrong image, as a control.
+    """
+    if view not in ("caption", "phrase"):
+        raise GroundingError(f'view must be "caption" or "phrase", not {view!r}')
+    if boxes not in ("separate", "merged"):
+        raise GroundingError(f'boxes must be "separate" or "merged", not {boxes!r}')
+    source = Source(Path(path), split, images)
+    notes: list[str] = []
+    with paused_collector():
+        excluded = None if exclude_images is None else ImageSet(exclude_images)
+        stream = _checked(source, excluded, skip_bad_samples, notes)
+        if dataset_name is not None:
+            stream = ({**record, "dataset_name": dataset_name} for record in stream)
+        if whole_caption:
+            stream = map(views.as_whole_caption, stream)
+        if boxes == "merged":
+            stream = map(views.with_merged_boxes, stream)
+        if view == "phrase":
+            stream = (sample for record in stream for sample in views.phrase_records(record))
+        records = Records.pack(stream)
+    if not records:
+        raise GroundingError("; ".join([f"{path}: there are no samples", *notes]))
+    if shuffle_images is not None:
+        records = Records.pack(views.with_wrong_images(records, shuffle_images))
+        notes.append(f"{path}: every caption is paired with a wrong image (shuffle_images={shuffle_images})")
+    records.classes, records.notes = source.classes, notes
+    return records
+
+
+def _checked(source: Source, excluded: ImageSet | None, skip_bad: bool, notes: list[str]) -> Iterator[Record]:
+    seen_ids: set[str] = set()
+    counts: Counter[str] = Counter()
+    for entry in read_entries(source):
+        if excluded is not None and entry.record in excluded:
+            counts["excluded"] += 1
+            continue
+        problems = entry_problems(entry, seen_ids)
+        errors = [problem for problem in problems if problem.kind not in TOLERATED]
+        if errors and not skip_bad:
+            raise GroundingError(str(errors[0]))
+        if errors:
+            counts["skipped"] += 1
+            continue
+        counts["doubtful"] += len(problems)
+        yield entry.record
+    if excluded is not None:
+        notes.append(f"{source.path}: left out {counts['excluded']:,} samples of excluded images")
+    if counts["skipped"]:
+        notes.append(f"{source.path}: skipped {counts['skipped']:,} bad samples; `mmground check-data` lists them")
+    if counts["doubtful"]:
+        kept = f"kept {counts['doubtful']:,} boxes that are empty or reach outside their image"
+        notes.append(f"{source.path}: {kept}; `mmground check-data` lists them")

@@ -1,0 +1,81 @@
+"""Choosing the reader from a file's content."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from mmground.errors import GroundingError
+from mmground.formats import coco, coco_json, flickr, jsonl, mdetr, odvg, pickles, refer, resc_split
+from mmground.formats.records import Entry, Source
+from mmground.formats.text_files import json_lines
+
+_HEAD_BYTES = 2**16
+_DOCUMENT_KEY = re.compile(rb'(?<!\\)"(images|annotations|categories|licenses|info)"\s*:\s*[\[{]')
+_LINE_KEY = re.compile(rb'(?<!\\)"(image|filename)"\s*:\s*"')
+
+
+def head_of(path: Path) -> bytes:
+    """The start of a file, after any byte-order mark and space."""
+    if not path.exists():
+        raise GroundingError(f"{path}: there is no such file or folder")
+    if not path.is_file():
+        raise GroundingError(f"{path}: this is not a regular file")
+    with path.open("rb") as file:
+        return file.read(_HEAD_BYTES).removeprefix(b"\xef\xbb\xbf").lstrip()
+
+
+def read_entries(source: Source) -> Iterator[Entry]:
+    """The unchecked records of any supported file or folder. Sets `source.format`."""
+    source.format, entries = _reader(source)
+    if source.split is not None and source.format not in ("flickr30k-entities", "refer"):
+        raise GroundingError(
+            f"{source.path}: this {source.format} file is one split, so {source.split!r} selects nothing"
+        )
+    return entries
+
+
+def _reader(source: Source) -> tuple[str, Iterator[Entry]]:
+    if source.path.is_dir():
+        if flickr.is_flickr(source.path):
+            return "flickr30k-entities", flickr.read(source)
+        source.path = _file_in_folder(source)
+    path, head = source.path, head_of(source.path)
+    if pickles.is_pickle(head):
+        rows = pickles.load(path)
+        if not isinstance(rows, (list, tuple)):
+            raise GroundingError(f"{path}: the pickle holds {type(rows).__name__}, not a list of refs or of rows")
+        if rows and isinstance(rows[0], dict):
+            return "refer", refer.read(source, rows)
+        return "resc-split", resc_split.read(source, rows)
+    if head[:1].isalnum() and flickr.is_flickr(path.parent):
+        if source.split not in (None, path.stem):
+            raise GroundingError(f"{path}: this list is a split already; give its folder to choose {source.split!r}")
+        return "flickr30k-entities", flickr.read(source)
+    if head.startswith(b"{") and _DOCUMENT_KEY.search(head) and not _LINE_KEY.search(head.partition(b"\n")[0]):
+        document = coco_json.load(path)
+        if document.has_captions():
+            return "mdetr", mdetr.read(source, document)
+        return "coco", coco.read(source, document)
+    _, first = next(json_lines(path), ("", {}))
+    if "grounding" in first or "detection" in first:
+        return "odvg", odvg.read(source)
+    if "predictions" in first and "text" not in first:
+        raise GroundingError(f"{path}: this is a predictions file; the data set comes first")
+    return "jsonl", jsonl.read(source)
+
+
+def _file_in_folder(source: Source) -> Path:
+    folder = source.path
+    if source.split is not None and (named := folder / f"{source.split}.jsonl").is_file():
+        source.split = None
+        return named
+    files = refer.refs_files(folder) or sorted(
+        path for path in folder.glob("[!.]*") if path.suffix in (".jsonl", ".json", ".pth")
+    )
+    if len(files) == 1:
+        return files[0]
+    if files:
+        raise GroundingError(f"{folder}: give one of its files: {', '.join(path.name for path in files[:20])}")
+    raise GroundingError(
+        f"{folder}: found neither Sentences/ and Annotations/, nor refs(NAME).p, nor an annotation file"
+    )

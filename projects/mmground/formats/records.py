@@ -1,0 +1,151 @@
+"""The record that every reader gives, and a compact list of them."""
+
+import os
+import pickle
+from array import array
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, overload
+
+import numpy as np
+
+from mmground.errors import GroundingError
+from mmground.formats.limits import MAX_BOXES, MAX_PHRASES, check_limit
+
+Record = dict[str, Any]
+PathLike = str | os.PathLike[str]
+ImageFolders = PathLike | Mapping[str, PathLike] | None
+
+
+@dataclass
+class Source:
+    """What to read. A reader fills in the fields from `format` on."""
+
+    path: Path
+    split: str | None = None
+    images: ImageFolders = None
+    format: str = ""
+    classes: tuple[str, ...] = ()
+    has_image_folder: bool = True
+
+    def image_folder(self, *usual_places: Path) -> str:
+        """The folder that was given, or else the first of the format's usual places that exists."""
+        if isinstance(self.images, Mapping):
+            raise GroundingError(f"{self.path}: only MDETR's mixed file takes several image folders; give one")
+        if self.images is not None:
+            return os.fspath(self.images)
+        found = [place for place in usual_places if place.is_dir()]
+        self.has_image_folder = bool(found)
+        return str(found[0] if found else self.path if self.path.is_dir() else self.path.parent)
+
+
+@dataclass
+class Entry:
+    """A record, the name of its place in the file, and the phrases that could not be found in its caption."""
+
+    where: str
+    record: Record
+    lost_phrases: Sequence[str] = ()
+
+
+def make_record(
+    img_id: int | str,
+    img_path: str,
+    size: tuple[int | None, int | None],
+    text: str,
+    phrases: list[list[list[int]]],
+    boxes: Sequence[Iterable[list[float]]],
+    **optional: Any,
+) -> Record:
+    """A record from the (width, height) and the boxes of each phrase. Optional fields that are None are left out."""
+    instances = [instance(box, label) for label, group in enumerate(boxes) for box in group]
+    record = {
+        "img_id": img_id,
+        "img_path": img_path,
+        "width": size[0],
+        "height": size[1],
+        "text": text,
+        "tokens_positive": phrases,
+        "instances": instances,
+    }
+    record.update((key, value) for key, value in optional.items() if value is not None)
+    check_counts(record)
+    return record
+
+
+def check_counts(record: Record) -> None:
+    check_limit(len(record["tokens_positive"]), MAX_PHRASES, "phrases in a sample")
+    check_limit(len(record["instances"]), MAX_BOXES, "boxes in a sample")
+
+
+def instance(box: list[float], label: int, ignore: bool = False) -> dict[str, Any]:
+    return {"bbox": box, "bbox_label": label, "ignore_flag": int(ignore)}
+
+
+def whole_phrase(text: str) -> list[list[int]]:
+    """The phrase that is the whole caption."""
+    return [[0, len(text)]]
+
+
+def boxes_by_phrase(record: Record, ignored: bool = False) -> list[list[list[float]]]:
+    """The ordinary boxes of each phrase, or else the ignored ones."""
+    groups: list[list[list[float]]] = [[] for _ in record["tokens_positive"]]
+    for item in record["instances"]:
+        if bool(item["ignore_flag"]) == ignored:
+            groups[item["bbox_label"]].append(item["bbox"])
+    return groups
+
+
+@dataclass(eq=False, repr=False)
+class Records(Sequence[Record]):
+    """Records packed into one buffer, which forked loader workers share instead of copying.
+
+    Attributes:
+        data, ends: The pickled records, and where each ends.
+        image_numbers: For each record, a number that the records of one image share.
+        classes: The class names of a detection file.
+        notes: What was left out or looked doubtful, for the log.
+    """
+
+    data: np.ndarray
+    ends: np.ndarray
+    image_numbers: np.ndarray
+    classes: tuple[str, ...] = ()
+    notes: list[str] = field(default_factory=list)
+
+    @classmethod
+    def pack(cls, records: Iterable[Record]) -> "Records":
+        data, ends, image_numbers = bytearray(), array("q"), array("q")
+        number_of: dict[str, int] = {}
+        for record in records:
+            data += pickle.dumps(record, protocol=4)
+            ends.append(len(data))
+            image_numbers.append(number_of.setdefault(record["img_path"], len(number_of)))
+        return cls(np.frombuffer(data, np.uint8), np.array(ends, np.int64), np.array(image_numbers, np.int64))
+
+    def __len__(self) -> int:
+        return len(self.ends)
+
+    @overload
+    def __getitem__(self, index: int) -> Record: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> list[Record]: ...
+
+    def __getitem__(self, index: int | slice) -> Record | list[Record]:
+        rows = range(len(self))[index]
+        if isinstance(rows, range):
+            return [self[row] for row in rows]
+        return pickle.loads(self.data[self.ends[rows - 1] if rows else 0 : self.ends[rows]].data)
+
+    def __iter__(self) -> Iterator[Record]:
+        return (self[row] for row in range(len(self)))
+
+
+def group_by_image(image_numbers: np.ndarray) -> list[list[int]]:
+    """The indices of each image's samples, with the images in order of first appearance."""
+    groups: dict[int, list[int]] = {}
+    for index, number in enumerate(image_numbers.tolist()):
+        groups.setdefault(number, []).append(index)
+    return list(groups.values())

@@ -1,0 +1,79 @@
+"""The refer toolkit's RefCOCO, RefCOCO+, RefCOCOg and ReferItGame: `refs(NAME).p` beside `instances.json`."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from mmground.errors import GroundingError
+from mmground.formats import coco_json, fields
+from mmground.formats.records import Entry, Source, make_record, whole_phrase
+
+
+def refs_files(folder: Path) -> list[Path]:
+    return sorted(folder.glob("refs(*).p"))
+
+
+def splits_of(refs: Sequence[Any], path: Path) -> list[str]:
+    splits = []
+    for position, ref in enumerate(refs):
+        with fields.located(f"{path}, ref {position}"):
+            splits.append(fields.as_text(fields.required(ref, "split"), '"split"'))
+    return splits
+
+
+def read(source: Source, refs: Sequence[Any]) -> Iterator[Entry]:
+    """One record for each sentence, under its `sent_id`, with the toolkit's tokenised `sent` as the caption."""
+    splits = splits_of(refs, source.path)
+    wanted = _wanted_splits(source, sorted(set(splits)))
+    home = source.path.parent
+    if not (home / "instances.json").is_file():
+        raise GroundingError(f"{source.path}: the boxes are in instances.json, which is not beside this file")
+    targets = {
+        str(annotation.id): (image, annotation)
+        for _, _, image, annotations in coco_json.load(home / "instances.json").annotated_images()
+        for annotation in annotations
+    }
+    is_coco = any(str(image.get("file_name")).startswith("COCO_") for image, _ in targets.values())
+    usual = "images/mscoco/images/train2014" if is_coco else "images/saiapr_tc-12"
+    folder = source.image_folder(home.parent / usual, *([home.parent / "train2014"] if is_coco else []))
+    for position, ref in enumerate(refs):
+        if splits[position] in wanted:
+            where = f"{source.path}, ref {position}"
+            with fields.located(where):
+                entries = list(_entries(where, ref, targets, folder))
+            yield from entries
+
+
+def _entries(
+    where: str, ref: dict[str, Any], targets: dict[str, tuple[dict[str, Any], coco_json.Annotation]], folder: str
+) -> Iterator[Entry]:
+    ann_id = fields.as_id(fields.required(ref, "ann_id"), '"ann_id"')
+    if str(ann_id) not in targets:
+        raise GroundingError(f"instances.json has no annotation {ann_id!r}")
+    image, annotation = targets[str(ann_id)]
+    for sentence in fields.as_list(fields.required(ref, "sentences"), '"sentences"'):
+        sent_id = fields.as_id(fields.required(sentence, "sent_id"), '"sent_id"')
+        text = fields.as_caption(sentence.get("sent") or fields.required(sentence, "raw"), "the sentence")
+        record = make_record(
+            sent_id,
+            os.path.join(folder, coco_json.file_name(image)),
+            coco_json.image_size(image),
+            text,
+            [whole_phrase(text)],
+            [[annotation.box()]],
+            source_image_id=image["id"],
+            sentence_id=sent_id,
+        )
+        yield Entry(where, record)
+
+
+def _wanted_splits(source: Source, known: list[str]) -> list[str]:
+    if source.split is None and len(known) == 1:
+        return known
+    if source.split in known:
+        return [str(source.split)]
+    if source.split == "test" and (parts := [name for name in known if name.startswith("test")]):
+        return parts
+    cause = "choose a split (--split)" if source.split is None else f"there is no split {source.split!r}; choose from"
+    raise GroundingError(f"{source.path}: {cause}: {', '.join(known)}")

@@ -1,0 +1,151 @@
+"""Character spans.
+
+A span is a half-open range of code points in a caption, and a phrase is a list of spans. Phrases are compared by
+the words that they touch, so that no score depends on a tokenizer.
+"""
+
+import unicodedata
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Sequence
+from numbers import Integral
+
+import regex
+
+from mmground.errors import GroundingError
+
+Span = tuple[int, int]
+Phrase = Sequence[Sequence[int]]
+
+_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
+_WORD = regex.compile(r"(?:(?=[\p{L}\p{N}])\X)+|(?!\s)\X")
+_PIECE = regex.compile(rf"(?:(?=[\p{{L}}\p{{N}}])(?!{_UNSPACED})\X)+|(?!\s)\X")
+_PLAIN_QUOTES = str.maketrans("‘’“”", "''\"\"")
+
+
+def words(text: str) -> list[Span]:
+    """Each run of letters and digits, and each other character that is not a space.
+
+    Combining marks stay with their letter, and an emoji sequence is one word.
+    """
+    return [match.span() for match in _WORD.finditer(text)]
+
+
+def word_indices(units: Sequence[Span], spans: Phrase) -> set[int]:
+    """The positions in `units`, a result of `words`, of the words that the spans overlap."""
+    touched: set[int] = set()
+    for start, end in spans:
+        if start < end:
+            first = bisect_right(units, start, key=lambda unit: unit[1])
+            touched.update(range(first, bisect_left(units, end, key=lambda unit: unit[0])))
+    return touched
+
+
+def snap_to_words(text: str, spans: Phrase) -> list[Span]:
+    """Widen spans to whole words, in order, and join the words that are neighbours."""
+    units = words(text)
+    touched = word_indices(units, spans)
+    snapped: list[Span] = []
+    for index in sorted(touched):
+        start = snapped.pop()[0] if index - 1 in touched else units[index][0]
+        snapped.append((start, units[index][1]))
+    return snapped
+
+
+def phrase_text(text: str, spans: Phrase) -> str:
+    """The characters of a phrase in reading order, with a space where its spans leave a gap."""
+    return " ".join(text[start:end] for start, end in merge_spans(spans))
+
+
+def merge_spans(spans: Phrase) -> list[Span]:
+    """The same characters as sorted spans that neither touch nor overlap."""
+    merged: list[Span] = []
+    for start, end in sorted((start, end) for start, end in spans):
+        if merged and start <= merged[-1][1]:
+            merged[-1] = (merged[-1][0], max(end, merged[-1][1]))
+        else:
+            merged.append((start, end))
+    return merged
+
+
+def phrase_iou(text: str, a: Phrase, b: Phrase) -> float:
+    """The words that two phrases share, over the words of either. An empty phrase gives 0."""
+    units = words(text)
+    first, second = word_indices(units, a), word_indices(units, b)
+    return len(first & second) / max(len(first | second), 1)
+
+
+def find_phrase(text: str, words: str, occurrence: int | None = None) -> Span:
+    """Where `words` stand in `text`, as whole words. `occurrence`, from 1, chooses among repeats.
+
+    Case, spacing, curly quotes and the Unicode form of accents do not matter. In scripts that are written without
+    spaces, a phrase may start and end at any character.
+    """
+    pieces = list(_PIECE.finditer(text))
+    caption = [_comparable(piece[0]) for piece in pieces]
+    wanted = [_comparable(piece) for piece in _PIECE.findall(words)]
+    if not wanted:
+        raise GroundingError(f"a phrase of the caption {text!r} is blank")
+    starts = [i for i, piece in enumerate(caption) if piece == wanted[0] and caption[i : i + len(wanted)] == wanted]
+    if not starts:
+        raise GroundingError(f"the phrase {words!r} is not in the caption {text!r} as whole words")
+    found = f"the phrase {words!r} occurs {len(starts)} time{'s' * (len(starts) > 1)} in the caption {text!r}"
+    if occurrence is None and len(starts) > 1:
+        raise GroundingError(f'{found}, so it is ambiguous; choose with "occurrence", from 1 to {len(starts)}')
+    if occurrence is not None and not 1 <= occurrence <= len(starts):
+        raise GroundingError(f"{found}, so there is no occurrence {occurrence}; they count from 1")
+    first = starts[(occurrence or 1) - 1]
+    return pieces[first].start(), pieces[first + len(wanted) - 1].end()
+
+
+def _comparable(word: str) -> str:
+    return unicodedata.normalize("NFD", word).casefold().translate(_PLAIN_QUOTES)
+
+
+def span_faults(text: str, spans: Phrase) -> Iterable[str]:
+    """What keeps `spans` from being a phrase of `text`."""
+    if len(spans) == 0:
+        yield f"a phrase of the caption {text!r} has no spans"
+    for span in spans:
+        if len(span) != 2 or not all(type(bound) is int or isinstance(bound, Integral) for bound in span):
+            yield f"the span {span!r} is not two whole numbers"
+        elif span[0] >= span[1]:
+            yield f"the span {list(span)} of the caption {text!r} does not end after it starts"
+        elif span[0] < 0 or span[1] > len(text):
+            yield f"the span {list(span)} is outside the caption {text!r}, which has {len(text)} characters"
+        elif text[span[0] : span[1]].isspace():
+            yield f"the span {list(span)} of the caption {text!r} holds no word"
+
+
+def check_spans(text: str, spans: Phrase, name: str | None = None) -> None:
+    """Refuse spans that are not a phrase of `text`. `name` says whose they are."""
+    for fault in span_faults(text, spans):
+        raise GroundingError(f"{name}: {fault}" if name else fault)
+
+
+def shift_spans(spans: Phrase, offset: int) -> list[Span]:
+    """The phrase after `offset` characters were put before its caption."""
+    return [(start + offset, end + offset) for start, end in spans]
+
+
+def replace_text(
+    text: str, phrases: Sequence[Phrase], edits: Iterable[tuple[int, int, str]]
+) -> tuple[str, list[list[Span]]]:
+    """Apply disjoint (start, end, replacement) edits, and move the phrases with their words.
+
+    A span that starts or ends inside a replaced stretch takes in the whole replacement.
+    """
+    moved = [[(start, end) for start, end in phrase] for phrase in phrases]
+    for left, right, replacement in sorted(edits, reverse=True):
+        text = text[:left] + replacement + text[right:]
+        growth = len(replacement) - (right - left)
+        moved = [
+            [
+                (
+                    start + growth if start >= right else min(start, left),
+                    end if end <= left else max(end, right) + growth,
+                )
+                for start, end in phrase
+            ]
+            for phrase in moved
+        ]
+    return text, moved
