@@ -1,0 +1,39 @@
+"""Overlaps of xyxy boxes in float64. An area is (x2 - x1)(y2 - y1), with no +1."""
+
+import numpy as np
+
+
+def _intersection_and_union(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    width = np.minimum(a[:, 2, None], b[:, 2]) - np.maximum(a[:, 0, None], b[:, 0])
+    height = np.minimum(a[:, 3, None], b[:, 3]) - np.maximum(a[:, 1, None], b[:, 1])
+    shared = np.maximum(width, 0) * np.maximum(height, 0)
+    return shared, _area(a)[:, None] + _area(b) - shared
+
+
+def _area(boxes: np.ndarray) -> np.ndarray:
+    return (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])
+
+
+def ratio(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
+    """part / whole, and 0 where the whole is 0."""
+    return np.divide(part, whole, out=np.zeros(np.shape(part)), where=whole > 0)
+
+
+def box_iou(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """(N, M) for (N, 4) and (M, 4) boxes. Two empty boxes give 0."""
+    return ratio(*_intersection_and_union(a, b))
+
+
+def box_giou(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Generalised IoU: the IoU, less the share of the hull that neither box covers."""
+    shared, union = _intersection_and_union(a, b)
+    hulls = (np.maximum(a[:, None, 2:], b[:, 2:]) - np.minimum(a[:, None, :2], b[:, :2])).prod(-1)
+    return ratio(shared, union) - ratio(hulls - union, hulls)
+
+
+def merged_boxes(boxes: np.ndarray, labels: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """For each wanted label, the hull of its boxes."""
+    is_own = (labels == wanted[:, None])[..., None]  # (K, M, 1)
+    low = np.where(is_own, boxes[:, :2], np.inf).min(1, initial=np.inf)
+    high = np.where(is_own, boxes[:, 2:], -np.inf).max(1, initial=-np.inf)
+    return np.concatenate([low, high], 1)

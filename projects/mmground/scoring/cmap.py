@@ -1,0 +1,67 @@
+"""Cross-modal average precision (DQ-DETR), and the same ranking for phrase extraction alone."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from mmground.scoring.average_precision import Matches, Pool, greedy_match
+from mmground.scoring.samples import SAME_PHRASE, Sample
+
+THRESHOLDS = tuple(step / 20 for step in range(10, 20))
+MAX_DETECTIONS = 100
+GIVEN_PHRASES = "given_phrases/"
+
+
+def squared_dual_iou(sample: Sample) -> np.ndarray:
+    """(N, M): box IoU × phrase IoU², the square of the paper's dual IoU, which avoids rounding in the root."""
+    return sample.box_iou * sample.phrase_iou[:, sample.truth.labels] ** 2
+
+
+def dual_iou(sample: Sample) -> np.ndarray:
+    """(N, M): √(box IoU) × phrase IoU."""
+    return np.sqrt(squared_dual_iou(sample))
+
+
+@dataclass(frozen=True, eq=False)
+class CMAPResult:
+    pairs: Matches
+    phrases: Matches
+    uses_given_phrases: bool
+
+
+def cmap_result(sample: Sample, max_detections: int = MAX_DETECTIONS) -> CMAPResult:
+    """Match one sample's best predictions at every threshold."""
+    taken = greedy_match(squared_dual_iou(sample)[:max_detections], [level**2 for level in THRESHOLDS])
+    pairs = Matches(sample.scores[:max_detections].copy(), taken >= 0, len(sample.truth.boxes))
+    given = sample.predictions.uses_given_phrases or (sample.predictions.spans is None and len(sample.scores) > 0)
+    return CMAPResult(pairs, _match_phrases(sample, max_detections), given)
+
+
+def _match_phrases(sample: Sample, max_detections: int) -> Matches:
+    """Boxes play no part: the predictions that name the same words count once, at their best score."""
+    packed = np.packbits(sample.predicted_words[:max_detections], axis=1)
+    data, width = packed.tobytes(), packed.shape[1]
+    first_row = {data[row * width : (row + 1) * width]: row for row in reversed(range(len(packed)))}
+    rows = sorted(first_row.values())
+    taken = greedy_match(sample.phrase_iou[rows][:, sample.truth.boxed], [SAME_PHRASE])
+    return Matches(sample.scores[rows], taken >= 0, len(sample.truth.boxed))
+
+
+class CMAPTable:
+    """CMAP over samples that are given in the order of their ids."""
+
+    def __init__(self, results: Sequence[CMAPResult]) -> None:
+        self.pairs = Pool([result.pairs for result in results])
+        self.phrases = Pool([result.phrases for result in results])
+        self.uses_given_phrases = any(result.uses_given_phrases for result in results)
+
+    def scores(self, weights: np.ndarray | None = None) -> dict[str, float]:
+        """In percent; empty without ground truth. Scores that came from given phrases are named so."""
+        levels = [100 * value for value in self.pairs.average_precisions(weights)]
+        if not levels:
+            return {}
+        scores = {"CMAP50": levels[0], "CMAP75": levels[THRESHOLDS.index(0.75)], "CMAP": sum(levels) / len(levels)}
+        if self.uses_given_phrases:
+            return {GIVEN_PHRASES + name: value for name, value in scores.items()}
+        return {**scores, "phrase_AP50": 100 * self.phrases.average_precisions(weights)[0]}

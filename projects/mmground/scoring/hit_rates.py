@@ -1,0 +1,33 @@
+"""Scores of the form hits / trials."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+
+class HitRates:
+    """Named shares of trials, where each trial belongs to a sample.
+
+    Args:
+        trials_per_sample: How many of the trials, which are in the order of their samples, each sample has.
+        columns: For each score, which trials hit and which trials count.
+    """
+
+    def __init__(self, trials_per_sample: Sequence[int], columns: Mapping[str, tuple[np.ndarray, np.ndarray]]) -> None:
+        count = len(trials_per_sample)
+        owners = np.repeat(np.arange(count), trials_per_sample)
+        self.names = list(columns)
+        self._hits, self._trials = np.zeros((2, len(columns), count))
+        for row, (is_hit, is_counted) in enumerate(columns.values()):
+            self._hits[row] = np.bincount(owners[is_hit & is_counted], minlength=count)
+            self._trials[row] = np.bincount(owners[is_counted], minlength=count)
+
+    def counts(self, weights: np.ndarray | None = None) -> dict[str, tuple[int, int]]:
+        """(hits, trials) of each score that has a trial, with each sample counted `weights` times."""
+        weights = np.ones(self._hits.shape[1]) if weights is None else weights
+        rows = zip(self.names, self._hits @ weights, self._trials @ weights, strict=True)
+        return {name: (int(hits), int(trials)) for name, hits, trials in rows if trials}
+
+    def scores(self, weights: np.ndarray | None = None) -> dict[str, float]:
+        """In percent."""
+        return {name: 100 * hits / trials for name, (hits, trials) in self.counts(weights).items()}

@@ -1,0 +1,155 @@
+"""A sample's ground truth beside its predictions, and the overlaps that the metrics share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from mmground.errors import GroundingError
+from mmground.formats.predictions import Predictions, span_table
+from mmground.formats.records import Record
+from mmground.scoring.boxes import box_iou, merged_boxes, ratio
+from mmground.spans import Phrase, words
+
+SAME_PHRASE = 0.5  # the phrase IoU from which a prediction counts as naming a phrase
+
+
+def id_order(sample_id: int | str) -> tuple[bool, int | str]:
+    """Sorts numbers by value, and before text."""
+    return isinstance(sample_id, str), sample_id
+
+
+@dataclass(frozen=True, eq=False)
+class Truth:
+    """One sample's ground truth: an instance for each (phrase, box) pair.
+
+    Attributes:
+        boxes: (M, 4) xyxy in original pixels.
+        labels: (M,), each instance's index in `phrases`.
+        phrase_types: The types of each phrase, where the data has them.
+        unboxed_phrases: Phrases that the data marks, but gives no box and no index.
+    """
+
+    id: int | str
+    text: str
+    phrases: Sequence[Phrase]
+    boxes: np.ndarray
+    labels: np.ndarray
+    phrase_types: Sequence[Sequence[str]] | None = None
+    unboxed_phrases: Sequence[Phrase] = ()
+
+    @classmethod
+    def from_record(cls, record: Record) -> "Truth":
+        """Ignored boxes, such as COCO's crowds, are left out."""
+        instances = [item for item in record["instances"] if not item["ignore_flag"]]
+        return cls(
+            record["img_id"],
+            record["text"],
+            record["tokens_positive"],
+            np.array([item["bbox"] for item in instances], np.float64).reshape(-1, 4),
+            np.array([item["bbox_label"] for item in instances], np.int64),
+            record.get("phrase_types"),
+            record.get("unboxed_phrases", ()),
+        )
+
+    @cached_property
+    def boxed(self) -> np.ndarray:
+        """(K,), the phrases that have a box."""
+        return np.array(sorted(set(self.labels.tolist())), np.int64)
+
+    @cached_property
+    def merged(self) -> np.ndarray:
+        """(K, 4), the hull of each of those phrases' boxes."""
+        return merged_boxes(self.boxes, self.labels, self.boxed)
+
+    @cached_property
+    def _word_bounds(self) -> np.ndarray:
+        return np.array(words(self.text), np.int64).reshape(-1, 2)
+
+    @cached_property
+    def phrase_words(self) -> np.ndarray:
+        return self.words_of(self.phrases)
+
+    def words_of(self, phrases: Sequence[Phrase]) -> np.ndarray:
+        """(N, W), True where a phrase touches a word of the caption."""
+        bounds, owners = span_table(phrases, len(self.text))
+        is_filled = bounds[:, 0] < bounds[:, 1]
+        bounds, owners = bounds[is_filled], owners[is_filled]
+        width = len(self._word_bounds) + 1
+        first = owners * width + self._word_bounds[:, 1].searchsorted(bounds[:, 0], "right")
+        last = owners * width + self._word_bounds[:, 0].searchsorted(bounds[:, 1], "left")
+        size = len(phrases) * width
+        depth = (np.bincount(first, minlength=size) - np.bincount(last, minlength=size)).cumsum()
+        return depth.reshape(len(phrases), width)[:, :-1] > 0
+
+
+def word_iou(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """(N, P) phrase IoU of two results of `Truth.words_of`."""
+    shared = a.astype(np.float64) @ b.T.astype(np.float64)
+    return ratio(shared, a.sum(1)[:, None] + b.sum(1) - shared)
+
+
+class Sample:
+    """Ground truth and predictions. Every array here has the predictions in descending score, ties as given."""
+
+    def __init__(self, truth: Truth, predictions: Predictions) -> None:
+        self.truth = truth
+        self.predictions = predictions
+        self.order = np.argsort(-predictions.scores, kind="stable")
+        self.scores = predictions.scores[self.order]
+        self.boxes = predictions.boxes[self.order]
+
+    @cached_property
+    def box_iou(self) -> np.ndarray:
+        """(N, M), with each instance."""
+        return box_iou(self.boxes, self.truth.boxes)
+
+    @cached_property
+    def labels(self) -> np.ndarray:
+        labels, count = self.predictions.labels, len(self.truth.phrases)
+        if labels is None:
+            raise GroundingError("the predictions have no `spans`, `phrase_scores` or `labels` to tie them to a phrase")
+        if count and ((labels < 0) | (labels >= count)).any():
+            raise GroundingError(f"a predicted label is not one of the sample's {count} phrases")
+        return labels[self.order]
+
+    @cached_property
+    def predicted_words(self) -> np.ndarray:
+        """(N, W). A prediction without spans has the words of the given phrase that its label names."""
+        if self.predictions.spans is not None:
+            return self.truth.words_of(self.predictions.spans)[self.order]
+        if not self.truth.phrases or not len(self.scores):
+            return self.truth.words_of([()] * len(self.scores))
+        return self.truth.phrase_words[self.labels]
+
+    @cached_property
+    def phrase_iou(self) -> np.ndarray:
+        """(N, P), with each phrase."""
+        return word_iou(self.predicted_words, self.truth.phrase_words)
+
+    @cached_property
+    def phrase_fit(self) -> np.ndarray:
+        """(N, K): what ranks the predictions for each phrase that has a box; -inf where one is not ranked."""
+        predictions, truth = self.predictions, self.truth
+        if not len(self.scores) or not len(truth.boxed):
+            return np.zeros((len(self.scores), len(truth.boxed)))
+        if predictions.phrase_scores is not None:
+            if predictions.phrase_scores.shape[1:] != (len(truth.phrases),):
+                count = predictions.phrase_scores[0].size
+                raise GroundingError(f"phrase_scores has {count} numbers, but there are {len(truth.phrases)} phrases")
+            return predictions.phrase_scores[self.order][:, truth.boxed]
+        if predictions.spans is not None:
+            is_ranked = self.phrase_iou[:, truth.boxed] >= SAME_PHRASE
+        elif len(truth.phrases) == 1:
+            is_ranked = np.ones((len(self.scores), 1), bool)
+        else:
+            is_ranked = self.labels[:, None] == truth.boxed
+        return np.where(is_ranked, self.scores[:, None], -np.inf)
+
+
+def first_hits(fit: np.ndarray, is_hit: np.ndarray) -> np.ndarray:
+    """For each column, the rank from 1 of its first hit in descending `fit`; inf where no ranked row hits."""
+    order = np.argsort(-fit, axis=0, kind="stable")
+    hits = (is_hit & (fit > -np.inf))[order, np.arange(fit.shape[1])]
+    return np.where(hits, np.arange(1.0, len(fit) + 1)[:, None], np.inf).min(0, initial=np.inf)
