@@ -1,0 +1,8 @@
+# Table 3, "per word": a round for each word piece, with shared weights.
+_base_ = "learner.py"
+
+model = dict(
+    bbox_head=dict(
+        rounds=dict(sub_query=dict(_delete_=True, type="PerWordSubQuery")), diversity_weight=0.0, coverage_weight=0.0
+    )
+)

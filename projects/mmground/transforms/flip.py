@@ -1,0 +1,47 @@
+"""A horizontal flip that also mirrors the caption."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from mmdet.datasets.transforms import RandomFlip
+from mmdet.registry import TRANSFORMS
+
+from mmground.spans import Phrase, Span, replace_text
+
+# The two words alone, and in the compounds that people type without a space. "upright" and "leftover" are others.
+_SIDE_WORD = re.compile(
+    r"(?<![^\W_])(?:top|bottom|upper|lower|far|front|back|mid|middle|center|centre)?"
+    r"(left|right)"
+    r"(?:most|hand|handed|side|ward|wards|ish)?(?![^\W_])",
+    re.IGNORECASE,
+)
+
+
+def _opposite(word: str) -> str:
+    other = "right" if word.lower() == "left" else "left"
+    return other.upper() if word.isupper() else other.capitalize() if word[0].isupper() else other
+
+
+def swap_sides(text: str, phrases: Sequence[Phrase] = ()) -> tuple[str, list[list[Span]]]:
+    """Exchange "left" and "right" in a caption, keeping their case, and move its phrases' spans along."""
+    return replace_text(text, phrases, [(*match.span(1), _opposite(match[1])) for match in _SIDE_WORD.finditer(text)])
+
+
+@TRANSFORMS.register_module()
+class GroundingFlip(RandomFlip):
+    """Mirror the image and its boxes with probability `prob`, and exchange "left" and "right" in the caption."""
+
+    def __init__(self, prob: float = 0.5) -> None:
+        super().__init__(prob=float(prob), direction="horizontal")
+
+    def _flip(self, results: dict[str, Any]) -> None:
+        super()._flip(results)
+        phrases = results.get("tokens_positive") or ()
+        text, moved = swap_sides(results["text"], phrases)
+        results["text"] = text
+        if phrases:  # in the type that they came in, so that two flips give back an equal sample
+            results["tokens_positive"] = [
+                [type(old)(new) for old, new in zip(before, after, strict=True)]
+                for before, after in zip(phrases, moved, strict=True)
+            ]

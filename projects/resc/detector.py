@@ -1,0 +1,102 @@
+"""The ReSC detector."""
+
+from dataclasses import replace
+
+import torch
+from mmdet.registry import MODELS
+from mmdet.structures import DetDataSample
+from mmengine.structures import InstanceData
+from torch import Tensor
+
+from mmground.errors import GroundingError
+from mmground.models import GroundingDetector, ImageFeatures, TextFeatures
+from mmground.models.samples import sample_name
+from mmground.spans import check_spans, phrase_text
+from resc.pretrained import load_pretrained
+from resc.targets import given_phrases, query_targets
+
+
+@MODELS.register_module()
+class ReSC(GroundingDetector):
+    """One-stage grounding by recursive sub-query construction (Yang et al., ECCV 2020).
+
+    Each given phrase of a sample is a query of its own; without phrases, the whole text is. A query gets one box,
+    and is trained on the hull of its boxes.
+
+    `test_cfg` may hold `boxes_per_query` (1), and `with_rounds`, which adds to `pred_instances` `word_attention`
+    (N, rounds, T), `token_offsets` (N, T, 2) into the query in `label_names`, and `heat_maps` (N, rounds, H, W).
+    """
+
+    def init_weights(self) -> None:
+        """As in mmengine, but an `init_cfg` of type "Pretrained" is read safely and must fit; see `load_pretrained`."""
+        start = self.init_cfg
+        if self._is_init or not (isinstance(start, dict) and start.get("type") == "Pretrained"):
+            super().init_weights()
+            return
+        self.init_cfg = None
+        super().init_weights()
+        load_pretrained(self, str(start["checkpoint"]))
+
+    def queries(self, sample: DetDataSample) -> list[str]:
+        phrases = given_phrases(sample)
+        if not phrases:
+            return [sample.text]
+        name = sample_name(sample)
+        for spans in phrases:
+            check_spans(sample.text, spans, name)
+        return [phrase_text(sample.text, spans) for spans in phrases]
+
+    def ground(self, images: ImageFeatures, texts: TextFeatures) -> tuple[Tensor, ...]:
+        """The (B, 5A, H, W) map of each level, the (B, rounds, T) word attention and, if asked for, the heat maps."""
+        output = self.bbox_head(images, texts, with_rounds=self.test_cfg.get("with_rounds", False))
+        if not output.round_logits:
+            return (*output.maps, output.word_attention)
+        logits = torch.stack(output.round_logits, 1)
+        return (*output.maps, output.word_attention, logits.flatten(2).softmax(-1).reshape(logits.shape))
+
+    def loss(self, batch_inputs: Tensor, batch_data_samples: list[DetDataSample]) -> dict[str, Tensor]:
+        samples = batch_data_samples
+        images = self.encode_images(batch_inputs, samples)  # before the targets: it may mirror the boxes
+        texts, counts = self.encode_texts(samples)
+        if texts is None:
+            raise GroundingError("ReSC needs data samples with a `text`")
+        device = images.maps[0].device
+        image_of = torch.arange(len(samples)) if images.index is None else images.index.cpu()
+        targets = query_targets(samples, [self.queries(sample) for sample in samples], image_of.tolist())
+        index = image_of.repeat_interleave(torch.tensor(counts))[targets.rows]
+        one_to_one = index.tolist() == list(range(len(images.maps[0])))
+        images = replace(images, index=None if one_to_one else index.to(device))
+        # The maps span the padded batch. With stored features the pixels are absent, and the samples give its size.
+        shapes = [batch_inputs.shape[-2:], *(sample.get("img_shape", (0, 0)) for sample in samples)]
+        height, width = (max(shape[axis] for shape in shapes) for axis in (0, 1))
+        boxes = targets.boxes / torch.tensor([width, height, width, height])
+        losses = self.bbox_head.loss(images, texts[targets.rows.to(device)], boxes.to(device))
+        weights = targets.weights.to(device)
+        return {name: (values * weights).sum() for name, values in losses.items()}
+
+    def decode(self, outputs: tuple[Tensor, ...], texts: TextFeatures, sample: DetDataSample) -> InstanceData:
+        levels = self.bbox_head.num_levels
+        if not all(level.isfinite().all() for level in outputs[:levels]):
+            raise GroundingError(f"{sample_name(sample)}: the model's output is not finite; check its weights")
+        boxes, scores = self.bbox_head.boxes.decode(outputs[:levels], self.test_cfg.get("boxes_per_query", 1))
+        num_queries, per_query = scores.shape
+        scores, order = scores.flatten().sort(descending=True, stable=True)
+        labels = order // per_query
+        height, width = sample.img_shape[:2]
+        given = given_phrases(sample)
+        phrases, names = given or [[(0, len(sample.text))]], self.queries(sample)
+        instances = InstanceData(
+            bboxes=boxes.flatten(0, 1)[order] * boxes.new_tensor([width, height, width, height]),
+            scores=scores,
+            labels=labels,
+            spans=[[(int(start), int(end)) for start, end in phrases[label]] for label in labels.tolist()],
+            label_names=[names[label] for label in labels.tolist()],
+        )
+        if given:
+            instances.phrase_scores = scores[:, None] * (labels[:, None] == torch.arange(num_queries))
+            sample.set_metainfo({"uses_given_phrases": True})
+        if len(outputs) > levels + 1:
+            instances.word_attention = outputs[levels][labels]
+            instances.token_offsets = texts.offsets[labels]
+            instances.heat_maps = outputs[levels + 1][labels]
+        return instances

@@ -1,0 +1,116 @@
+"""How a sub-query changes the visual feature (section 3.2), and the layer f2 between two rounds.
+
+A fusion module has two steps. `prepare(visual)` does not see the text, so the first round runs it once for each
+image. `forward(visual, prepared, sub_query)` takes (B, C, H, W) maps and a sub-query of shape (B, 1, 1, C), or
+(B, H, W, C) when each cell has its own.
+"""
+
+import torch
+from mmdet.registry import MODELS
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from resc.layers import (
+    COORDINATE_CHANNELS,
+    SelfAttentionLayer,
+    conv_block,
+    conv_with_coordinates,
+    coordinate_map,
+    modulated_norm,
+)
+
+
+@MODELS.register_module()
+class SubQueryModulation(nn.Module):
+    """The inner part of Eq. 3: v + ReLU(f1(v) * gamma + beta).
+
+    Args:
+        with_coordinates: f1 also reads the cell's position, as in the authors' code.
+    """
+
+    def __init__(self, embed_dims: int, with_coordinates: bool = True) -> None:
+        super().__init__()
+        self.with_coordinates = with_coordinates
+        self.conv = nn.Conv2d(embed_dims + COORDINATE_CHANNELS * with_coordinates, embed_dims, 1)
+        self.scale_and_shift = nn.Linear(embed_dims, 2 * embed_dims)
+        nn.init.kaiming_uniform_(self.conv.weight)
+        nn.init.kaiming_uniform_(self.scale_and_shift.weight)
+
+    def prepare(self, visual: Tensor) -> Tensor:
+        """The convolution of f1; its instance norm is one step with the modulation."""
+        convolve = conv_with_coordinates if self.with_coordinates else F.conv2d
+        return convolve(visual, self.conv.weight, self.conv.bias)
+
+    def forward(self, visual: Tensor, prepared: Tensor, sub_query: Tensor) -> Tensor:
+        gamma, beta = self.scale_and_shift(sub_query).tanh().permute(0, 3, 1, 2).chunk(2, 1)
+        return visual + modulated_norm(prepared, gamma, beta).relu()
+
+
+@MODELS.register_module()
+class ConcatConvFusion(nn.Module):
+    """The "Concat-Conv" of section 4.5: a 1x1 convolution of [visual; sub-query; coordinates], norm and ReLU.
+
+    The 3x3 convolution that follows it in the paper is the rounds' f2.
+    """
+
+    def __init__(self, embed_dims: int, residual: bool = True, norm: str | None = "BN") -> None:
+        super().__init__()
+        self.embed_dims = embed_dims
+        self.residual = residual
+        block = conv_block(2 * embed_dims + COORDINATE_CHANNELS, embed_dims, norm=norm)
+        self.weight = block.conv.weight
+        self.bias = block.conv.bias
+        self.norm = block.norm or nn.Identity()
+
+    def prepare(self, visual: Tensor) -> Tensor:
+        return conv_with_coordinates(visual, self.weight, self.bias)
+
+    def forward(self, visual: Tensor, prepared: Tensor, sub_query: Tensor) -> Tensor:
+        text = F.linear(sub_query, self.weight[:, self.embed_dims : 2 * self.embed_dims, 0, 0])
+        fused = self.norm(prepared + text.permute(0, 3, 1, 2)).relu()
+        return visual + fused if self.residual else fused
+
+
+@MODELS.register_module()
+class ConvRefine(nn.Sequential):
+    """The paper's f2: a 3x3 convolution, batch norm and ReLU."""
+
+    def __init__(self, embed_dims: int, norm: str | None = "BN") -> None:
+        super().__init__(conv_block(embed_dims, embed_dims, 3, norm))
+
+
+@MODELS.register_module()
+class StripRefine(nn.Module):
+    """A cheap f2 that sees the whole image, which is not in the paper.
+
+    The means of the rows and of the columns attend to each other, and each cell gets the results of its row and its
+    column added. A box's edges can be read from just these two profiles.
+    """
+
+    def __init__(self, embed_dims: int, strip_dims: int = 64, num_heads: int = 2) -> None:
+        super().__init__()
+        self.reduce = nn.Linear(embed_dims, strip_dims)
+        self.position = nn.Sequential(
+            nn.Linear(COORDINATE_CHANNELS + 1, strip_dims), nn.ReLU(), nn.Linear(strip_dims, strip_dims)
+        )
+        self.attention = SelfAttentionLayer(strip_dims, num_heads)
+        self.expand = nn.Linear(strip_dims, embed_dims)
+
+    def forward(self, visual: Tensor) -> Tensor:
+        membership = _strip_membership(visual)
+        pooling = (membership / membership.sum(1, keepdim=True)).T
+        is_row = (torch.arange(membership.shape[0], device=visual.device) < visual.shape[2]).to(visual.dtype)
+        places = torch.cat([coordinate_map(visual)[0].flatten(1) @ pooling, is_row[None]])
+        strips = (visual.flatten(2) @ pooling).transpose(1, 2)  # (B, H + W, C)
+        context = self.expand(self.attention(self.reduce(strips) + self.position(places.T))).transpose(1, 2)
+        cells = visual.flatten(2).flatten(0, 1)
+        return torch.addmm(cells, context.flatten(0, 1), membership).reshape(visual.shape)
+
+
+def _strip_membership(visual: Tensor) -> Tensor:
+    """(H + W, H * W): 1 where a row, or after those a column, holds a cell."""
+    height, width = visual.shape[-2:]
+    cells = torch.arange(height * width, device=visual.device)
+    in_row = cells // width == cells[:height, None]
+    in_column = cells % width == cells[:width, None]
+    return torch.cat([in_row, in_column]).to(visual.dtype)

@@ -1,0 +1,73 @@
+"""Which queries of a batch are trained, and on which box."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from mmdet.structures import DetDataSample
+from mmdet.structures.bbox import get_box_tensor
+from torch import Tensor
+
+from mmground.errors import GroundingError
+from mmground.models.samples import sample_name
+from mmground.spans import Phrase
+
+
+@dataclass
+class QueryTargets:
+    """The R distinct queries of a batch that have a box, on the host."""
+
+    rows: Tensor  # (R,) their rows among all queries
+    boxes: Tensor  # (R, 4) xyxy in input pixels
+    weights: Tensor  # (R,) each one's share of the queries with a box; 0 when there is none
+
+
+def given_phrases(sample: DetDataSample) -> Sequence[Phrase]:
+    """A sample's phrases; none for a bare text, which mmdet marks with -1."""
+    phrases = sample.get("tokens_positive")
+    return () if phrases is None or isinstance(phrases, int) else phrases
+
+
+def query_targets(
+    samples: Sequence[DetDataSample], queries: Sequence[Sequence[str]], image_of: Sequence[int]
+) -> QueryTargets:
+    """Give each query the hull of its boxes, because ReSC answers with one box.
+
+    Captions of one image often repeat a phrase; such a query runs once and counts as often as it occurs. A batch
+    without a box keeps its first query at weight 0, so that every parameter still gets a gradient.
+    """
+    texts = [text for asked in queries for text in asked]
+    counts = [len(asked) for asked in queries]
+    hulls = _hulls(samples, counts)
+    images = np.repeat(image_of, counts).tolist()
+    first_row: dict[tuple[object, ...], int] = {}
+    repeats: Counter[int] = Counter()
+    for row in np.flatnonzero((hulls[:, 2:] > hulls[:, :2]).all(1)).tolist():
+        repeats[first_row.setdefault((images[row], texts[row], hulls[row].tobytes()), row)] += 1
+    if not repeats:
+        return QueryTargets(torch.tensor([0]), torch.tensor([[0.0, 0.0, 1.0, 1.0]]), torch.zeros(1))
+    rows, weights = torch.tensor(list(repeats)), torch.tensor(list(repeats.values()))
+    return QueryTargets(rows, torch.from_numpy(hulls)[rows], weights / weights.sum())
+
+
+def _hulls(samples: Sequence[DetDataSample], counts: Sequence[int]) -> np.ndarray:
+    """(queries, 4); a query without a box gets an empty one."""
+    instances = [sample.gt_instances for sample in samples]
+    boxes = torch.cat([get_box_tensor(each.bboxes) for each in instances]).float().cpu().numpy()
+    labels = torch.cat([each.labels for each in instances]).cpu().numpy()
+    owners = np.repeat(np.arange(len(samples)), [len(each) for each in instances])
+    has_phrases = np.array([bool(given_phrases(sample)) for sample in samples])
+    labels = np.where(has_phrases[owners], labels, 0)
+    for is_bad, cause in (
+        (~np.isfinite(boxes).all(1), "a box is not finite"),
+        ((labels < 0) | (labels >= np.asarray(counts)[owners]), "a box's label is not the index of a phrase"),
+    ):
+        if is_bad.any():
+            raise GroundingError(f"{sample_name(samples[owners[is_bad][0]])}: {cause}")
+    rows = np.cumsum([0, *counts])[owners] + labels
+    hulls = np.tile(np.array([np.inf, np.inf, -np.inf, -np.inf], dtype=np.float32), (sum(counts), 1))
+    np.minimum.at(hulls[:, :2], rows, boxes[:, :2])
+    np.maximum.at(hulls[:, 2:], rows, boxes[:, 2:])
+    return hulls
