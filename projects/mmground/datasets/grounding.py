@@ -76,10 +76,10 @@ class GroundingDataset(BaseDetDataset):
         records = read_records(self.ann_file or self.data_root, **self.read_options)
         for note in records.notes:
             print_log(note, "current")
-        if records.classes:
-            if tuple(self._metainfo.get("classes") or records.classes) != records.classes:
+        if classes := records.source and records.source.classes:
+            if tuple(self._metainfo.get("classes") or classes) != classes:
                 raise GroundingError(f"{self.ann_file}: metainfo's classes must be the file's categories, in order")
-            self._metainfo["classes"] = records.classes
+            self._metainfo["classes"] = classes
         return records
 
     def full_init(self) -> None:

@@ -46,7 +46,7 @@ def _entry(where: str, line: dict[str, Any], img_id: int | str, folder: str) -> 
         types.append([fields.as_text(name, "a type") for name in fields.as_list(phrase.get("types") or [], '"types"')])
     record = make_record(
         img_id,
-        os.path.normpath(os.path.join(folder, image)),
+        _join(folder, image),
         (fields.as_size(line.get("width"), '"width"'), fields.as_size(line.get("height"), '"height"')),
         text,
         phrases,
@@ -57,6 +57,14 @@ def _entry(where: str, line: dict[str, Any], img_id: int | str, folder: str) -> 
     record["instances"] += ignored
     check_counts(record)
     return Entry(where, record, lost)
+
+
+def _join(folder: str, image: str) -> str:
+    """One spelling for each path. Leaving a linked folder by ".." leads somewhere else than the text suggests."""
+    path = os.path.join(folder, image)
+    if ".." in image and os.path.realpath(path) != os.path.realpath(os.path.normpath(path)):
+        return os.path.realpath(path)
+    return os.path.normpath(path)
 
 
 def _refuse_misspelt(parent: Mapping[str, Any], key: str, mistakes: tuple[str, ...]) -> None:
@@ -92,11 +100,15 @@ def _spans(phrase: Mapping[str, Any], text: str) -> list[list[int]] | str:
         return str(error)
 
 
+def relative_image(record: Record, folder: Path) -> str:
+    """The record's `image` in a file that lies in `folder`."""
+    image = Path(record["img_path"])
+    return Path(os.path.relpath(image.parent.resolve() / image.name, folder.resolve())).as_posix()
+
+
 def to_line(record: Record, folder: Path) -> dict[str, Any]:
     """A record as a line of a file in `folder`."""
-    image = Path(record["img_path"])
-    relative = os.path.relpath(image.parent.resolve() / image.name, folder.resolve())
-    line = {"id": record["img_id"], "image": Path(relative).as_posix()}
+    line = {"id": record["img_id"], "image": relative_image(record, folder)}
     line.update((key, record[key]) for key in ("width", "height", *_CARRIED, "text") if record.get(key) is not None)
     line["phrases"] = []
     groups = zip(record["tokens_positive"], boxes_by_phrase(record), boxes_by_phrase(record, True), strict=True)
@@ -107,4 +119,6 @@ def to_line(record: Record, folder: Path) -> dict[str, Any]:
         if "phrase_types" in record:
             phrase["types"] = record["phrase_types"][label]
         line["phrases"].append(phrase)
+    for spans in record.get("unboxed_phrases", ()):
+        line["phrases"].append({"text": phrase_text(record["text"], spans), "spans": spans, "boxes": []})
     return line

@@ -82,7 +82,7 @@ def read_records(
     if shuffle_images is not None:
         records = Records.pack(views.with_wrong_images(records, shuffle_images))
         notes.append(f"{path}: every caption is paired with a wrong image (shuffle_images={shuffle_images})")
-    records.classes, records.notes = source.classes, notes
+    records.source, records.notes = source, notes
     return records
 
 

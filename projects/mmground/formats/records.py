@@ -104,14 +104,14 @@ class Records(Sequence[Record]):
     Attributes:
         data, ends: The pickled records, and where each ends.
         image_numbers: For each record, a number that the records of one image share.
-        classes: The class names of a detection file.
+        source: What was read, with its format and the class names of a detection file.
         notes: What was left out or looked doubtful, for the log.
     """
 
     data: np.ndarray
     ends: np.ndarray
     image_numbers: np.ndarray
-    classes: tuple[str, ...] = ()
+    source: Source | None = None
     notes: list[str] = field(default_factory=list)
 
     @classmethod

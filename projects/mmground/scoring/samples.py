@@ -29,6 +29,7 @@ class Truth:
         labels: (M,), each instance's index in `phrases`.
         phrase_types: The types of each phrase, where the data has them.
         unboxed_phrases: Phrases that the data marks, but gives no box and no index.
+        ignored_labels: The phrases of the boxes that were left out.
     """
 
     id: int | str
@@ -38,6 +39,7 @@ class Truth:
     labels: np.ndarray
     phrase_types: Sequence[Sequence[str]] | None = None
     unboxed_phrases: Sequence[Phrase] = ()
+    ignored_labels: Sequence[int] = ()
 
     @classmethod
     def from_record(cls, record: Record) -> "Truth":
@@ -51,6 +53,7 @@ class Truth:
             np.array([item["bbox_label"] for item in instances], np.int64),
             record.get("phrase_types"),
             record.get("unboxed_phrases", ()),
+            [item["bbox_label"] for item in record["instances"] if item["ignore_flag"]],
         )
 
     @cached_property

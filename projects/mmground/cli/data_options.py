@@ -1,0 +1,80 @@
+"""The arguments that name a data set, for every command that reads one."""
+
+import argparse
+import os
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+from mmground.errors import GroundingError
+from mmground.formats import Records, read_records
+from mmground.formats.records import ImageFolders
+
+
+def add_source_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("data", metavar="DATA", type=Path, help="an annotation file or folder, in any supported format")
+    parser.add_argument(
+        "--split", help="the split of Flickr30k Entities, of a refer file, or of a folder of JSONL files"
+    )
+    parser.add_argument(
+        "--images",
+        action="append",
+        metavar="FOLDER",
+        help="the image folder; for MDETR's mixed file, repeat it as coco=FOLDER and vg=FOLDER",
+    )
+
+
+def add_view_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--view", choices=("caption", "phrase"), default="caption", help="what one sample is")
+    parser.add_argument("--boxes", choices=("separate", "merged"), default="separate", help="a phrase's boxes")
+    parser.add_argument("--whole-caption", action="store_true", help="make the whole caption the one phrase")
+    parser.add_argument(
+        "--exclude-images",
+        action="append",
+        metavar="FILE",
+        help="leave out the images of this list or annotation file; may be repeated",
+    )
+    parser.add_argument("--skip-bad-samples", action="store_true", help="leave out samples with errors, and count them")
+
+
+def image_folders(args: argparse.Namespace) -> ImageFolders:
+    given = args.images or []
+    if len(given) == 1 and ("=" not in given[0] or os.path.isdir(given[0])):
+        return given[0]
+    if not all("=" in value for value in given):
+        raise GroundingError("give --images once, or as NAME=FOLDER for each data_source")
+    return dict(value.split("=", 1) for value in given) or None
+
+
+def read_viewed(args: argparse.Namespace) -> Records:
+    """The records that both sets of arguments describe. Notes go to standard error."""
+    records = read_records(
+        args.data,
+        args.split,
+        image_folders(args),
+        view=args.view,
+        boxes=args.boxes,
+        whole_caption=args.whole_caption,
+        exclude_images=args.exclude_images,
+        skip_bad_samples=args.skip_bad_samples,
+    )
+    for note in records.notes:
+        print(note, file=sys.stderr)
+    return records
+
+
+def refuse_overwriting(output: Path, inputs: Iterable[Path | None]) -> None:
+    for path in inputs:
+        if path is not None and path.exists() and output.exists() and output.samefile(path):
+            raise GroundingError(f"{output}: this is an input of the command; choose another name for the output")
+
+
+def printable(text: str) -> str:
+    """Text from a file, with control characters written as escapes so that they cannot act on the terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def positive_integer(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number above 0, not {text!r}")
+    return int(text)

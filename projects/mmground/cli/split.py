@@ -1,0 +1,33 @@
+"""`mmground split`: divide a data set by image into files of the project's format."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from mmground.cli.data_options import add_source_arguments, image_folders
+from mmground.formats import read_records
+from mmground.formats.splitting import assign_splits, write_splits
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_source_arguments(parser)
+    parser.add_argument("--out-dir", type=Path, required=True, help="receives train.jsonl, val.jsonl and test.jsonl")
+    parser.add_argument("--val", type=float, default=0.2, help="the share of the images in val (default: 0.2)")
+    parser.add_argument("--test", type=float, default=0.0, help="the share of the images in test (default: none)")
+    parser.add_argument("--seed", type=int, default=0, help="the same seed gives the same split (default: 0)")
+
+
+def run(args: argparse.Namespace) -> int:
+    records = read_records(args.data, args.split, image_folders(args))
+    for note in records.notes:
+        print(note, file=sys.stderr)
+    shares = {"val": args.val, "test": args.test}
+    splits = assign_splits(records, shares, args.seed)
+    written = write_splits(records, splits, args.out_dir)
+    for name, path in written.items():
+        images = {image for image, own in zip(records.image_numbers.tolist(), splits, strict=True) if own == name}
+        print(f"{path}: {splits.count(name):,} samples of {len(images):,} images")
+    for name in shares:
+        if name not in written and (stale := args.out_dir / f"{name}.jsonl").exists():
+            print(f"{stale} is from an earlier split, and may share images with the new files", file=sys.stderr)
+    return 0

@@ -1,0 +1,56 @@
+"""Dividing a data set by image."""
+
+import os
+import random
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from mmground.errors import GroundingError
+from mmground.files import atomic_path
+from mmground.formats import jsonl
+from mmground.formats.records import Records
+from mmground.formats.text_files import dump_json_lines, json_lines
+
+
+def assign_splits(records: Records, shares: Mapping[str, float], seed: int = 0) -> list[str]:
+    """The split of each record. `shares` are of the images, each at least one; the rest are "train".
+
+    Paths that lead to one file are one image, and the order of the records does not matter.
+    """
+    if not all(0 <= share < 1 for share in shares.values()) or not 0 < sum(shares.values()) < 1:
+        raise GroundingError(f"the shares must be fractions that add up to between 0 and 1, not {dict(shares)}")
+    paths = [record["img_path"] for record in records]
+    file_of = {path: os.path.realpath(path) for path in set(paths)}
+    files = sorted(set(file_of.values()))
+    random.Random(seed).shuffle(files)
+    names = [name for name, share in shares.items() if share for _ in range(max(1, round(share * len(files))))]
+    if len(names) >= len(files):
+        raise GroundingError(f"{len(files)} images are too few for these shares: none would be left for training")
+    split_of = dict(zip(files, names, strict=False))
+    return [split_of.get(file_of[path], "train") for path in paths]
+
+
+def write_splits(records: Records, splits: list[str], folder: Path) -> dict[str, Path]:
+    """Write SPLIT.jsonl files. None replaces an older one until all are complete."""
+    targets = {name: folder / f"{name}.jsonl" for name in sorted(set(splits))}
+    for target in targets.values():
+        if records.source and target.exists() and target.samefile(records.source.path):
+            raise GroundingError(f"{target}: this is the file being divided; choose another --out-dir")
+    with ExitStack() as stack:
+        for name, target in targets.items():
+            lines = (line for line, own in zip(_lines(records, folder), splits, strict=True) if own == name)
+            dump_json_lines(stack.enter_context(atomic_path(target)), lines)
+    return targets
+
+
+def _lines(records: Records, folder: Path) -> Iterator[dict[str, Any]]:
+    """The project's own lines stay as they were written, but for their id and the way to their image."""
+    if records.source is None or records.source.format != "jsonl":
+        return (jsonl.to_line(record, folder) for record in records)
+    originals = (line for _, line in json_lines(records.source.path))
+    return (
+        {**line, "id": record["img_id"], "image": jsonl.relative_image(record, folder)}
+        for record, line in zip(records, originals, strict=True)
+    )

@@ -1,0 +1,156 @@
+"""Scoring a predictions file against a data set, with no model and no images."""
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from mmground.errors import GroundingError
+from mmground.formats.fields import located
+from mmground.formats.predictions import read_predictions
+from mmground.formats.ranked_results import is_ranked_results, read_rankings
+from mmground.formats.reading import paused_collector
+from mmground.formats.records import PathLike, Records
+from mmground.scoring import cmap, diagnosis, recall, referring
+from mmground.scoring.hit_rates import HitRates
+from mmground.scoring.samples import Sample, Truth, id_order
+
+
+@dataclass(frozen=True, eq=False)
+class Evaluation:
+    """The tables of one file, over the scored samples in the order of their ids.
+
+    Attributes:
+        rows: Where those samples are in the data set.
+        image_numbers: The image of each.
+        cmap_table: None when the file has no spans.
+    """
+
+    rows: list[int]
+    image_numbers: np.ndarray
+    cmap_table: cmap.CMAPTable | None
+    diagnoses: list[diagnosis.Diagnosis]
+    hit_rates: list[HitRates]
+    uses_given_phrases: bool
+
+    def scores(self, weights: np.ndarray | None = None) -> dict[str, float]:
+        """Every score in percent, with each sample counted `weights` times."""
+        scores = self.cmap_table.scores(weights) if self.cmap_table else {}
+        for table in self.hit_rates:
+            scores.update(table.scores(weights))
+        return scores
+
+    def counts(self) -> dict[str, tuple[int, int]]:
+        """(hits, trials) of the scores that are such a share."""
+        return {name: pair for table in self.hit_rates for name, pair in table.counts().items()}
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class _Result:
+    recalled: recall.RecallResult
+    referred: referring.ReferringResult | None = None
+    matched: cmap.CMAPResult | None = None
+    diagnosed: diagnosis.Diagnosis | None = None
+    uses_given_phrases: bool = True
+
+
+def evaluate(
+    records: Records,
+    path: PathLike,
+    partial: bool = False,
+    iou_type: str = "iou",
+    topk: Sequence[int] = recall.TOP_K,
+    length_bins: str | Sequence[int] = "refcoco",
+) -> Evaluation:
+    """Score the predictions format, or a result file of MDETR or GLIP.
+
+    Args:
+        partial: Score the samples that the file has, instead of refusing it for those that it lacks.
+        iou_type, length_bins: Of referring accuracy.
+    """
+    path = Path(path)
+    length_bins = referring.length_edges(length_bins)
+    by_row: dict[int, _Result] = {}
+    with paused_collector():
+        ids = [record["img_id"] for record in records]
+        stream = _ranked(records, path) if is_ranked_results(path) else _predicted(records, ids, path, iou_type)
+        for where, row, result in stream:
+            if by_row.setdefault(row, result) is not result:
+                raise GroundingError(f"{where}: the id of sample {ids[row]!r} is repeated")
+    if not by_row:
+        raise GroundingError(f"{path}: there are no predictions, for sample {ids[0]!r} or any other")
+    if len(by_row) < len(ids) and not partial:
+        missing = [repr(sample_id) for row, sample_id in enumerate(ids) if row not in by_row]
+        raise GroundingError(
+            f"{path}: predictions are missing for {len(missing):,} of {len(ids):,} samples: {', '.join(missing[:5])}"
+            f"{', ...' * (len(missing) > 5)}; use --partial to score only the {len(by_row):,} that have them"
+        )
+    rows = sorted(by_row, key=lambda row: id_order(ids[row]))
+    results = [by_row[row] for row in rows]
+    if not any(result.recalled.types for result in results):
+        raise GroundingError(f"{path}: the scores are undefined, since no scored sample has a ground-truth box")
+    hit_rates = [recall.recall_table([result.recalled for result in results], topk)]
+    if expressions := [result.referred for result in results if result.referred]:
+        hit_rates.append(referring.referring_table(expressions, iou_type, topk=topk, length_bins=length_bins))
+    matched = [result.matched for result in results if result.matched]
+    return Evaluation(
+        rows,
+        records.image_numbers[rows],
+        cmap.CMAPTable(matched) if len(matched) == len(results) else None,
+        [result.diagnosed for result in results if result.diagnosed],
+        hit_rates,
+        any(result.uses_given_phrases for result in results),
+    )
+
+
+def _predicted(
+    records: Records, ids: Sequence[int | str], path: Path, iou_type: str
+) -> Iterator[tuple[str, int, _Result]]:
+    row_of = {str(sample_id): row for row, sample_id in enumerate(ids)}
+    has_spans: bool | None = None
+    for where, predictions in read_predictions(path):
+        if (row := row_of.get(str(predictions.id))) is None:
+            raise GroundingError(f"{where}: unknown id {predictions.id!r}; the data set's ids are like {ids[0]!r}")
+        with located(f"{where}: sample {predictions.id!r}"):
+            if len(predictions.scores):
+                if has_spans is (predictions.spans is None):
+                    raise GroundingError('some lines have "spans" and others do not')
+                has_spans = predictions.spans is not None
+            result = _reduce(Sample(Truth.from_record(records[row]), predictions), iou_type)
+        yield where, row, result
+
+
+def _reduce(sample: Sample, iou_type: str) -> _Result:
+    recalled, referred = recall.recall_result(sample), referring.referring_result(sample, iou_type)
+    if sample.predictions.spans is None:
+        return _Result(recalled, referred)
+    matched = cmap.cmap_result(sample)
+    return _Result(recalled, referred, matched, diagnosis.diagnose(sample, matched.pairs), matched.uses_given_phrases)
+
+
+def _ranked(records: Records, path: Path) -> Iterator[tuple[str, int, _Result]]:
+    row_of = _caption_rows(records, path)
+    for where, rankings in read_rankings(path):
+        name = f"image {rankings.image_id!r}, sentence {rankings.sentence_id!r}"
+        row = row_of.get((str(rankings.image_id), str(rankings.sentence_id)))
+        if row is None and not rankings.boxes:  # a caption without any box is not a sample
+            continue
+        if row is None:
+            raise GroundingError(f"{where}: unknown id: the data set has no {name}")
+        truth = Truth.from_record(records[row])
+        if len(rankings.boxes) != len(truth.boxed):
+            cause = f"there are {len(rankings.boxes)} lists of boxes for {len(truth.boxed)} phrases that have a box"
+            raise GroundingError(f"{where}: {name}: {cause}")
+        yield where, row, _Result(recall.ranked_recall_result(truth, rankings.boxes))
+
+
+def _caption_rows(records: Records, path: Path) -> Mapping[Hashable, int]:
+    keys = [(record.get("source_image_id"), record.get("sentence_id")) for record in records]
+    row_of: dict[Hashable, int] = {(str(image), str(sentence)): row for row, (image, sentence) in enumerate(keys)}
+    if len(row_of) < len(keys) or any(None in key for key in keys):
+        raise GroundingError(
+            f"{path}: a result file names captions by image and sentence, so the data must be whole captions of "
+            "Flickr30k Entities or of MDETR's Flickr file"
+        )
+    return row_of
