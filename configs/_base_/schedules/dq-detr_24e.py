@@ -14,7 +14,7 @@ optim_wrapper = dict(
 )
 param_scheduler = dict(
     type="GroupLR",
-    by_epoch=False,
+    convert_to_iter_based=True,
     default=dict(drop_epochs=[20], gamma=0.1),
     groups=dict(language_model=dict(warmup=0.01, decay_start=0.01)),
 )

@@ -75,7 +75,9 @@ class GroupOptimWrapperConstructor:
             device = groups[0]["params"][0].device.type
             can_fuse = device == "cuda" or (device == "cpu" and digit_version(torch.__version__)[:2] >= (2, 4))
             cfg["fused" if can_fuse else "foreach"] = True
-        return OPTIM_WRAPPERS.build(self.wrapper_cfg, default_args={"optimizer": OPTIMIZERS.build(cfg)})
+        wrapper = OPTIM_WRAPPERS.build(self.wrapper_cfg, default_args={"optimizer": OPTIMIZERS.build(cfg)})
+        wrapper.group_names = set(self.rates)  # with those of frozen modules, which have no group
+        return wrapper
 
 
 @OPTIM_WRAPPERS.register_module()

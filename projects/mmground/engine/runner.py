@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +15,9 @@ from torch.utils.checkpoint import checkpoint as recompute
 
 from mmground.catalog import weights_path
 from mmground.compat import allocator, cpu_ranks
-from mmground.engine.messages import report_errors_briefly
 from mmground.engine.schedule import GroupLR
 from mmground.errors import GroundingError
+from mmground.messages import report_errors_briefly
 from mmground.weights import load_state, load_weights, read_checkpoint
 
 
@@ -32,7 +31,7 @@ class GroundingRunner(Runner):
     - `auto_scale_lr` counts gradient accumulation, and a total batch other than its `base_batch_size` is reported.
     - `activation_checkpointing` also trains layers whose inputs are frozen.
     - With `feature_cache` in the config, training and validation read the frozen encoders' stored outputs.
-    - A script that meets bad input ends with one message and status 2, unless `log_level` is "DEBUG".
+    - A script that meets bad input ends with one message and status 2.
     """
 
     _has_initial_weights = False
@@ -47,13 +46,17 @@ class GroundingRunner(Runner):
         super().setup_env(env_cfg)
         if cpu_ranks.is_needed():
             allocator.keep_large_blocks()
-        if self.cfg.get("log_level") not in ("DEBUG", logging.DEBUG):
-            report_errors_briefly()  # after the process group, whose own exception hook would swallow the message
+        report_errors_briefly()  # after the process group, whose own exception hook would swallow the message
 
     def wrap_model(self, model_wrapper_cfg: dict[str, Any] | None, model: nn.Module) -> nn.Module:
         if self.distributed and not is_model_wrapper(model):
             model_wrapper_cfg = cpu_ranks.wrapper_cfg(model_wrapper_cfg, self.cfg.get("find_unused_parameters", False))
         return super().wrap_model(model_wrapper_cfg, model)
+
+    def build_visualizer(self, visualizer: Any = None) -> Any:
+        if isinstance(visualizer, dict):  # mmengine shares one by name, so a second run would log to the first's folder
+            visualizer = {**visualizer, "name": f"{visualizer.get('name', 'visualizer')}:{self.log_dir}"}
+        return super().build_visualizer(visualizer)
 
     def train(self) -> nn.Module:
         if self._resume and self._load_from is None:
@@ -108,6 +111,13 @@ class GroundingRunner(Runner):
             kept = {key: value for key, value in optim_wrapper.items() if key not in ("loss_scale", "dtype")}
             optim_wrapper = {**kept, "type": "mmdet.AutocastOptimWrapper"}
         return super().build_optim_wrapper(optim_wrapper)
+
+    def build_param_scheduler(self, scheduler: Any) -> Any:
+        built = super().build_param_scheduler(scheduler)
+        for item in built:
+            if isinstance(item, GroupLR):
+                item.fit(self.max_iters, len(self.train_dataloader))
+        return built
 
     def scale_lr(self, optim_wrapper: OptimWrapper, auto_scale_lr: dict[str, Any] | None = None) -> None:
         base = (auto_scale_lr or {}).get("base_batch_size")

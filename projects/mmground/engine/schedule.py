@@ -50,35 +50,47 @@ class GroupLR(_ParamScheduler):
     Args:
         default: The curve of every group that `groups` does not name.
         groups: Curves by the name of a group.
-        by_epoch: Must be False, which makes the runner pass the run's length in iterations as `end`.
-        end, epoch_length: In iterations; the runner gives both.
+        by_epoch: Set it to False, and the runner passes the run's length in iterations as `end`. For `drop_epochs`
+            under mmengine's own `Runner`, set `convert_to_iter_based=True` instead, and it passes `epoch_length` too.
     """
 
     def __init__(
         self,
         optimizer: OptimWrapper,
         end: int,
-        epoch_length: int,
+        epoch_length: int | None = None,
         default: dict[str, Any] | None = None,
         groups: dict[str, dict[str, Any]] | None = None,
         by_epoch: bool = True,
     ) -> None:
         if by_epoch:
-            raise GroundingError("param_scheduler: GroupLR needs `by_epoch=False`")
-        if groups and not any("name" in group for group in optimizer.param_groups):
-            raise GroundingError("param_scheduler: `groups` needs the constructor GroupOptimWrapperConstructor")
+            raise GroundingError("param_scheduler: GroupLR needs `by_epoch=False` or `convert_to_iter_based=True`")
+        for name in groups or {}:
+            if name not in getattr(optimizer, "group_names", ()):
+                raise GroundingError(f"param_scheduler.groups: {name!r} is not a key of optim_wrapper.paramwise_cfg.lr")
         self.default = Curve(**(default or {}))
         self.curves = {name: Curve(**curve) for name, curve in (groups or {}).items()}
         self.epoch_length = epoch_length
         self.accumulation = getattr(optimizer, "_accumulative_counts", 1)
-        self.steps = math.ceil(end / self.accumulation)
-        super().__init__(optimizer, "lr", end=end + 1, by_epoch=False)
+        self.iterations = end
+        super().__init__(optimizer, "lr", by_epoch=False)
+
+    @classmethod
+    def build_iter_from_epoch(cls, *, end: int, epoch_length: int, **kwargs: Any) -> "GroupLR":
+        return cls(**{**kwargs, "by_epoch": False}, end=end * epoch_length, epoch_length=epoch_length)
+
+    def fit(self, iterations: int, epoch_length: int) -> None:
+        """Stretch the curves over a run of that length."""
+        self.iterations, self.epoch_length = iterations, epoch_length
+        self.seek(self.last_step)
 
     def _get_value(self) -> list[float]:
-        step = self.last_step // self.accumulation
-        epochs_done = step * self.accumulation // self.epoch_length
+        step, steps = self.last_step // self.accumulation, math.ceil(self.iterations / self.accumulation)
+        if step and not self.epoch_length and any(c.drop_epochs for c in (self.default, *self.curves.values())):
+            raise GroundingError("param_scheduler: `drop_epochs` needs `convert_to_iter_based=True` with this runner")
+        epochs_done = step * self.accumulation // self.epoch_length if self.epoch_length else 0
         return [
-            rate * self.curves.get(group.get("name"), self.default).factor(step, self.steps, epochs_done)
+            rate * self.curves.get(group.get("name"), self.default).factor(step, steps, epochs_done)
             for rate, group in zip(self.base_values, self.optimizer.param_groups, strict=True)
         ]
 

@@ -1,5 +1,6 @@
 """Ending a script on bad input with one message, in place of a traceback."""
 
+import os
 import sys
 from types import TracebackType
 
@@ -11,7 +12,7 @@ class _OneMessage:
         self.previous = sys.excepthook
 
     def __call__(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        if not isinstance(error, GroundingError) or hasattr(sys, "ps1"):
+        if not isinstance(error, GroundingError) or hasattr(sys, "ps1") or os.environ.get("MMGROUND_TRACEBACK"):
             self.previous(kind, error, trace)
             return
         # A data loader's worker sends its whole traceback as the message.
@@ -21,6 +22,9 @@ class _OneMessage:
 
 
 def report_errors_briefly() -> None:
-    """From now on an uncaught `GroundingError` prints its message and exits with 2. Callers can still catch it."""
+    """From now on an uncaught `GroundingError` prints its message and exits with 2.
+
+    Callers can still catch it, and setting MMGROUND_TRACEBACK=1 keeps the traceback.
+    """
     if not isinstance(sys.excepthook, _OneMessage):
         sys.excepthook = _OneMessage()
