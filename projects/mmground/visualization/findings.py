@@ -1,0 +1,96 @@
+"""What a picture shows of a `DetDataSample`."""
+
+import numpy as np
+from mmdet.structures import DetDataSample
+from mmdet.structures.bbox import get_box_tensor
+
+from mmground.errors import GroundingError
+from mmground.pictures import Finding, Panel, Rounds
+from mmground.spans import Phrase, phrase_iou, word_indices, words
+
+DEFAULT_THRESHOLD = 0.3  # for a config without `score_threshold`
+
+
+def _phrase(sample: DetDataSample, label: int) -> Phrase:
+    phrases = sample.get("tokens_positive")
+    return phrases[label] if isinstance(phrases, (list, tuple)) and phrases else [(0, len(sample.text))]
+
+
+def predicted_spans(sample: DetDataSample) -> list[Phrase]:
+    """Each prediction's phrase. mmdet's own models give only its index among the sample's phrases."""
+    instances = sample.pred_instances
+    return instances.spans if "spans" in instances else [_phrase(sample, label) for label in instances.labels.tolist()]
+
+
+def ground_truth(sample: DetDataSample) -> list[Finding]:
+    """The sample's boxes, then its phrases that have none."""
+    boxes, labels = get_box_tensor(sample.gt_instances.bboxes).tolist(), sample.gt_instances.labels.tolist()
+    unboxed = [spans for label, spans in enumerate(sample.get("tokens_positive") or ()) if label not in labels]
+    return [Finding(_phrase(sample, label), box) for box, label in zip(boxes, labels, strict=True)] + [
+        Finding(spans) for spans in unboxed
+    ]
+
+
+def extracted(sample: DetDataSample, threshold: float) -> list[Finding]:
+    """The predictions that reach the threshold, best first."""
+    instances = sample.pred_instances
+    rows = zip(predicted_spans(sample), instances.bboxes.tolist(), instances.scores.tolist(), strict=True)
+    return sorted((Finding(*row) for row in rows if row[2] >= threshold), key=lambda finding: -(finding.score or 0))
+
+
+def grounded(sample: DetDataSample, threshold: float) -> list[list[Finding]]:
+    """The boxes of each given phrase: the one that Recall@1 takes, then the others that reach the threshold.
+
+    A box belongs to a phrase when their phrase IoU is at least 0.5. Where the first box does not, the model gave it
+    to other words, so its score is the one for this phrase and not its own.
+    """
+    instances = sample.pred_instances
+    predictions = extracted(sample, threshold)
+    groups = []
+    for label, phrase in enumerate(sample.tokens_positive):
+        own = [other for other in predictions if phrase_iou(sample.text, other.spans, phrase) >= 0.5]
+        if "phrase_scores" in instances and len(instances):
+            row = int(instances.phrase_scores[:, label].argmax())
+            agrees = phrase_iou(sample.text, predicted_spans(sample)[row], phrase) >= 0.5
+            score = float(instances.scores[row] if agrees else instances.phrase_scores[row, label])
+            best = Finding(phrase, instances.bboxes[row].tolist(), score)
+            own = [best, *(other for other in own if other.box != best.box)]
+        groups.append([Finding(phrase, finding.box, finding.score) for finding in own])
+    return groups
+
+
+def prediction_panel(sample: DetDataSample, findings: list[Finding], threshold: float, title: str = "") -> Panel:
+    """A panel that says why, when it has no box."""
+    if not findings:
+        scores = sample.pred_instances.scores
+        title = f"No box reaches {threshold:g}" + (f"; the best score is {scores.max():.2f}" if len(scores) else "")
+    return Panel(findings, title)
+
+
+def rounds_of(sample: DetDataSample) -> list[Rounds]:
+    """The rounds of each of ReSC's queries, in the order of the phrases."""
+    instances = sample.pred_instances
+    if "word_attention" not in instances:
+        raise GroundingError("this model has no rounds to show; ReSC has, such as the bundled resc-tiny")
+    labels = instances.labels.tolist()
+    queries = []
+    for row in (labels.index(label) for label in sorted(set(labels))):
+        query, attention = instances.label_names[row], instances.word_attention[row].numpy()
+        units = words(query)
+        share = np.zeros((attention.shape[1], len(units)))  # of each token, for each word
+        for token, offset in enumerate(instances.token_offsets[row].tolist()):
+            if touched := list(word_indices(units, [offset])):
+                share[token, touched] = 1 / len(touched)
+        heat_maps = instances.heat_maps[row].numpy()
+        names = [query[start:end] for start, end in units]
+        region = _image_region(sample, *heat_maps.shape[1:])
+        queries.append(Rounds(query, names, attention @ share, heat_maps, region, instances.bboxes[row].tolist()))
+    return queries
+
+
+def _image_region(sample: DetDataSample, rows: int, columns: int) -> tuple[float, float, float, float]:
+    corner = np.array(sample.get("pad_offset", (0, 0)))
+    extent = np.array(sample.ori_shape[1::-1]) * sample.get("scale_factor", (1, 1))
+    fractions = (np.stack([corner, corner + extent]) / sample.img_shape[1::-1]).clip(0, 1)
+    left, top, right, bottom = (fractions * (columns, rows)).ravel().tolist()
+    return left, top, right, bottom

@@ -1,0 +1,62 @@
+"""The pictures of `mmground.pictures` behind mmengine's visualiser interface."""
+
+import numpy as np
+from mmdet.registry import VISUALIZERS
+from mmdet.structures import DetDataSample
+from mmdet.visualization import DetLocalVisualizer
+from mmengine.dist import master_only
+
+from mmground.pictures import Panel, draw_panels, save_picture
+from mmground.visualization.findings import DEFAULT_THRESHOLD, extracted, ground_truth, prediction_panel
+
+
+def draw_sample(
+    image: np.ndarray,
+    sample: DetDataSample,
+    draw_gt: bool = True,
+    draw_pred: bool = True,
+    threshold: float = DEFAULT_THRESHOLD,
+) -> np.ndarray:
+    """Ground truth beside prediction, for an RGB image in the frame of the sample's boxes."""
+    panels = []
+    if draw_gt and "bboxes" in sample.get("gt_instances", ()):
+        panels.append(Panel(ground_truth(sample), "Ground truth"))
+    if draw_pred and "pred_instances" in sample:
+        panels.append(prediction_panel(sample, extracted(sample, threshold), threshold, "Prediction"))
+    return draw_panels(image.clip(0, 255).astype(np.uint8), sample.text, panels or [Panel([])])
+
+
+@VISUALIZERS.register_module()
+class GroundingVisualizer(DetLocalVisualizer):
+    """Draws the caption under the image, with each phrase and its boxes in one colour.
+
+    A sample without a `text` is drawn as `DetLocalVisualizer` draws it.
+    """
+
+    @master_only
+    def add_datasample(
+        self,
+        name: str,
+        image: np.ndarray,
+        data_sample: DetDataSample | None = None,
+        draw_gt: bool = True,
+        draw_pred: bool = True,
+        show: bool = False,
+        wait_time: float = 0,
+        out_file: str | None = None,
+        pred_score_thr: float = DEFAULT_THRESHOLD,
+        step: int = 0,
+    ) -> None:
+        """Draw a sample on its RGB image, and write it to `out_file` or else to the back ends."""
+        if data_sample is None or not isinstance(data_sample.get("text"), str):
+            options = (draw_gt, draw_pred, show, wait_time, out_file, pred_score_thr, step)
+            super().add_datasample(name, image, data_sample, *options)
+            return
+        picture = draw_sample(image, data_sample, draw_gt, draw_pred, pred_score_thr)
+        self.set_image(picture)
+        if show:
+            self.show(picture, win_name=name, wait_time=wait_time)
+        if out_file is None:
+            self.add_image(name, picture, step)
+        else:
+            save_picture(picture, out_file)
