@@ -1,0 +1,1 @@
+"""Inference from Python: `mmground.GroundingInferencer` and its parts. Import each from its own module."""

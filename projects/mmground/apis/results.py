@@ -1,0 +1,59 @@
+"""From an answered sample to plain data and to its picture."""
+
+from typing import Any
+
+import numpy as np
+from mmdet.structures import DetDataSample
+
+from mmground.formats.predictions import Predictions, to_line
+from mmground.pictures import Finding, draw_panels
+from mmground.spans import phrase_text
+from mmground.visualization.findings import extracted, grounded, prediction_panel
+
+
+def prediction_line(sample: DetDataSample) -> dict[str, Any]:
+    """A line of the predictions format, with every prediction."""
+    given = sample.get("uses_given_phrases", False)
+    return to_line(Predictions.from_instances(sample.img_id, sample.pred_instances, given), sample.text)
+
+
+def _of_given_phrases(sample: DetDataSample, threshold: float | None, default: float) -> list[list[Finding]]:
+    """A given phrase keeps its best box, unless that is under a threshold that was asked for."""
+    if threshold is None:
+        return grounded(sample, default)
+    return [[found for found in group if (found.score or 0) >= threshold] for group in grounded(sample, threshold)]
+
+
+def describe(sample: DetDataSample, threshold: float | None, default: float) -> dict[str, Any]:
+    """`prediction_line` with the image, the text and the boxes of each given phrase."""
+    line = prediction_line(sample)
+    height, width = sample.ori_shape[:2]
+    result = {"id": sample.img_id, "image": sample.get("img_path"), "width": width, "height": height}
+    result.update(text=sample.text, **line)
+    if threshold is not None:
+        result["predictions"] = [item for item in line["predictions"] if item["score"] >= threshold]
+    if sample.get("tokens_positive"):
+        result["phrases"] = [
+            {
+                "phrase": phrase_text(sample.text, spans),
+                "spans": [list(span) for span in spans],
+                "boxes": [found.box for found in group],
+                "scores": [found.score for found in group],
+            }
+            for spans, group in zip(sample.tokens_positive, _of_given_phrases(sample, threshold, default), strict=True)
+        ]
+    return result
+
+
+def shown_findings(sample: DetDataSample, threshold: float | None, default: float) -> list[Finding]:
+    """The boxes of the given phrases, or else those of the phrases that the model found."""
+    if sample.get("tokens_positive"):
+        return [found for group in _of_given_phrases(sample, threshold, default) for found in group]
+    return extracted(sample, default if threshold is None else threshold)
+
+
+def draw_answer(rgb: np.ndarray, sample: DetDataSample, threshold: float | None, default: float) -> np.ndarray:
+    """The picture of `shown_findings`."""
+    findings = shown_findings(sample, threshold, default)
+    panel = prediction_panel(sample, findings, default if threshold is None else threshold)
+    return draw_panels(rgb, sample.text, [panel])

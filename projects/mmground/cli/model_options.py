@@ -1,0 +1,70 @@
+"""The arguments that name a model. Importing this module is light."""
+
+import argparse
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from typing import TYPE_CHECKING, Any
+
+from mmground.catalog import BUNDLED, DEFAULT_MODEL, resolve_model
+from mmground.errors import GroundingError
+
+if TYPE_CHECKING:
+    from mmground.apis.inferencer import GroundingInferencer
+
+
+def add_model_arguments(parser: argparse.ArgumentParser, default: str | None = DEFAULT_MODEL) -> None:
+    group = parser.add_argument_group("model")
+    names = f"a config, or a bundled model: {', '.join(BUNDLED)}"
+    group.add_argument(
+        "--model", default=default, metavar="M", help=names + (" (default: %(default)s)" * bool(default))
+    )
+    group.add_argument("--weights", metavar="F", help="a .pth or .safetensors file; a config needs one")
+    group.add_argument("--device", help="such as cpu or cuda:1 (default: the GPU where there is one)")
+    group.add_argument("--fast", action="store_true", help="take this hardware's fastest path; may lower the precision")
+    group.add_argument("--cfg-options", nargs="+", default=[], metavar="KEY=VALUE", help="changes to the config")
+
+
+def add_batch_size(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--batch-size", type=positive_integer, default=8, metavar="N", help="texts that run together (default: 8)"
+    )
+
+
+def positive_integer(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1")
+    return int(text)
+
+
+def parse_cfg_options(pairs: list[str]) -> dict[str, Any]:
+    """KEY=VALUE pairs, read as mmdet's scripts read them."""
+    from mmengine.config import DictAction
+
+    if wrong := [pair for pair in pairs if "=" not in pair]:
+        raise GroundingError(f"--cfg-options takes KEY=VALUE, not {wrong[0]!r}")
+    parsed = argparse.Namespace(options={})
+    DictAction([], "options")(argparse.ArgumentParser(), parsed, pairs)
+    return parsed.options
+
+
+@contextmanager
+def logs_on_stderr() -> Iterator[None]:
+    """Keep standard output for results: mmengine logs to it."""
+    with redirect_stdout(sys.stderr):
+        yield
+
+
+def load_inferencer(args: argparse.Namespace, model: str | None = None, **options: Any) -> "GroundingInferencer":
+    """The inferencer that the arguments describe."""
+    model = model or args.model
+    resolve_model(model, args.weights)  # a wrong path shows before the slow imports
+
+    from transformers.utils import logging
+
+    from mmground.apis.inferencer import GroundingInferencer
+
+    if not sys.stderr.isatty():
+        logging.disable_progress_bar()
+    cfg_options = parse_cfg_options(args.cfg_options)
+    return GroundingInferencer(model, args.weights, args.device, fast=args.fast, cfg_options=cfg_options, **options)
