@@ -16,12 +16,13 @@ class BuildWithConfigs(build_py):
     """Copy configs/ and tools/ to mmground/.mim/ in the build folder. An editable install reads the checkout's."""
 
     def run(self) -> None:
+        if not self.editable_mode:
+            shutil.rmtree(self.build_lib, ignore_errors=True)  # or a file of an earlier build would ship
         super().run()
         if self.editable_mode:
             self.run_command("install_data")  # setuptools leaves `data_files` out of an editable install
             return
         target = Path(self.build_lib, "mmground", ".mim")
-        shutil.rmtree(target, ignore_errors=True)
         for folder in ("configs", "tools"):
             shutil.copytree(ROOT / folder, target / folder, ignore=shutil.ignore_patterns("__pycache__"))
 
@@ -50,6 +51,7 @@ setup(
         "onnx",
         "onnxruntime",
         "openmim>=0.3.9",
+        "packaging",
         "pillow>=10.1",
         "regex",
         "safetensors",

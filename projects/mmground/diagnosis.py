@@ -1,0 +1,142 @@
+"""What is installed, what is wrong with it, and the command that mends it. Nothing here needs the stack to work."""
+
+import importlib
+import shlex
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+
+PYTHON = shlex.quote(sys.executable)
+PIP = f"{PYTHON} -m pip"
+DISTRIBUTIONS = (
+    *("torch", "torchvision", "numpy", "transformers", "mmdet", "mmcv", "mmcv-lite", "mmengine", "openmim"),
+    *("onedl-mmdetection", "onedl-mmcv", "onedl-mmengine", "onedl-mim", "openxlab", "setuptools", "pillow"),
+    *("onnx", "onnxruntime", "gradio", "spacy"),
+)
+_MMCV = "'mmcv-lite>=2.0.1,<2.2'"
+_TWINS = {"mmdet": "onedl-mmdetection", "mmengine": "onedl-mmengine", "mmcv-lite": "onedl-mmcv", "mmcv": "onedl-mmcv"}
+# In the order in which they import each other, with what to install when one fails.
+_MODULES = {
+    "torch": "'torch>=2.1'",
+    "cv2": "opencv-python-headless",
+    "transformers": "'transformers>=4.49'",
+    "mmengine": "'mmengine>=0.10.4,<1'",
+    "mmcv.ops": _MMCV,
+    "mmdet.models": "'mmdet>=3.3,<3.4'",
+    "mim": "openmim torch transformers",
+}
+_PACKAGE_OF = {"cv2": "opencv-python-headless", "PIL": "pillow", "yaml": "pyyaml", "pkg_resources": "'setuptools<81'"}
+
+
+@dataclass(frozen=True)
+class Problem:
+    cause: str
+    fix: str
+
+
+def installed_versions() -> dict[str, str]:
+    """The versions of those `DISTRIBUTIONS` that are installed."""
+    versions = {}
+    for name in DISTRIBUTIONS:
+        if (found := next(iter(metadata.distributions(name=name)), None)) is not None:
+            versions[name] = found.version
+    return versions
+
+
+def stack_name(versions: Mapping[str, str]) -> str:
+    """Which of the three stacks the packages belong to."""
+    return "OneDL" if "onedl-mmdetection" in versions else "classic" if "mmcv" in versions else "current"
+
+
+def version_problems(versions: Mapping[str, str]) -> list[Problem]:
+    """The combinations of versions that are known to fail."""
+
+    def has(name: str, condition: str) -> bool:
+        return name in versions and Version(versions[name]).base_version in SpecifierSet(condition)
+
+    problems = []
+    if twins := [name for name, fork in _TWINS.items() if name in versions and fork in versions]:
+        forks = " ".join(dict.fromkeys(_TWINS[name] for name in twins))
+        fix = f"{PIP} uninstall -y {' '.join(twins)} {forks} && {PIP} install {forks}"
+        problems.append(Problem(f"{', '.join(twins)} and the OneDL forks have overwritten each other's files", fix))
+    if "mmdet" in versions and (has("mmcv", ">=2.2") or has("mmcv-lite", ">=2.2")):
+        fix = f"{PIP} uninstall -y mmcv mmcv-lite && {PIP} install {_MMCV}"
+        problems.append(Problem("mmdet refuses mmcv 2.2 and later", fix))
+    known = [
+        (has("mmdet", "<3.3"), "mmdet is older than 3.3", _MODULES["mmdet.models"]),
+        (has("torch", "<2.1"), "torch is older than 2.1", _MODULES["torch"]),
+        (has("pillow", "<10.1"), "Pillow is older than 10.1", "'pillow>=10.1'"),
+        (has("torch", "<2.3") and has("numpy", ">=2"), "this torch was built for NumPy 1", "'numpy<2'"),
+        (
+            has("torch", "<2.2") and has("transformers", ">=4.50"),
+            "this transformers needs a newer torch",
+            "'transformers>=4.49,<4.50'",
+        ),
+        (
+            "openmim" in versions and has("setuptools", ">=81"),
+            "mim needs pkg_resources, which setuptools has dropped",
+            "'setuptools<81'",
+        ),
+        (
+            has("openxlab", ">=0.1") and has("transformers", ">=5"),
+            "openxlab 0.1 holds setuptools, rich and filelock at versions that break torch and the hub",
+            "--upgrade 'openxlab<0.1' 'setuptools<81' rich filelock",
+        ),
+    ]
+    return problems + [Problem(cause, f"{PIP} install {packages}") for fails, cause, packages in known if fails]
+
+
+def import_problem(module: str, error: BaseException) -> Problem:
+    """What a failed import means."""
+    text = " ".join(f"{error} {error.__cause__ or ''}".split())
+    cause = f"`import {module}` fails: {type(error).__name__}: {text}"
+    if "libGL" in text or "libgthread" in text:
+        return Problem(cause, f"{PIP} install --force-reinstall --no-deps opencv-python-headless")
+    if "torchvision" in text:  # built for another torch; neither model needs it
+        return Problem(cause, f"{PIP} uninstall -y torchvision")
+    if module == "mmcv.ops" and not isinstance(error, ModuleNotFoundError):  # ops compiled for another torch
+        return Problem(cause, f"{PIP} uninstall -y mmcv mmcv-lite && {PIP} install {_MMCV}")
+    if isinstance(error, ModuleNotFoundError) and error.name and "." not in error.name:
+        own = error.name == module.split(".")[0] and module in _MODULES
+        return Problem(cause, f"{PIP} install {_MODULES[module] if own else _PACKAGE_OF.get(error.name, error.name)}")
+    package = _MODULES.get(module, ".  # in a checkout of mmground")
+    return Problem(cause, f"{PIP} install --force-reinstall --no-deps {package.removesuffix(' torch transformers')}")
+
+
+def first_import_problem() -> Problem | None:
+    """Import the stack from the bottom up. Later failures would only repeat the first."""
+    importlib.import_module("mmground.compat.missing_ops").install()
+    for module in (*(name for name in _MODULES if name != "mim"), "dq_detr", "resc", "mim"):
+        try:
+            importlib.import_module(module)
+        except Exception as error:  # mmdet checks versions with assertions, and a foreign binary fails in any way
+            return import_problem(module, error)
+    return None
+
+
+def start_up_problem() -> Problem | None:
+    """Whether a new interpreter gets the stand-in for mmcv's ops, as `mim test` needs."""
+    probe = "import sys; sys.exit('mmground.compat.missing_ops' not in sys.modules)"
+    if subprocess.run([sys.executable, "-c", probe], check=False).returncode == 0:
+        return None
+    line = "import mmground.compat.missing_ops; mmground.compat.missing_ops.install()"
+    target = Path(sysconfig.get_path("purelib"), "mmground.pth")
+    fix = f"{PIP} install --force-reinstall --no-deps .  # in a checkout of mmground"
+    if any(metadata.distributions(name="mmground")):
+        fix = f"echo {shlex.quote(line)} > {shlex.quote(str(target))}"
+    return Problem("mmground.pth does not run at start-up, so `mim test mmdet` cannot import mmdet", fix)
+
+
+def active_remedies() -> dict[str, bool]:
+    """For each module of `mmground.compat`, whether its fault is present here."""
+    names = ("missing_ops", "safe_globals", "old_loader", "cpu_ranks", "allocator")
+    active = {name: importlib.import_module(f"mmground.compat.{name}").is_needed() for name in names}
+    active["allocator"] &= active["cpu_ranks"]  # the runner applies it on a CPU only
+    return active
