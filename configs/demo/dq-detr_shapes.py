@@ -40,8 +40,8 @@ model = dict(
         ),
     ),
     neck=dict(in_channels=48, out_channels=64, num_heads=(0,)),
-    encoder=dict(embed_dims=64, feedforward_dims=128, text_dropout=0.0),
-    bbox_head=dict(embed_dims=64, feedforward_dims=128, num_queries=8),
+    encoder=dict(embed_dims=64, num_heads=2, feedforward_dims=128, text_dropout=0.0),
+    bbox_head=dict(embed_dims=64, num_heads=2, feedforward_dims=128, num_queries=8),
 )
 weight_keys = dict(missing=[])
 

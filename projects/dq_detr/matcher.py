@@ -70,10 +70,6 @@ class Matcher:
 
 def denoising_matches(targets: Targets, num_groups: int, num_layers: int) -> Matches:
     """Each noised box answers for the target that it came from."""
-    slots = targets.boxes.shape[1]
-    text = np.repeat(np.arange(len(targets.sizes)), targets.sizes)
-    target = np.concatenate([np.arange(size) for size in targets.sizes])
-    query = (slots * np.arange(num_groups)[:, None] + target).ravel()
-    rows = torch.from_numpy(np.stack([np.tile(text, num_groups), query, np.tile(target, num_groups)]))
-    rows = rows.to(targets.boxes.device)
-    return Matches(rows[0], rows[1].expand(num_layers, -1), rows[2].expand(num_layers, -1))
+    first = targets.boxes.shape[1] * torch.arange(num_groups, device=targets.slots.device)
+    query, target = (first[:, None] + targets.slots).flatten(), targets.slots.repeat(num_groups)
+    return Matches(targets.rows.repeat(num_groups), query.expand(num_layers, -1), target.expand(num_layers, -1))

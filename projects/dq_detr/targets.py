@@ -23,6 +23,8 @@ class Targets:
     boxes: Tensor  # (B, G, 4) cx, cy, w, h as fractions of the image
     tokens: Tensor  # (B, G, T) True on the phrase's tokens
     is_real: Tensor  # (B, G) False on padding
+    rows: Tensor  # (K,) the text of each real pair
+    slots: Tensor  # (K,) and its place among that text's pairs
     sizes: list[int]  # how many pairs each text has
     count: Tensor  # the batch's number of pairs, averaged over ranks, and at least 1
     samples: Sequence[DetDataSample]
@@ -66,4 +68,4 @@ def build_targets(samples: Sequence[DetDataSample], texts: TextFeatures) -> Targ
     tokens[row, slot] = phrases[first + torch.cat([sample.gt_instances.labels for sample in samples])]
     is_real[row, slot] = True
     count = reduce_mean(torch.tensor(float(len(rows)), device=device)).clamp(min=1)
-    return Targets(boxes, tokens, is_real, sizes, count, samples)
+    return Targets(boxes, tokens, is_real, row, slot, sizes, count, samples)

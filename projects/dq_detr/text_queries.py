@@ -26,9 +26,10 @@ class Reading:
     heat: Tensor  # (B, T, S) log-probabilities of where that phrase's boxes are centred
 
 
-def pick(values: Tensor, rows: Tensor) -> Tensor:
-    """(B, K, C): the (B, K) `rows` of (B, L, C) values."""
-    return values.gather(1, rows[..., None].expand(-1, -1, values.shape[-1]))
+def pick(values: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    """`values[rows, columns]` of a (B, L, C) tensor, by the operation with the cheapest backward pass."""
+    flat = rows * values.shape[1] + columns
+    return values.flatten(0, 1).index_select(0, flat.flatten()).reshape(*flat.shape, values.shape[2])
 
 
 class TextQueries(nn.Module):
@@ -62,20 +63,22 @@ class TextQueries(nn.Module):
         heat = (heat.float() * text.shape[-1] ** -0.5).masked_fill(~memory.is_image[:, None], HIDDEN).log_softmax(-1)
         return Reading(end_logits, link_logits, phrase_logits, phrases, heat)
 
-    def propose(self, memory: Memory, reading: Reading, tokens: Tensor, cells: Tensor) -> tuple[Tensor, Tensor]:
-        """The feature and the box of each (token, cell), both (B, K)."""
-        images = memory.images.per_text(torch.arange(memory.tokens.shape[0], device=cells.device))
-        image = memory.tokens.flatten(0, 1)[images[:, None] * memory.tokens.shape[1] + cells]
-        phrase = pick(reading.phrases, tokens)
-        seed = self.seed(torch.cat([image * (1 + self.gate(phrase)), phrase], -1))
+    def propose(
+        self, memory: Memory, reading: Reading, rows: Tensor, tokens: Tensor, cells: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The feature and the box of each (text, token, cell)."""
+        image = pick(memory.tokens, rows if memory.images.index is None else memory.images.index[rows], cells)
+        phrase = pick(reading.phrases, rows, tokens)
+        seed = self.seed(torch.cat([image * (1 + self.gate(phrase)), phrase.expand_as(image)], -1))
         shift, size = self.box(seed).float().chunk(2, -1)
         size = (size - 0.5).sigmoid()
-        centre = pick(memory.layout_per_text(memory.centres), cells) + 0.25 * shift * size.detach()
+        centre = pick(memory.layout_per_text(memory.centres), rows, cells) + 0.25 * shift * size.detach()
         return seed, torch.cat([centre, size], -1)
 
     def forward(self, memory: Memory, reading: Reading) -> Queries:
         heat = reading.heat.detach()
         grid = heat.reshape(heat.shape[0], heat.shape[1], *memory.images.maps[0].shape[-2:])
+        grid = grid.contiguous(memory_format=torch.channels_last)  # pooling is several times faster so
         is_peak = (F.max_pool2d(grid, 3, 1, 1) == grid).flatten(2)
         # Measuring from each token's best cell gives every likely phrase a query, however diffuse its heat map.
         relative = heat - heat.amax(-1, keepdim=True)
@@ -84,13 +87,14 @@ class TextQueries(nn.Module):
         best = merit.flatten(1).topk(self.num_queries).indices
         tokens, cells = best // heat.shape[2], best % heat.shape[2]
 
-        seed, anchors = self.propose(memory, reading, tokens, cells)
+        rows = torch.arange(heat.shape[0], device=heat.device)[:, None]
+        seed, anchors = self.propose(memory, reading, rows, tokens, cells)
         evidence = [is_end.gather(1, tokens), heat.flatten(1).gather(1, best), merit.flatten(1).gather(1, best)]
         content = seed + self.confidence(torch.stack(evidence, -1).clamp(min=-12) / 3)
         return Queries(
             content=content[:, None].expand(-1, self.num_members, -1, -1),
             anchors=anchors.detach().clamp(0.01, 1),
-            phrase_prior=pick(reading.phrase_logits, tokens),
+            phrase_prior=pick(reading.phrase_logits, rows, tokens),
         )
 
     def loss(self, memory: Memory, reading: Reading, targets: Targets) -> dict[str, Tensor]:
@@ -106,19 +110,18 @@ class TextQueries(nn.Module):
             reduction="sum",
         )
 
-        # A Gaussian about each box's centre. The boxes of one phrase share one unit of loss.
-        offset = memory.layout_per_text(memory.centres)[:, None] - targets.boxes[:, :, None, :2]  # (B, G, S, 2)
-        spread = 0.1 * targets.boxes[:, :, None, 2:] + 0.015
-        wanted = (-0.5 * (offset / spread).square().sum(-1)).masked_fill(~memory.is_image[:, None], HIDDEN).softmax(-1)
-        share = is_real / ends_at.sum(1).gather(1, last).clamp(min=1)
-        heat = -((wanted * pick(reading.heat, last)).sum(-1) * share).sum()
+        # A Gaussian about the centre of each of the K real boxes. The boxes of one phrase share one unit of loss.
+        rows, slots = targets.rows, targets.slots
+        truth, last = targets.boxes[rows, slots][:, None], last[rows, slots]  # (K, 1, 4), (K,)
+        offset = (memory.layout_per_text(memory.centres)[rows] - truth[..., :2]) / (0.1 * truth[..., 2:] + 0.015)
+        wanted = (-0.5 * offset.square().sum(-1)).masked_fill(~memory.is_image[rows], HIDDEN).softmax(-1)  # (K, S)
+        share = 1 / ends_at.sum(1)[rows, last]
+        heat = -((wanted * pick(reading.heat, rows, last)).sum(-1) * share).sum()
 
-        cells = torch.multinomial(wanted.nan_to_num(1.0).flatten(0, 1), self.cells_per_box, replacement=True)
-        tokens = last.repeat_interleave(self.cells_per_box, 1)
-        boxes = self.propose(memory, reading, tokens, cells.view_as(tokens))[1]
-        truth = targets.boxes.repeat_interleave(self.cells_per_box, 1)
-        giou = bbox_overlaps(bbox_cxcywh_to_xyxy(boxes), bbox_cxcywh_to_xyxy(truth), "giou", is_aligned=True)
-        error = 2 * (1 - giou) + 3 * (boxes - truth).abs().sum(-1)
-        box = (error.view(*last.shape, -1).mean(-1) * share.sqrt()).sum()
+        cells = torch.multinomial(wanted, self.cells_per_box, replacement=True)
+        boxes = self.propose(memory, reading, rows[:, None], last[:, None], cells)[1]
+        corners = bbox_cxcywh_to_xyxy(boxes), bbox_cxcywh_to_xyxy(truth.expand_as(boxes))
+        error = 2 * (1 - bbox_overlaps(*corners, "giou", is_aligned=True)) + 3 * (boxes - truth).abs().sum(-1)
+        box = (error.mean(-1) * share.sqrt()).sum()
         parts = {"boundary": boundaries, "heat": 2 * heat, "box": box}
         return {f"start.loss_{name}": value / targets.count for name, value in parts.items()}

@@ -10,24 +10,24 @@ model = dict(
     language_model=dict(
         type="HFTextEncoder", name="sentence-transformers/all-MiniLM-L6-v2", frozen=True, last_layers=5
     ),
-    neck=dict(type="ContextNeck", in_channels=384, out_channels=128, num_heads=(4, 0)),
+    neck=dict(type="ContextNeck", in_channels=384, out_channels=96, num_heads=(3, 0)),
     encoder=dict(
         type="JointEncoder",
-        embed_dims=128,
+        embed_dims=96,
         num_layers=1,
-        num_heads=4,
-        feedforward_dims=256,
+        num_heads=3,
+        feedforward_dims=192,
         dropout=0.0,
         update_image=False,
         text_kernel_size=3,
     ),
     bbox_head=dict(
         type="DualQueryHead",
-        embed_dims=128,
+        embed_dims=96,
         num_queries=12,
         num_layers=2,
-        num_heads=4,
-        feedforward_dims=256,
+        num_heads=3,
+        feedforward_dims=192,
         dropout=0.0,
         mask_ratio=0.4,
         denoising=dict(num_groups=0),
@@ -35,7 +35,9 @@ model = dict(
         gaussian_attention=True,
         box_sampling=True,
         matcher=dict(phrase_weight=6.0, sum_tokens=True),
-        criterion=dict(phrase_weight=2.0, no_phrase_weight=0.6, phrase_reduction="mean", full_quality_iou=0.7),
+        criterion=dict(
+            iou_weight=3.0, phrase_weight=2.0, no_phrase_weight=0.6, phrase_reduction="mean", full_quality_iou=0.75
+        ),
     ),
 )
 
