@@ -4,6 +4,7 @@ A span is a half-open range of code points in a caption, and a phrase is a list 
 the words that they touch, so that no score depends on a tokenizer.
 """
 
+import re
 import unicodedata
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
@@ -18,6 +19,7 @@ Phrase = Sequence[Sequence[int]]
 
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
 _WORD = regex.compile(r"(?:(?=[\p{L}\p{N}])\X)+|(?!\s)\X")
+_ASCII_WORD = re.compile(r"[A-Za-z0-9]+|\S")  # the same on ASCII, and several times faster
 _PIECE = regex.compile(rf"(?:(?=[\p{{L}}\p{{N}}])(?!{_UNSPACED})\X)+|(?!\s)\X")
 _PLAIN_QUOTES = str.maketrans("‘’“”", "''\"\"")
 
@@ -27,7 +29,7 @@ def words(text: str) -> list[Span]:
 
     Combining marks stay with their letter, and an emoji sequence is one word.
     """
-    return [match.span() for match in _WORD.finditer(text)]
+    return [match.span() for match in (_ASCII_WORD if text.isascii() else _WORD).finditer(text)]
 
 
 def word_indices(units: Sequence[Span], spans: Phrase) -> set[int]:

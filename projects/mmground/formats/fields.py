@@ -96,7 +96,12 @@ def as_box(value: Any, name: str, xywh: bool = False) -> list[float]:
     """An xyxy box."""
     if not isinstance(value, (list, tuple)) or len(value) != 4:
         raise wrong(name, f"four numbers [{'x, y, width, height' if xywh else 'x1, y1, x2, y2'}]", value)
-    x, y, third, fourth = [as_number(number, f"each number of {name}") for number in value]
+    x, y, third, fourth = [
+        number
+        if type(number) is float and abs(number) <= MAX_COORDINATE
+        else as_number(number, f"each number of {name}")
+        for number in value
+    ]
     return [x, y, x + third, y + fourth] if xywh else [x, y, third, fourth]
 
 

@@ -36,7 +36,7 @@ def _entry(where: str, line: dict[str, Any], img_id: int | str, folder: str) -> 
     for phrase in given:
         _refuse_misspelt(fields.as_object(phrase, "a phrase"), "boxes", ("box", "bbox"))
         own, own_ignored = _boxes(phrase, "boxes"), _boxes(phrase, "ignored_boxes")
-        spans = _spans(phrase, text)
+        spans = phrase_spans(phrase, text)
         if isinstance(spans, str):
             lost.append(spans)
             continue
@@ -81,7 +81,7 @@ def _boxes(phrase: Mapping[str, Any], key: str) -> list[list[float]]:
     return [fields.as_box(box, f'each box of "{key}"') for box in boxes]
 
 
-def _spans(phrase: Mapping[str, Any], text: str) -> list[list[int]] | str:
+def phrase_spans(phrase: Mapping[str, Any], text: str) -> list[list[int]] | str:
     """The spans of a phrase, or why it has none in this caption."""
     if phrase.get("spans") is not None:
         spans = fields.as_spans(phrase["spans"], '"spans"')

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +45,7 @@ class Predictions:
             if values is not None and not np.isfinite(values).all():
                 row = np.argwhere(~np.isfinite(values))[0, 0]
                 raise GroundingError(f"the {name} of prediction {row} is NaN, null or infinite: {values[row].tolist()}")
-        check_boxes(self.boxes)
+        _check_boxes(self.boxes)
 
     @classmethod
     def from_instances(cls, sample_id: int | str, instances: Any, uses_given_phrases: bool = False) -> "Predictions":
@@ -75,33 +74,13 @@ def to_array(values: Any) -> np.ndarray:
     return np.array(values, np.float64)
 
 
-def check_boxes(boxes: np.ndarray) -> None:
+def _check_boxes(boxes: np.ndarray) -> None:
     """Refuse boxes that are not xyxy, which would otherwise just score badly."""
-    is_bad = (boxes[:, 2:] < boxes[:, :2]).any(1) | ~(np.abs(boxes) <= MAX_COORDINATE).all(1)
-    if is_bad.any():
-        row = int(is_bad.argmax())
-        raise GroundingError(
-            f"the box of prediction {row}, {boxes[row].tolist()}, is inverted, NaN or huge; boxes are [x1, y1, x2, y2]"
-        )
-
-
-def span_table(phrases: Sequence[Phrase], length: int) -> tuple[np.ndarray, np.ndarray]:
-    """All spans as an (S, 2) array, and the phrase of each. They must lie in a caption of `length` characters."""
-    try:
-        spans = list(chain.from_iterable(phrases))
-        owners = np.repeat(np.arange(len(phrases)), list(map(len, phrases)))
-        if spans and set(map(len, spans)) != {2}:
-            raise ValueError
-        bounds = np.array(list(chain.from_iterable(spans)), np.float64).reshape(-1, 2)
-    except (TypeError, ValueError, OverflowError):
-        raise GroundingError('"spans" must be a list of [start, end] pairs, such as [[0, 8]]') from None
-    is_valid = (bounds[:, 0] >= 0) & (bounds[:, 0] <= bounds[:, 1]) & (bounds[:, 1] <= length)
-    is_valid &= (bounds == np.floor(bounds)).all(1)
-    if not is_valid.all():
-        row = int(is_valid.argmin())
-        cause = f"is not within the caption, which has {length} characters"
-        raise GroundingError(f"the span {list(spans[row])} of phrase or prediction {owners[row]} {cause}")
-    return bounds.astype(np.int64), owners
+    is_inverted, is_huge = boxes[:, 2:] < boxes[:, :2], np.abs(boxes) > MAX_COORDINATE
+    for is_bad, cause in ((is_inverted, "is inverted; boxes are [x1, y1, x2, y2]"), (is_huge, "is too large")):
+        if is_bad.any():
+            row = np.argwhere(is_bad)[0, 0]
+            raise GroundingError(f"the box of prediction {row}, {boxes[row].tolist()}, {cause}")
 
 
 def read_predictions(path: PathLike) -> Iterator[tuple[str, Predictions]]:
@@ -125,13 +104,15 @@ def _from_line(sample_id: int | str, line: Mapping[str, Any]) -> Predictions:
     boxes = _numbers(items, "box", "four numbers [x1, y1, x2, y2]", 2)
     if boxes.shape[1] != 4:
         raise fields.wrong('"box"', "four numbers [x1, y1, x2, y2]", items[0]["box"])
-    has_spans, has_phrase_scores = (any(key in item for item in items) for key in ("spans", "phrase_scores"))
+    keys = set().union(*items)
     return Predictions(
         sample_id,
         boxes,
         _numbers(items, "score", "a number", 1),
-        _column(items, "spans") if has_spans else None,
-        _numbers(items, "phrase_scores", "a number for each phrase of the sample", 2) if has_phrase_scores else None,
+        _column(items, "spans") if "spans" in keys else None,
+        _numbers(items, "phrase_scores", "a number for each phrase of the sample", 2)
+        if "phrase_scores" in keys
+        else None,
         uses_given_phrases=given,
     )
 

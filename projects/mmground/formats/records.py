@@ -83,6 +83,12 @@ def instance(box: list[float], label: int, ignore: bool = False) -> dict[str, An
     return {"bbox": box, "bbox_label": label, "ignore_flag": int(ignore)}
 
 
+def hull(boxes: Sequence[Sequence[float]]) -> list[float]:
+    """The smallest box around some boxes."""
+    x1, y1, x2, y2 = zip(*boxes, strict=True)
+    return [min(x1), min(y1), max(x2), max(y2)]
+
+
 def whole_phrase(text: str) -> list[list[int]]:
     """The phrase that is the whole caption."""
     return [[0, len(text)]]

@@ -4,7 +4,7 @@ import random
 from collections.abc import Iterator
 
 from mmground.errors import GroundingError
-from mmground.formats.records import Record, Records, boxes_by_phrase, instance, whole_phrase
+from mmground.formats.records import Record, Records, boxes_by_phrase, hull, instance, whole_phrase
 from mmground.images import image_size
 from mmground.spans import phrase_text
 
@@ -20,13 +20,8 @@ def as_whole_caption(record: Record) -> Record:
 
 def with_merged_boxes(record: Record) -> Record:
     """One box for each phrase: the hull of its boxes. Ignored boxes stay as they are."""
-    hulls = [instance(_hull(boxes), label) for label, boxes in enumerate(boxes_by_phrase(record)) if boxes]
+    hulls = [instance(hull(boxes), label) for label, boxes in enumerate(boxes_by_phrase(record)) if boxes]
     return {**record, "instances": hulls + [item for item in record["instances"] if item["ignore_flag"]]}
-
-
-def _hull(boxes: list[list[float]]) -> list[float]:
-    x1, y1, x2, y2 = zip(*boxes, strict=True)
-    return [min(x1), min(y1), max(x2), max(y2)]
 
 
 def phrase_records(record: Record) -> Iterator[Record]:

@@ -29,11 +29,3 @@ def box_giou(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     shared, union = _intersection_and_union(a, b)
     hulls = (np.maximum(a[:, None, 2:], b[:, 2:]) - np.minimum(a[:, None, :2], b[:, :2])).prod(-1)
     return ratio(shared, union) - ratio(hulls - union, hulls)
-
-
-def merged_boxes(boxes: np.ndarray, labels: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """For each wanted label, the hull of its boxes."""
-    is_own = (labels == wanted[:, None])[..., None]  # (K, M, 1)
-    low = np.where(is_own, boxes[:, :2], np.inf).min(1, initial=np.inf)
-    high = np.where(is_own, boxes[:, 2:], -np.inf).max(1, initial=-np.inf)
-    return np.concatenate([low, high], 1)

@@ -13,16 +13,6 @@ MAX_DETECTIONS = 100
 GIVEN_PHRASES = "given_phrases/"
 
 
-def squared_dual_iou(sample: Sample) -> np.ndarray:
-    """(N, M): box IoU × phrase IoU², the square of the paper's dual IoU, which avoids rounding in the root."""
-    return sample.box_iou * sample.phrase_iou[:, sample.truth.labels] ** 2
-
-
-def dual_iou(sample: Sample) -> np.ndarray:
-    """(N, M): √(box IoU) × phrase IoU."""
-    return np.sqrt(squared_dual_iou(sample))
-
-
 @dataclass(frozen=True, eq=False)
 class CMAPResult:
     pairs: Matches
@@ -32,7 +22,7 @@ class CMAPResult:
 
 def cmap_result(sample: Sample, max_detections: int = MAX_DETECTIONS) -> CMAPResult:
     """Match one sample's best predictions at every threshold."""
-    taken = greedy_match(squared_dual_iou(sample)[:max_detections], [level**2 for level in THRESHOLDS])
+    taken = greedy_match(sample.squared_dual_iou[:max_detections], [level**2 for level in THRESHOLDS])
     pairs = Matches(sample.scores[:max_detections].copy(), taken >= 0, len(sample.truth.boxes))
     given = sample.predictions.uses_given_phrases or (sample.predictions.spans is None and len(sample.scores) > 0)
     return CMAPResult(pairs, _match_phrases(sample, max_detections), given)
@@ -40,9 +30,7 @@ def cmap_result(sample: Sample, max_detections: int = MAX_DETECTIONS) -> CMAPRes
 
 def _match_phrases(sample: Sample, max_detections: int) -> Matches:
     """Boxes play no part: the predictions that name the same words count once, at their best score."""
-    packed = np.packbits(sample.predicted_words[:max_detections], axis=1)
-    data, width = packed.tobytes(), packed.shape[1]
-    first_row = {data[row * width : (row + 1) * width]: row for row in reversed(range(len(packed)))}
+    first_row = {words: row for row, words in reversed(list(enumerate(sample.predicted_words[:max_detections])))}
     rows = sorted(first_row.values())
     taken = greedy_match(sample.phrase_iou[rows][:, sample.truth.boxed], [SAME_PHRASE])
     return Matches(sample.scores[rows], taken >= 0, len(sample.truth.boxed))

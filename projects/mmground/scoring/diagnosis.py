@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from mmground.scoring.average_precision import Matches, Pool, interpolated_ap
-from mmground.scoring.cmap import THRESHOLDS, squared_dual_iou
-from mmground.scoring.samples import SAME_PHRASE, Sample, word_iou
+from mmground.scoring.cmap import THRESHOLDS
+from mmground.scoring.samples import SAME_PHRASE, Sample
+from mmground.scoring.word_sets import word_iou
 
 KINDS = ("correct", "duplicate", "wrong_phrase", "poor_box", "background")  # the first that fits is taken
 GOOD_BOX = 0.5
@@ -26,7 +27,7 @@ def diagnose(sample: Sample, matches: Matches) -> Diagnosis:
     overlap, names_it = sample.box_iou[rows], sample.phrase_iou[rows][:, truth.labels] >= SAME_PHRASE
     fits = [
         matches.is_true[0],
-        (squared_dual_iou(sample)[rows] >= THRESHOLDS[0] ** 2).any(1),
+        (sample.squared_dual_iou[rows] >= THRESHOLDS[0] ** 2).any(1),
         (overlap >= GOOD_BOX).any(1),
         (names_it & (overlap >= NEAR_BOX)).any(1),
         np.ones(len(overlap), bool),
@@ -40,7 +41,7 @@ def _alarm_scores(sample: Sample) -> np.ndarray:
     unboxed = [phrase for label, phrase in enumerate(truth.phrases) if label not in has_box]
     if not (unboxed := [*unboxed, *truth.unboxed_phrases]):
         return np.zeros(0)
-    names_it = word_iou(sample.predicted_words, truth.words_of(unboxed)) >= SAME_PHRASE
+    names_it = word_iou(sample.predicted_words, truth.caption.word_sets(unboxed)) >= SAME_PHRASE
     return np.where(names_it, sample.scores[:, None], -np.inf).max(0, initial=-np.inf)
 
 

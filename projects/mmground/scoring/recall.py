@@ -25,9 +25,8 @@ class RecallResult:
 def recall_result(sample: Sample, iou_threshold: float = 0.5) -> RecallResult:
     truth = sample.truth
     hits_any = (sample.box_iou >= iou_threshold) @ (truth.labels[:, None] == truth.boxed)
-    hits_merged = box_iou(sample.boxes, truth.merged) >= iou_threshold
-    fit = sample.phrase_fit
-    return RecallResult(first_hits(fit, hits_any), first_hits(fit, hits_merged), _types(truth))
+    any_box, merged_box = first_hits(sample.phrase_fit, np.array([hits_any, sample.merged_iou >= iou_threshold]))
+    return RecallResult(any_box, merged_box, _types(truth))
 
 
 def ranked_recall_result(truth: Truth, rankings: Sequence[np.ndarray], iou_threshold: float = 0.5) -> RecallResult:

@@ -7,10 +7,11 @@ from functools import cached_property
 import numpy as np
 
 from mmground.errors import GroundingError
-from mmground.formats.predictions import Predictions, span_table
-from mmground.formats.records import Record
-from mmground.scoring.boxes import box_iou, merged_boxes, ratio
-from mmground.spans import Phrase, words
+from mmground.formats.predictions import Predictions
+from mmground.formats.records import Record, hull
+from mmground.scoring.boxes import box_iou
+from mmground.scoring.word_sets import Caption, WordSet, word_iou
+from mmground.spans import Phrase
 
 SAME_PHRASE = 0.5  # the phrase IoU from which a prediction counts as naming a phrase
 
@@ -64,33 +65,18 @@ class Truth:
     @cached_property
     def merged(self) -> np.ndarray:
         """(K, 4), the hull of each of those phrases' boxes."""
-        return merged_boxes(self.boxes, self.labels, self.boxed)
+        groups: dict[int, list[list[float]]] = {label: [] for label in self.boxed.tolist()}
+        for label, box in zip(self.labels.tolist(), self.boxes.tolist(), strict=True):
+            groups[label].append(box)
+        return np.array([hull(boxes) for boxes in groups.values()]).reshape(-1, 4)
 
     @cached_property
-    def _word_bounds(self) -> np.ndarray:
-        return np.array(words(self.text), np.int64).reshape(-1, 2)
+    def caption(self) -> Caption:
+        return Caption(self.text)
 
     @cached_property
-    def phrase_words(self) -> np.ndarray:
-        return self.words_of(self.phrases)
-
-    def words_of(self, phrases: Sequence[Phrase]) -> np.ndarray:
-        """(N, W), True where a phrase touches a word of the caption."""
-        bounds, owners = span_table(phrases, len(self.text))
-        is_filled = bounds[:, 0] < bounds[:, 1]
-        bounds, owners = bounds[is_filled], owners[is_filled]
-        width = len(self._word_bounds) + 1
-        first = owners * width + self._word_bounds[:, 1].searchsorted(bounds[:, 0], "right")
-        last = owners * width + self._word_bounds[:, 0].searchsorted(bounds[:, 1], "left")
-        size = len(phrases) * width
-        depth = (np.bincount(first, minlength=size) - np.bincount(last, minlength=size)).cumsum()
-        return depth.reshape(len(phrases), width)[:, :-1] > 0
-
-
-def word_iou(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """(N, P) phrase IoU of two results of `Truth.words_of`."""
-    shared = a.astype(np.float64) @ b.T.astype(np.float64)
-    return ratio(shared, a.sum(1)[:, None] + b.sum(1) - shared)
+    def phrase_words(self) -> list[WordSet]:
+        return self.caption.word_sets(self.phrases)
 
 
 class Sample:
@@ -104,9 +90,18 @@ class Sample:
         self.boxes = predictions.boxes[self.order]
 
     @cached_property
+    def _overlaps(self) -> np.ndarray:
+        return box_iou(self.boxes, np.concatenate([self.truth.boxes, self.truth.merged]))
+
+    @property
     def box_iou(self) -> np.ndarray:
         """(N, M), with each instance."""
-        return box_iou(self.boxes, self.truth.boxes)
+        return self._overlaps[:, : len(self.truth.boxes)]
+
+    @property
+    def merged_iou(self) -> np.ndarray:
+        """(N, K), with the hull of each phrase that has a box."""
+        return self._overlaps[:, len(self.truth.boxes) :]
 
     @cached_property
     def labels(self) -> np.ndarray:
@@ -118,18 +113,24 @@ class Sample:
         return labels[self.order]
 
     @cached_property
-    def predicted_words(self) -> np.ndarray:
-        """(N, W). A prediction without spans has the words of the given phrase that its label names."""
+    def predicted_words(self) -> list[WordSet]:
+        """A prediction without spans has the words of the given phrase that its label names."""
         if self.predictions.spans is not None:
-            return self.truth.words_of(self.predictions.spans)[self.order]
+            word_sets = self.truth.caption.word_sets(self.predictions.spans)
+            return [word_sets[row] for row in self.order.tolist()]
         if not self.truth.phrases or not len(self.scores):
-            return self.truth.words_of([()] * len(self.scores))
-        return self.truth.phrase_words[self.labels]
+            return [0] * len(self.scores)
+        return [self.truth.phrase_words[label] for label in self.labels.tolist()]
 
     @cached_property
     def phrase_iou(self) -> np.ndarray:
         """(N, P), with each phrase."""
         return word_iou(self.predicted_words, self.truth.phrase_words)
+
+    @cached_property
+    def squared_dual_iou(self) -> np.ndarray:
+        """(N, M): the square of DQ-DETR's dual IoU, √(box IoU) × phrase IoU, which avoids rounding in the root."""
+        return self.box_iou * self.phrase_iou[:, self.truth.labels] ** 2
 
     @cached_property
     def phrase_fit(self) -> np.ndarray:
@@ -152,7 +153,12 @@ class Sample:
 
 
 def first_hits(fit: np.ndarray, is_hit: np.ndarray) -> np.ndarray:
-    """For each column, the rank from 1 of its first hit in descending `fit`; inf where no ranked row hits."""
-    order = np.argsort(-fit, axis=0, kind="stable")
-    hits = (is_hit & (fit > -np.inf))[order, np.arange(fit.shape[1])]
-    return np.where(hits, np.arange(1.0, len(fit) + 1)[:, None], np.inf).min(0, initial=np.inf)
+    """For each column, the rank from 1 of its first hit in descending (N, K) `fit`; inf where no ranked row hits.
+
+    `is_hit` is (..., N, K). Equal fits rank by row.
+    """
+    order = (-fit).argsort(0, kind="stable")
+    hits = (is_hit & (fit > -np.inf))[..., order, np.arange(fit.shape[1])]
+    if not len(fit):
+        return np.full((*hits.shape[:-2], fit.shape[1]), np.inf)
+    return np.where(hits.any(-2), hits.argmax(-2) + 1.0, np.inf)
