@@ -1,6 +1,8 @@
 """The registered metrics, on examples that were worked out by hand."""
 
 import json
+import math
+import multiprocessing
 import random
 
 import pytest
@@ -166,3 +168,29 @@ def test_a_short_loader_needs_the_partial_flag():
 def test_bad_samples_are_named(samples, message):
     with pytest.raises(GroundingError, match=message):
         run(CMAPMetric(), *samples)
+
+
+def score_on_rank(rank, ranks, folder):
+    torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=ranks)
+    samples = random_samples(41)
+    padded = (samples + samples)[: math.ceil(41 / ranks) * ranks]
+    scores = {}
+    for metric in (CMAPMetric(), PhraseRecallMetric(), RefAccuracyMetric()):
+        scores |= run(metric, *padded[rank::ranks], size=41)
+    (folder / f"{rank}.json").write_text(json.dumps(scores))
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_ranks_that_do_not_divide_the_samples_change_nothing(ranks, tmp_path):
+    context = multiprocessing.get_context("fork")
+    workers = [
+        context.Process(target=score_on_rank, args=(rank, ranks, tmp_path), daemon=True) for rank in range(ranks)
+    ]
+    for worker in workers:
+        worker.start()
+    expected = {}
+    for metric in (CMAPMetric(), PhraseRecallMetric(), RefAccuracyMetric()):
+        expected |= run(metric, *random_samples(41))
+    for rank, worker in enumerate(workers):
+        worker.join(120)
+        assert json.loads((tmp_path / f"{rank}.json").read_text()) == expected
