@@ -51,6 +51,7 @@ setup(
         "onnx",
         "onnxruntime",
         "openmim>=0.3.9",
+        "openxlab==0.0.11",  # openmim needs one; later ones downgrade setuptools, rich, filelock and requests
         "packaging",
         "pillow>=10.1",
         "regex",

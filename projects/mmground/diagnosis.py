@@ -85,9 +85,9 @@ def version_problems(versions: Mapping[str, str]) -> list[Problem]:
             "'setuptools<81'",
         ),
         (
-            has("openxlab", ">=0.1") and has("transformers", ">=5"),
-            "openxlab 0.1 holds setuptools, rich and filelock at versions that break torch and the hub",
-            "--upgrade 'openxlab<0.1' 'setuptools<81' rich filelock",
+            has("openxlab", ">0.0.11") and has("transformers", ">=5"),
+            "this openxlab holds setuptools, rich and filelock at versions that break torch and the hub",
+            "--upgrade openxlab==0.0.11 'setuptools<81' rich filelock",
         ),
     ]
     return problems + [Problem(cause, f"{PIP} install {packages}") for fails, cause, packages in known if fails]

@@ -1,0 +1,99 @@
+# The papers' configs have no weights and no results here: nobody has trained them at full size.
+# docs/small-models.md has the scores of the two bundled models.
+Collections:
+  - Name: DQ-DETR
+    README: projects/dq_detr/README.md
+    Paper:
+      Title: "DQ-DETR: Dual Query Detection Transformer for Phrase Extraction and Grounding"
+      URL: https://arxiv.org/abs/2211.15516
+  - Name: ReSC
+    README: projects/resc/README.md
+    Paper:
+      Title: Improving One-stage Visual Grounding by Recursive Sub-query Construction
+      URL: https://arxiv.org/abs/2008.01059
+
+Models:
+  - Name: dq-detr_r101_16xb4-25e_mixed
+    In Collection: DQ-DETR
+    Config: configs/dq_detr/dq-detr_r101_16xb4-25e_mixed.py
+  - Name: dq-detr_r101_4xb4-5e_flickr30k-merged
+    In Collection: DQ-DETR
+    Config: configs/dq_detr/dq-detr_r101_4xb4-5e_flickr30k-merged.py
+  - Name: dq-detr_r101_4xb4-5e_refcoco-all
+    In Collection: DQ-DETR
+    Config: configs/dq_detr/dq-detr_r101_4xb4-5e_refcoco-all.py
+  - Name: dq-detr_r101_8xb2-12e_coco
+    In Collection: DQ-DETR
+    Config: configs/dq_detr/dq-detr_r101_8xb2-12e_coco.py
+  - Name: dq-detr_r50_4xb4-24e_flickr30k
+    In Collection: DQ-DETR
+    Config: configs/dq_detr/dq-detr_r50_4xb4-24e_flickr30k.py
+  - Name: dq-detr_r50_baseline_4xb4-24e_flickr30k
+    In Collection: DQ-DETR
+    Config: configs/dq_detr/dq-detr_r50_baseline_4xb4-24e_flickr30k.py
+  - Name: dq-detr_r50_detr-start_4xb4-24e_flickr30k
+    In Collection: DQ-DETR
+    Config: configs/dq_detr/dq-detr_r50_detr-start_4xb4-24e_flickr30k.py
+  - Name: dq-detr_r50_dual-queries_4xb4-24e_flickr30k
+    In Collection: DQ-DETR
+    Config: configs/dq_detr/dq-detr_r50_dual-queries_4xb4-24e_flickr30k.py
+  - Name: dq-detr_r50_multi-scale_4xb4-24e_flickr30k
+    In Collection: DQ-DETR
+    Config: configs/dq_detr/dq-detr_r50_multi-scale_4xb4-24e_flickr30k.py
+  - Name: dq-detr_r50_negatives_4xb4-24e_flickr30k
+    In Collection: DQ-DETR
+    Config: configs/dq_detr/dq-detr_r50_negatives_4xb4-24e_flickr30k.py
+  - Name: dq-detr_r50_text-mask_4xb4-24e_flickr30k
+    In Collection: DQ-DETR
+    Config: configs/dq_detr/dq-detr_r50_text-mask_4xb4-24e_flickr30k.py
+  - Name: dq-detr_tiny_flickr30k
+    In Collection: DQ-DETR
+    Config: configs/dq_detr/dq-detr_tiny_flickr30k.py
+    Weights: projects/mmground/bundled/dq-detr-tiny.safetensors
+    Metadata:
+      Training Data: The images of Flickr30k Entities that are also in Flickr8k
+  - Name: resc_base_as-written_refcoco
+    In Collection: ReSC
+    Config: configs/resc/resc_base_as-written_refcoco.py
+  - Name: resc_base_flickr30k
+    In Collection: ReSC
+    Config: configs/resc/resc_base_flickr30k.py
+  - Name: resc_base_refcoco+
+    In Collection: ReSC
+    Config: configs/resc/resc_base_refcoco+.py
+  - Name: resc_base_refcoco
+    In Collection: ReSC
+    Config: configs/resc/resc_base_refcoco.py
+  - Name: resc_base_refcocog-google
+    In Collection: ReSC
+    Config: configs/resc/resc_base_refcocog-google.py
+  - Name: resc_base_refcocog-umd
+    In Collection: ReSC
+    Config: configs/resc/resc_base_refcocog-umd.py
+  - Name: resc_base_referit
+    In Collection: ReSC
+    Config: configs/resc/resc_base_referit.py
+  - Name: resc_large_flickr30k
+    In Collection: ReSC
+    Config: configs/resc/resc_large_flickr30k.py
+  - Name: resc_large_refcoco+
+    In Collection: ReSC
+    Config: configs/resc/resc_large_refcoco+.py
+  - Name: resc_large_refcoco
+    In Collection: ReSC
+    Config: configs/resc/resc_large_refcoco.py
+  - Name: resc_large_refcocog-google
+    In Collection: ReSC
+    Config: configs/resc/resc_large_refcocog-google.py
+  - Name: resc_large_refcocog-umd
+    In Collection: ReSC
+    Config: configs/resc/resc_large_refcocog-umd.py
+  - Name: resc_large_referit
+    In Collection: ReSC
+    Config: configs/resc/resc_large_referit.py
+  - Name: resc_tiny_flickr30k
+    In Collection: ReSC
+    Config: configs/resc/resc_tiny_flickr30k.py
+    Weights: projects/mmground/bundled/resc-tiny.safetensors
+    Metadata:
+      Training Data: The images of Flickr30k Entities that are also in Flickr8k
