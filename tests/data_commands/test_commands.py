@@ -57,6 +57,9 @@ def test_eval_gives_the_worked_example_and_a_plot(command):
     assert scores["errors"]["duplicate"]["count"] == scores["errors"]["wrong_phrase"]["count"] == 1
     assert Image.open("out/pr.png").size == (900, 750)
     assert "73.47" in command("eval", data, predicted)
+    as_text = json.dumps(json.loads(Path(predicted).read_text(), parse_int=str, parse_float=str))
+    Path("saved.jsonl").write_text(f"\r\n{as_text}", "utf-8-sig")
+    assert command("eval", data, "saved.jsonl", "--json") == scores
 
 
 def test_no_spans_give_no_cmap_and_given_phrases_are_labelled(command):
@@ -74,6 +77,7 @@ def test_no_spans_give_no_cmap_and_given_phrases_are_labelled(command):
     [
         ([answer("a")], "missing for 1 of 2 samples: 'b'; use --partial"),
         ([], "no predictions"),
+        ([[answer("a"), answer("b")]], "one object a line"),
         ([answer("a"), answer("c")], "line 2: unknown id 'c'"),
         ([answer("a"), answer("b"), answer("a")], "line 3: the id of sample 'a' is repeated"),
         ([answer("b", (A, P, float("nan")))], "line 1: sample 'b': the score of prediction 0 is NaN"),

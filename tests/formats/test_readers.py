@@ -98,6 +98,7 @@ WRITERS = [write_jsonl, write_odvg, write_mdetr, write_flickr]
 SAVED = {
     "bom": lambda data: b"\xef\xbb\xbf" + data,
     "crlf": lambda data: data.replace(b"\n", b"\r\n"),
+    "cr": lambda data: data.replace(b"\n", b"\r"),
     "blank lines": lambda data: b"\n" + data.replace(b"\n", b"\n \n"),
     "no final newline": bytes.rstrip,
 }
@@ -119,6 +120,16 @@ def test_files_as_people_save_them(write, change, tmp_path):
     for file in filter(os.path.isfile, folder.rglob("*")):
         file.write_bytes(SAVED[change](file.read_bytes()))
     assert list(read_records(path)) == clean
+
+
+@pytest.mark.parametrize("write", [write_jsonl, write_odvg, write_mdetr])
+@pytest.mark.parametrize("spelling", [str, float])
+def test_numbers_may_be_spelt_as_text_or_with_a_point(write, spelling, tmp_path):
+    path = write(tmp_path)
+    (clean,) = read_records(path)
+    path.write_text(json.dumps(json.loads(path.read_text(), parse_int=spelling)))
+    (record,) = read_records(path)
+    assert {**record, "img_id": str(record["img_id"])} == {**clean, "img_id": str(clean["img_id"])}
 
 
 def test_other_scripts_and_line_separators_inside_text(tmp_path):

@@ -25,7 +25,7 @@ def read(source: Source, document: coco_json.Document) -> Iterator[Entry]:
         if not document.categories:
             raise GroundingError('the file has neither "categories" nor a "caption" for each image')
         source.classes = tuple(fields.as_text(fields.required(c, "name"), '"name"') for c in document.categories)
-        label_of = {str(fields.required(c, "id")): label for label, c in enumerate(document.categories)}
+        label_of = {fields.id_key(fields.required(c, "id")): label for label, c in enumerate(document.categories)}
         if len(label_of) < len(source.classes):
             raise GroundingError("two categories have the same id")
         text, phrases = class_caption(source.classes)
@@ -37,8 +37,10 @@ def read(source: Source, document: coco_json.Document) -> Iterator[Entry]:
             path = os.path.join(folder, coco_json.file_name(image))
             record = make_record(img_id, path, coco_json.image_size(image), text, phrases, [])
             for annotation in annotations:
-                if (label := label_of.get(str(annotation.category_id))) is None:
-                    raise GroundingError(f"annotation {annotation.id!r} has no category {annotation.category_id!r}")
+                if (label := label_of.get(fields.id_key(annotation.category_id))) is None:
+                    raise GroundingError(
+                        f"annotation {annotation.id!r} has the unknown category {annotation.category_id!r}"
+                    )
                 record["instances"].append(instance(annotation.box(), label, annotation.is_crowd()))
             check_counts(record)
         yield Entry(where, record)

@@ -24,7 +24,7 @@ class Annotation(NamedTuple):
         return fields.as_box(self.bbox, f'"bbox" of annotation {self.id!r}', xywh=True)
 
     def is_crowd(self) -> bool:
-        return self.iscrowd not in (None, 0, "0")
+        return self.iscrowd not in (None, 0, "0", "0.0")
 
 
 @dataclass
@@ -44,7 +44,7 @@ class Document:
             with fields.located(f"{self.path}, images[{position}]"):
                 groups[str(fields.as_id(fields.required(image, "id"), '"id"'))] = []
         for position, annotation in enumerate(self.annotations):
-            if (group := groups.get(str(annotation.image_id))) is None:
+            if (group := groups.get(fields.id_key(annotation.image_id))) is None:
                 cause = f"no image has the id {annotation.image_id!r}"
                 raise GroundingError(f"{self.path}, annotations[{position}]: {cause}")
             group.append(annotation)

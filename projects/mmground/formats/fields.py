@@ -44,7 +44,7 @@ def as_list(value: Any, name: str) -> Sequence[Any]:
 
 def as_text(value: Any, name: str) -> str:
     if not isinstance(value, str) or "\0" in value:
-        raise wrong(name, "text", value)
+        raise wrong(name, "text without NUL characters" if isinstance(value, str) else "text", value)
     try:
         value.encode()
     except UnicodeEncodeError:
@@ -63,6 +63,11 @@ def as_id(value: Any, name: str) -> int | str:
     if type(value) not in (int, str):
         raise wrong(name, "text or a whole number", value)
     return value
+
+
+def id_key(value: Any) -> str:
+    """One spelling for 7, 7.0 and "7"."""
+    return str(int(value) if type(value) is float and value.is_integer() else value)
 
 
 def as_number(value: Any, name: str) -> float:

@@ -13,7 +13,7 @@ from mmground.formats.records import Entry, Source, make_record
 from mmground.formats.text_files import decode, text_lines
 
 SPLITS = ("train", "val", "test")
-_MENTION = re.compile(r"\[/EN#(\d+)/(\S+) ([^\[\]]*)\]")
+_MENTION = re.compile(r"\[/EN#(\d+)/(\S+)\s([^\[\]]*)\]")
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
 

@@ -11,7 +11,7 @@ from mmground.formats.text_files import json_lines
 
 _HEAD_BYTES = 2**16
 _DOCUMENT_KEY = re.compile(rb'(?<!\\)"(images|annotations|categories|licenses|info)"\s*:\s*[\[{]')
-_LINE_KEY = re.compile(rb'(?<!\\)"(image|filename)"\s*:\s*"')
+_LINE_KEYS = (re.compile(rb'"(image|filename)"\s*:\s*"'), re.compile(rb'"(text|grounding|detection)"\s*:'))
 
 
 def head_of(path: Path) -> bytes:
@@ -51,7 +51,10 @@ def _reader(source: Source) -> tuple[str, Iterator[Entry]]:
         if source.split not in (None, path.stem):
             raise GroundingError(f"{path}: this list is a split already; give its folder to choose {source.split!r}")
         return "flickr30k-entities", flickr.read(source)
-    if head.startswith(b"{") and _DOCUMENT_KEY.search(head) and not _LINE_KEY.search(head.partition(b"\n")[0]):
+    if head.startswith(b"["):
+        raise GroundingError(f"{path}: this is a JSON list; a data set has one object a line, with no list around them")
+    is_line = all(key.search(head.partition(b"\n")[0]) for key in _LINE_KEYS)
+    if head.startswith(b"{") and _DOCUMENT_KEY.search(head) and not is_line:
         document = coco_json.load(path)
         if document.has_captions():
             return "mdetr", mdetr.read(source, document)

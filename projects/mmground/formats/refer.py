@@ -30,7 +30,7 @@ def read(source: Source, refs: Sequence[Any]) -> Iterator[Entry]:
     if not (home / "instances.json").is_file():
         raise GroundingError(f"{source.path}: the boxes are in instances.json, which is not beside this file")
     targets = {
-        str(annotation.id): (image, annotation)
+        fields.id_key(annotation.id): (image, annotation)
         for _, _, image, annotations in coco_json.load(home / "instances.json").annotated_images()
         for annotation in annotations
     }

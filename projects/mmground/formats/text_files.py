@@ -27,11 +27,14 @@ def decode(data: bytes, where: str) -> str:
 
 def byte_lines(path: Path) -> Iterator[tuple[int, bytes]]:
     """Every line with its number, from 1."""
+    number = 1
     with path.open("rb") as file:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES + 1), b""), 1):
-            if len(line) > MAX_LINE_BYTES:
+        while data := file.readline(MAX_LINE_BYTES + 1):
+            if len(data) > MAX_LINE_BYTES:
                 raise GroundingError(f"{path}, line {number}: the line is past the limit of {MAX_LINE_BYTES:,} bytes")
-            yield number, line
+            for line in data.splitlines():
+                yield number, line
+                number += 1
 
 
 def text_lines(path: Path) -> Iterator[tuple[str, str]]:

@@ -130,8 +130,9 @@ def _reduce(sample: Sample, iou_type: str) -> _Result:
 
 
 def _ranked(records: Records, path: Path) -> Iterator[tuple[str, int, _Result]]:
-    row_of = _caption_rows(records, path)
+    row_of: Mapping[Hashable, int] = {}
     for where, rankings in read_rankings(path):
+        row_of = row_of or _caption_rows(records, path)
         name = f"image {rankings.image_id!r}, sentence {rankings.sentence_id!r}"
         row = row_of.get((str(rankings.image_id), str(rankings.sentence_id)))
         if row is None and not rankings.boxes:  # a caption without any box is not a sample

@@ -16,9 +16,11 @@ from mmground.spans import Phrase
 SAME_PHRASE = 0.5  # the phrase IoU from which a prediction counts as naming a phrase
 
 
-def id_order(sample_id: int | str) -> tuple[bool, int | str]:
-    """Sorts numbers by value, and before text."""
-    return isinstance(sample_id, str), sample_id
+def id_order(sample_id: int | str) -> tuple[bool, int, str]:
+    """Sorts whole numbers by value, even when they are written as text, and before other text."""
+    text = str(sample_id)
+    is_number = isinstance(sample_id, int) or (text.isdecimal() and len(text) < 100)
+    return not is_number, int(sample_id) if is_number else 0, text
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from mmground.errors import GroundingError
+from mmground.formats.fields import as_integer
 from mmground.spans import Phrase, words
 
 WordSet = int  # bit n is set when the phrase touches word n
@@ -37,7 +38,9 @@ class Caption:
         return word_sets
 
     def _span_words(self, start: int, end: int) -> WordSet:
-        if not 0 <= start <= end <= self._length or start % 1 or end % 1:
+        if type(start) is not int or type(end) is not int:
+            start, end = as_integer(start, "a span's start"), as_integer(end, "a span's end")
+        if not 0 <= start <= end <= self._length:
             raise GroundingError(f"the span {[start, end]} is not within the caption of {self._length} characters")
         first, last = bisect_right(self._ends, start), bisect_left(self._starts, end)
         touched = self._known[start, end] = (1 << last) - (1 << first) if start < end else 0
