@@ -36,6 +36,9 @@ def pointwise(visual: Tensor, weight: Tensor, shift: Tensor | None = None) -> Te
 
     As a matrix product it spares the changes of memory layout that a CPU makes around a convolution.
     """
+    if torch.jit.is_tracing():  # ONNX runtimes know best what to do with a convolution
+        convolved = F.conv2d(visual, weight[:, :, None, None])
+        return convolved if shift is None else convolved + shift
     batch, _, height, width = visual.shape
     weights, cells = weight.expand(batch, -1, -1), visual.flatten(2)
     mapped = torch.bmm(weights, cells) if shift is None else torch.baddbmm(shift.flatten(2), weights, cells)
@@ -49,6 +52,8 @@ class PointwiseConv(nn.Conv2d):
         super().__init__(in_channels, out_channels, 1, bias=bias)
 
     def forward(self, input: Tensor) -> Tensor:
+        if torch.jit.is_tracing():
+            return super().forward(input)
         mapped = pointwise(input, self.weight[:, :, 0, 0])
         return mapped if self.bias is None else mapped + self.bias[:, None, None]
 
@@ -56,7 +61,7 @@ class PointwiseConv(nn.Conv2d):
 def conv_with_coordinates(visual: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """The part of a 1x1 convolution of [visual; ...; coordinates] that those two give, without concatenating."""
     position = F.conv2d(coordinate_map(visual), weight[:, -COORDINATE_CHANNELS:], bias)
-    return pointwise(visual, weight[:, : visual.shape[1], 0, 0], position)
+    return pointwise(visual, weight[:, : int(visual.shape[1]), 0, 0], position)
 
 
 def modulated_norm(maps: Tensor, gamma: Tensor, beta: Tensor) -> Tensor:
@@ -112,7 +117,7 @@ class ConvLSTM(nn.Module):
             if states:
                 gates = self.conv(torch.cat([step, states[-1]], 1))
             else:  # the zero state adds nothing
-                gates = F.conv2d(step, self.conv.weight[:, : step.shape[1]], self.conv.bias)
+                gates = F.conv2d(step, self.conv.weight[:, : int(step.shape[1])], self.conv.bias)
             admit, forget, emit, candidate = gates.chunk(4, 1)
             memory = forget.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
             states.append(emit.sigmoid() * memory.tanh())

@@ -85,6 +85,8 @@ class RecursiveFusion(nn.Module):
 
     def _word_by_word(self, visual: Tensor, words: Tensor, is_word: Tensor) -> Rounds:
         """A text sits out the rounds after its last word, so that the rest of the batch cannot change its result."""
+        if torch.jit.is_tracing():
+            raise GroundingError("one round per word cannot be written as ONNX: the number of rounds follows the text")
         fusion, lengths = self.fusions[0], is_word.sum(-1)
         weights: list[Tensor] = []
         maps = []

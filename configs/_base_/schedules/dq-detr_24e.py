@@ -2,7 +2,7 @@
 # For MDETR's moving average, add: custom_hooks = [dict(type="StepEMAHook", decay=0.9998)]
 train_cfg = dict(type="EpochBasedTrainLoop", max_epochs=24, val_interval=1)
 val_cfg = dict(type="ValLoop")
-test_cfg = dict(type="TestLoop")
+test_cfg = dict(type="GroundingTestLoop")
 
 optim_wrapper = dict(
     type="OptimWrapper",

@@ -2,7 +2,7 @@
 # encoders come from the authors' code.
 train_cfg = dict(type="EpochBasedTrainLoop", max_epochs=100, val_interval=1)
 val_cfg = dict(type="ValLoop")
-test_cfg = dict(type="TestLoop")
+test_cfg = dict(type="GroundingTestLoop")
 
 optim_wrapper = dict(
     type="OptimWrapper",

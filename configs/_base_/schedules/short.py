@@ -1,7 +1,7 @@
 # A schedule for small models. Its curve is given in fractions of the run, so any length works.
 train_cfg = dict(type="EpochBasedTrainLoop", max_epochs=10, val_interval=1)
 val_cfg = dict(type="ValLoop")
-test_cfg = dict(type="TestLoop")
+test_cfg = dict(type="GroundingTestLoop")
 
 optim_wrapper = dict(
     type="OptimWrapper",

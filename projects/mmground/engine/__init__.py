@@ -6,10 +6,12 @@ from mmground.engine.optimizer import AutocastOptimWrapper, GroupOptimWrapperCon
 from mmground.engine.runner import GroundingRunner
 from mmground.engine.sampler import ImageGroupSampler
 from mmground.engine.schedule import GroupLR
+from mmground.engine.testing import GroundingTestLoop
 
 __all__ = [
     "AutocastOptimWrapper",
     "GroundingRunner",
+    "GroundingTestLoop",
     "GroupLR",
     "GroupOptimWrapperConstructor",
     "ImageGroupSampler",

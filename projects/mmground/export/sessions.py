@@ -1,0 +1,37 @@
+"""Running an ONNX model on the CPU."""
+
+import os
+from collections.abc import Mapping
+
+import onnxruntime
+import torch
+from onnxruntime.capi import onnxruntime_pybind11_state as state
+from torch import Tensor
+
+# ONNX Runtime's errors have no base class of their own.
+RUNTIME_ERRORS = tuple(kind for kind in vars(state).values() if isinstance(kind, type) and issubclass(kind, Exception))
+
+
+def session_options() -> onnxruntime.SessionOptions:
+    """Options for a session that takes turns with torch and with other sessions, on inputs of many sizes."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # idle threads give their core back
+    options.enable_mem_pattern = False  # it keeps a plan for every shape that it has seen
+    options.log_severity_level = 4  # errors are raised
+    return options
+
+
+class Session:
+    """An ONNX Runtime session from tensors to tensors."""
+
+    def __init__(self, model: bytes | os.PathLike[str], options: onnxruntime.SessionOptions | None = None) -> None:
+        source = model if isinstance(model, bytes) else os.fspath(model)
+        self.runtime = onnxruntime.InferenceSession(source, options or session_options(), ["CPUExecutionProvider"])
+        self.inputs = [value.name for value in self.runtime.get_inputs()]
+        self.metadata = self.runtime.get_modelmeta().custom_metadata_map
+
+    def __call__(self, inputs: Mapping[str, Tensor]) -> tuple[Tensor, ...]:
+        """The outputs. The exporter drops an input that the model does not read, and so does this call."""
+        arrays = {name: inputs[name].contiguous().numpy() for name in self.inputs}
+        return tuple(map(torch.from_numpy, self.runtime.run(None, arrays)))

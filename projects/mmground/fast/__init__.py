@@ -1,0 +1,24 @@
+"""Faster `Stages` for inference. They belong to an inferencer or a test loop; the model itself is never changed."""
+
+from mmground.compat import allocator
+from mmground.fast.folding import folded_stages
+from mmground.models import GroundingDetector, Stages
+
+__all__ = ["build_stages"]
+
+
+def build_stages(model: GroundingDetector, fast: bool = False) -> Stages:
+    """Stages for the model's present weights, on its device. Build them anew when either changes.
+
+    By default they give the model's own results. With `fast`, each stage takes the fastest path for the hardware
+    that agrees with fp32 on the first samples that it gets.
+    """
+    if next(model.parameters()).device.type == "cpu":
+        allocator.keep_large_blocks()
+    stages = folded_stages(model)
+    if not fast:
+        return stages
+
+    from mmground.fast.selection import FastStages  # imports ONNX Runtime
+
+    return FastStages(stages)

@@ -1,0 +1,92 @@
+"""The ways to run a stage on this hardware, fastest first."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache, partial
+
+import torch
+from onnx import helper
+from torch import Tensor
+
+from mmground.export.tracing import Graph, trace
+from mmground.fast import hardware
+from mmground.fast.attention import fuse_attention
+from mmground.fast.quantising import Quantiser
+from mmground.fast.runtime import RuntimeEngine
+from mmground.fast.stage_calls import Engine, Inputs, StageCall, split_rows
+from mmground.fast.store import ModelStore
+
+_CALIBRATION_ROWS = 8
+_FORMAT = 1  # raise it when the same model should give another file
+
+
+@dataclass
+class Path:
+    """One way to run a stage. `build` gives None where it would gain nothing; `keep` follows a passed comparison."""
+
+    label: str
+    is_exact: bool
+    build: Callable[[], Engine | None]
+    keep: Callable[[], None] = lambda: None
+
+
+def paths(call: StageCall, first: Inputs, store: Callable[[], ModelStore]) -> Iterator[Path]:
+    """`first` holds the stage's first samples. Nothing is traced or compiled until a path is built."""
+    device = next(iter(first.values())).device.type
+    if device == "cuda":
+        yield Path("fp16 with torch.compile", False, lambda: autocast(torch.compile(call, dynamic=True), torch.float16))
+        yield Path("fp16", False, lambda: autocast(call, torch.float16))
+    elif device == "cpu":
+        graph = cache(partial(trace_stage, call))
+        limit = 127 if hardware.has_vnni() else 63
+        yield from _stored(store(), call, f"int8-{limit}", lambda: _int8_model(graph(), call, first, limit))
+        if hardware.has_bf16():
+            yield Path("bf16", False, lambda: autocast(call, torch.bfloat16))
+        yield from _stored(store(), call, "fp32", lambda: fuse_attention(graph()).with_weights().SerializeToString())
+
+
+def autocast(engine: Engine, dtype: torch.dtype) -> Engine:
+    def run(inputs: Inputs) -> tuple[Tensor, ...]:
+        with torch.autocast(next(iter(inputs.values())).device.type, dtype):
+            outputs = engine(inputs)
+        return tuple(output.float() if output.is_floating_point() else output for output in outputs)
+
+    return run
+
+
+def trace_stage(call: StageCall) -> Graph:
+    inputs = call.example()
+    outputs = [f"output_{number}" for number in range(len(call(inputs)))]
+    axes = {name: {0: f"{name}_rows"} for name in inputs}
+    for name, value in inputs.items():
+        free = {4: (2, 3), 3: (1,), 2: (1,), 1: ()}[value.dim()]  # a map's height and width, or a text's length
+        axes[name].update({axis: f"{name}_{axis}" for axis in free})
+    return trace(call.stages.model, lambda *values: call(dict(zip(inputs, values, strict=True))), inputs, outputs, axes)
+
+
+def _stored(store: ModelStore, call: StageCall, kind: str, make: Callable[[], bytes]) -> Iterator[Path]:
+    """The stored model, then a new one. An empty file records that this kind gains the stage nothing."""
+    name, precision = f"{call.name}-{kind}-v{_FORMAT}", kind.partition("-")[0]
+    label, is_exact = f"ONNX Runtime {precision}", precision == "fp32"
+    content = store.get(name)
+    if content == b"":
+        return
+    if content:
+        yield Path(f"{label} from the cache", is_exact, partial(RuntimeEngine, content, call))
+    made = cache(make)
+    yield Path(
+        label, is_exact, lambda: RuntimeEngine(made(), call) if made() else None, lambda: store.put(name, made())
+    )
+
+
+def _int8_model(graph: Graph, call: StageCall, first: Inputs, limit: int) -> bytes:
+    quantiser = Quantiser(graph, limit, per_token=True)
+    if not quantiser.pays:
+        return b""
+    # A transformer head has so many tokens that a scale for each would cost a tenth of its time.
+    quantiser.per_token = call.name != "head" or bool(quantiser.convolutions)
+    samples = [*list(split_rows(first, 1))[:_CALIBRATION_ROWS], *call.typical(first)]
+    model = fuse_attention(quantiser.quantise(samples)).with_weights()
+    if not quantiser.per_token:
+        helper.set_model_props(model, {"one_row": "1"})
+    return model.SerializeToString()

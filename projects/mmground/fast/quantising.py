@@ -1,0 +1,190 @@
+"""A traced graph in int8, where that pays.
+
+Convolutions take calibrated scales and stay in 8 bits from one to the next. Matrix products scale their input as
+they run. ONNX Runtime's own quantiser is not used: it has no scale for each token, without which a text's result
+depends on its batch, and it holds several copies of the weights in memory.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+from torch import Tensor
+
+from mmground.export.tracing import Graph, names_read
+from mmground.fast.calibration import Range, measure_ranges
+from mmground.fast.rewriting import RUNTIME_DOMAIN, Rewriter, attributes
+
+MIN_STAGE_WEIGHTS = 1_000_000  # in a smaller stage the conversions cost what the products gain
+MIN_MATRIX_WEIGHTS = 256 * 256
+_BETWEEN_CONVOLUTIONS = ("Add", "LeakyRelu", "MaxPool")
+
+
+@dataclass
+class Bytes:
+    """A uint8 tensor that stands for (value - zero) * scale."""
+
+    name: str
+    scale: np.float32
+    zero: np.uint8
+
+    @classmethod
+    def covering(cls, name: str, limits: Range) -> "Bytes":
+        low, high = min(float(limits.low), 0), max(float(limits.high), 0)
+        scale = (high - low) / 255 or 1
+        return cls(name, np.float32(scale), np.uint8(round(-low / scale)))
+
+    @property
+    def parts(self) -> tuple[str, np.float32, np.uint8]:
+        return self.name, self.scale, self.zero
+
+
+def round_weights(weight: np.ndarray, limit: int, least_scale: np.ndarray | float = 0) -> tuple[np.ndarray, np.ndarray]:
+    """Whole numbers within ±`limit`, and the scale of each row."""
+    scale = np.maximum(np.abs(weight).reshape(len(weight), -1).max(1) / limit, np.maximum(least_scale, 1e-30))
+    scale = scale.astype(np.float32)
+    return np.rint(weight / scale.reshape(-1, *[1] * (weight.ndim - 1))).astype(np.int8), scale
+
+
+class Quantiser(Rewriter):
+    """Finds the layers that gain from int8, and rewrites them.
+
+    Args:
+        limit: The largest weight. Without VNNI, x86 adds pairs of products in 16 bits, which hold up to 64.
+        per_token: Scale each row of a matrix product's input by itself. Otherwise the input has one scale, which is
+            faster, and the caller runs one sample at a time.
+    """
+
+    def __init__(self, graph: Graph, limit: int, per_token: bool) -> None:
+        super().__init__(graph)
+        self.limit = limit
+        self.per_token = per_token
+        self.convolutions = self._layers("Conv")
+        self.products = self._layers("MatMul")
+        self.ranges: dict[str, Range] = {}
+        self.bytes: dict[str, Bytes] = {}
+        self.only_bytes: set[str] = set()
+        self.tokens: dict[str, tuple[str, str, np.ndarray]] = {}
+
+    @property
+    def pays(self) -> bool:
+        return bool(self.convolutions or self.products)
+
+    def _layers(self, op_type: str) -> dict[str, np.ndarray]:
+        """The weights of the chosen nodes, by their output. The last layer before an output keeps its precision."""
+        layers, feeds_layer = {}, set()
+        for node in reversed(self.old):
+            weight = self.constant(node.input[1]) if node.op_type in ("Conv", "MatMul") else None
+            is_inner = feeds_layer.intersection(node.output)
+            if is_inner and weight is not None and node.op_type == op_type and self._suits(node, weight):
+                layers[node.output[0]] = weight
+            if is_inner or weight is not None:
+                feeds_layer.update(names_read(node))
+        return layers if sum(weight.size for weight in layers.values()) >= MIN_STAGE_WEIGHTS else {}
+
+    def _suits(self, node: onnx.NodeProto, weight: np.ndarray) -> bool:
+        if node.op_type == "MatMul":
+            return weight.ndim == 2 and weight.size >= MIN_MATRIX_WEIGHTS
+        has_fixed_bias = len(node.input) < 3 or self.constant(node.input[2]) is not None
+        return weight.ndim == 4 and weight.shape[1] >= 16 and has_fixed_bias
+
+    def quantise(self, samples: Sequence[Mapping[str, Tensor]]) -> Graph:
+        """The int8 graph, calibrated on `samples`."""
+        steps, tensors = self._byte_steps(), set()
+        for output, end in steps.items():
+            tensors.update([end, self.producer[output].input[0]])
+        widths = {self.producer[output].input[0]: len(weight) for output, weight in self.products.items()}
+        self.ranges = measure_ranges(self.graph, tensors, widths if self.per_token else {}, samples)
+        done: set[str] = set()
+        for node in self.old:
+            output = node.output[0]
+            if output in steps:
+                self._in_bytes(node, steps[output])
+                done.add(steps[output])
+            elif output not in done:
+                self._restore(names_read(node))
+                if output in self.products:
+                    done.add(self._product(node))
+                else:
+                    self.nodes.append(node)
+        self._restore(sorted(self.outputs))
+        return self.result()
+
+    def _byte_steps(self) -> dict[str, str]:
+        """The output of each node that runs on bytes, and that of the ReLU which the rounding does for it, if any."""
+        steps: dict[str, str] = {}
+        ends: set[str] = set()
+        for node in self.old:
+            output = node.output[0]
+            if output in self.convolutions or (node.op_type in _BETWEEN_CONVOLUTIONS and ends.issuperset(node.input)):
+                relu = self.only_reader(output, "Relu") if node.op_type in ("Conv", "Add") else None
+                steps[output] = (relu or node).output[0]
+                ends.add(steps[output])
+        return steps
+
+    def _as_bytes(self, name: str) -> Bytes:
+        if name not in self.bytes:
+            self.bytes[name] = rounded = Bytes.covering(f"{name}:bytes", self.ranges[name])
+            self.add("QuantizeLinear", name, rounded.scale, rounded.zero, output=rounded.name)
+        return self.bytes[name]
+
+    def _restore(self, names: Sequence[str]) -> None:
+        for name in names:
+            if name in self.only_bytes:
+                self.only_bytes.remove(name)
+                self.add("DequantizeLinear", *self.bytes[name].parts, output=name)
+
+    def _in_bytes(self, node: onnx.NodeProto, end: str) -> None:
+        source, result = self._as_bytes(node.input[0]), Bytes.covering(f"{end}:bytes", self.ranges[end])
+        options = {"output": result.name, **attributes(node)}
+        if node.op_type == "Conv":
+            weight = self.convolutions[node.output[0]]
+            bias = np.asarray(self.constant(node.input[2]) if len(node.input) > 2 else np.zeros(len(weight)), float)
+            # The bias is added in 32 bits, which a channel with next to no weights would overflow.
+            weight, scale = round_weights(weight, self.limit, np.abs(bias) / source.scale / 2**30)
+            bias = np.rint(bias / source.scale / scale).astype(np.int32)
+            zeros = np.zeros(len(scale), np.int8)
+            self.add("QLinearConv", *source.parts, weight, scale, zeros, result.scale, result.zero, bias, **options)
+        elif node.op_type == "MaxPool":
+            result = Bytes(result.name, source.scale, source.zero)
+            self.add("MaxPool", source.name, **options)
+        else:
+            inputs = [part for name in node.input for part in self.bytes[name].parts]
+            self.add(f"QLinear{node.op_type}", *inputs, result.scale, result.zero, domain=RUNTIME_DOMAIN, **options)
+        self.bytes[end] = result
+        self.only_bytes.add(end)
+
+    def _product(self, node: onnx.NodeProto) -> str:
+        """Write a matrix product with its bias, and return the output."""
+        source, output = node.input[0], node.output[0]
+        weight = self.products[output]
+        bias = np.zeros(weight.shape[1], np.float32)
+        if total := self.only_reader(output, "Add"):
+            other = self.constant(total.input[total.input[0] == output])
+            if other is not None and other.shape == bias.shape:
+                bias, output = other, total.output[0]
+        if not self.per_token:
+            rounded, scale = round_weights(weight.T, self.limit)
+            inputs = (source, rounded.T, scale, "", bias)
+            return self.add("DynamicQuantizeMatMul", *inputs, output=output, domain=RUNTIME_DOMAIN)
+        tokens, sizes, balance = self._token_bytes(source)
+        rounded, scale = round_weights(weight.T * balance, self.limit)
+        inputs = (tokens, rounded.T, np.float32(1 / 127), scale, np.uint8(128))
+        product = self.add("MatMulIntegerToFloat", *inputs, domain=RUNTIME_DOMAIN)
+        return self.add("Add", self.add("Mul", product, sizes), bias, output=output)
+
+    def _token_bytes(self, name: str) -> tuple[str, str, np.ndarray]:
+        """A tensor's rows as bytes, the size of each, and what its channels were divided by beforehand.
+
+        Transformers have a few channels far larger than the rest. Half of that difference, in the logarithm, is
+        moved into the weights (SmoothQuant, Xiao et al., 2023).
+        """
+        if name not in self.tokens:
+            largest = np.maximum(-self.ranges[name].low, self.ranges[name].high)
+            balance = np.sqrt(np.maximum(largest / (np.median(largest) or 1), 1)).astype(np.float32)
+            balanced = self.add("Mul", name, 1 / balance)
+            sizes = self.add("Add", self.add("ReduceMax", self.add("Abs", balanced), axes=[-1]), np.float32(1e-20))
+            unit = self.add("Div", balanced, sizes)
+            self.tokens[name] = self.add("QuantizeLinear", unit, np.float32(1 / 127), np.uint8(128)), sizes, balance
+        return self.tokens[name]

@@ -1,0 +1,88 @@
+"""Each of a detector's three stages as a function of named tensors, which can be traced, compiled or replaced."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from mmground.fast.folding import FoldedStages
+from mmground.fast.probes import probe_pixels, probe_tokens
+from mmground.models import ImageFeatures, TextFeatures
+
+Inputs = Mapping[str, Tensor]
+Engine = Callable[[Inputs], tuple[Tensor, ...]]
+
+
+def ground_inputs(images: ImageFeatures, texts: TextFeatures) -> dict[str, Tensor]:
+    features = texts.features
+    index = torch.arange(len(features), device=features.device) if images.index is None else images.index
+    maps = {f"map_{level}": values for level, values in enumerate(images.maps)}
+    return {**maps, "index": index, "features": features, "is_token": texts.is_token, "is_word": texts.is_word}
+
+
+@dataclass
+class ImageCall:
+    stages: FoldedStages
+    name = "image"
+
+    def __call__(self, inputs: Inputs) -> tuple[Tensor, ...]:
+        return self.stages.extract_feat(inputs["pixels"])
+
+    def example(self) -> Inputs:
+        """Small inputs to trace. Real ones have other sizes, and so show whether the trace holds for all."""
+        return {"pixels": probe_pixels(2, 96, 160)}
+
+    def typical(self, inputs: Inputs) -> list[Inputs]:
+        """What calibration sees beside the first samples, so that a blank first image does not spoil it."""
+        return [{"pixels": probe_pixels(1, *(min(side, 256) for side in inputs["pixels"].shape[2:]))}]
+
+
+@dataclass
+class TextCall:
+    stages: FoldedStages
+    name = "text"
+
+    def __call__(self, inputs: Inputs) -> tuple[Tensor, ...]:
+        return (self.stages.model.language_model(inputs["ids"], inputs["is_token"]),)
+
+    def example(self) -> Inputs:
+        tokens = probe_tokens(self.stages.model, (13, 4, 7))
+        return {"ids": tokens.ids, "is_token": tokens.is_token}
+
+    def typical(self, inputs: Inputs) -> list[Inputs]:
+        return [self.example()]
+
+
+@dataclass
+class GroundCall:
+    stages: FoldedStages
+    name = "head"
+
+    def __call__(self, inputs: Inputs) -> tuple[Tensor, ...]:
+        maps = tuple(value for name, value in inputs.items() if name.startswith("map_"))
+        offsets = torch.zeros((*inputs["is_word"].shape, 2), dtype=torch.long)  # read only by `decode`
+        texts = TextFeatures(inputs["features"], inputs["is_token"], inputs["is_word"], offsets)
+        return self.stages.ground(ImageFeatures(maps, index=inputs["index"]), texts)
+
+    def example(self) -> Inputs:
+        tokens = probe_tokens(self.stages.model, (13, 4, 7))
+        images = ImageFeatures(self.stages.extract_feat(probe_pixels(2, 96, 160)), index=torch.tensor([0, 1, 1]))
+        texts = TextFeatures(self.stages.encode_tokens(tokens), tokens.is_token, tokens.is_word, tokens.offsets)
+        return ground_inputs(images, texts)
+
+    def typical(self, inputs: Inputs) -> list[Inputs]:
+        return [self.example()]
+
+
+StageCall = ImageCall | TextCall | GroundCall
+
+
+def split_rows(inputs: Inputs, count: int) -> Iterator[Inputs]:
+    """A batch in parts of `count` rows. A part of the head's inputs holds only the images that it asks for."""
+    for start in range(0, len(inputs.get("index", next(iter(inputs.values())))), count):
+        part = {name: value[start : start + count] for name, value in inputs.items()}
+        if "index" in inputs:
+            images, part["index"] = part["index"].unique(return_inverse=True)
+            part.update({name: value[images] for name, value in inputs.items() if name.startswith("map_")})
+        yield part
