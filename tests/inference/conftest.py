@@ -1,5 +1,7 @@
 """The demo configs with seeded random weights: nothing is trained or downloaded."""
 
+from collections import OrderedDict
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -7,6 +9,14 @@ from PIL import Image
 from mmground import config_path
 
 MODELS = ("dq-detr", "resc")
+
+
+@pytest.fixture(autouse=True)
+def own_loggers(monkeypatch):
+    """mmengine's loggers are global, and keep the captured stream of the test that made them."""
+    from mmengine.logging import MMLogger
+
+    monkeypatch.setattr(MMLogger, "_instance_dict", OrderedDict())
 
 
 @pytest.fixture(scope="session")
@@ -18,13 +28,15 @@ def model_files(tmp_path_factory):
 
     files = {}
     for name in MODELS:
-        config = config_path(f"{name}_shapes")
+        cfg = load_config(config_path(f"{name}_shapes"))
+        config = tmp_path_factory.mktemp("models") / "config.py"  # without bases, which are slow to read
+        config.write_text("".join(f"{key} = {value!r}\n" for key, value in cfg.to_dict().items()))
         torch.manual_seed(0)
-        model = build_model(load_config(config))
+        model = build_model(cfg)
         with torch.no_grad():
             for parameter in model.parameters():  # heads that start at zero would ignore their input
                 parameter += 0.05 * torch.randn_like(parameter)
-        weights = tmp_path_factory.mktemp("weights") / f"{name}.pth"
+        weights = config.with_name("weights.pth")
         torch.save({"state_dict": model.state_dict()}, weights)
         files[name] = (str(config), str(weights))
     return files
@@ -35,11 +47,18 @@ def model_arguments(model_files):
     return {name: ["--model", config, "--weights", weights] for name, (config, weights) in model_files.items()}
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def make_inferencer(model_files):
+    """An inferencer with empty caches."""
     from mmground import GroundingInferencer
 
-    return lambda name, **options: GroundingInferencer(*model_files[name], device="cpu", **options)
+    def make(name, **options):
+        return GroundingInferencer(*model_files[name], device="cpu", **options)
+
+    plain = {name: make(name) for name in MODELS}
+    return lambda name, **options: (
+        make(name, **options) if options else GroundingInferencer.from_model(plain[name].model, plain[name].cfg)
+    )
 
 
 @pytest.fixture(params=MODELS)

@@ -1,7 +1,5 @@
 """The Python entry for inference."""
 
-import importlib
-import importlib.util
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
@@ -21,9 +19,10 @@ from mmground.apis.preprocessing import ImagePreprocessor
 from mmground.apis.results import describe, draw_answer
 from mmground.catalog import DEFAULT_MODEL
 from mmground.errors import GroundingError
+from mmground.fast import build_stages
 from mmground.models import GroundingDetector, Stages
-from mmground.pictures import draw_rounds, picture_name, save_picture
-from mmground.visualization.findings import DEFAULT_THRESHOLD, rounds_of
+from mmground.pictures import DEFAULT_THRESHOLD, draw_rounds, picture_name, save_picture
+from mmground.visualization.findings import rounds_of
 
 CACHE_BYTES = 32 * 2**20
 
@@ -86,9 +85,7 @@ class GroundingInferencer(BaseInferencer):
         if isinstance(model, GroundingDetector):
             if rounds:
                 model.test_cfg = {**model.test_cfg, "with_rounds": True}
-            self.stages = model
-            if importlib.util.find_spec("mmground.fast"):
-                self.stages = importlib.import_module("mmground.fast").build_stages(model, fast)
+            self.stages = build_stages(model, fast)
         elif fast:
             raise GroundingError(f"the fast path needs a `GroundingDetector`, and {type(model).__name__} is none")
         self._answerer = Answerer(model, self.pipeline, self.stages, cache_bytes)

@@ -38,10 +38,11 @@ def image_transforms(cfg: Config) -> list[Any]:
     pipeline = innermost_dataset(cfg).get("pipeline") or cfg.get("test_pipeline")
     if not pipeline:
         raise GroundingError(f"{cfg.filename or 'the config'}: inference needs a `test_dataloader` or `test_pipeline`")
-    return [step for step in pipeline if _type_name(step) not in _LOADERS]
+    return [step for step in pipeline if step_name(step) not in _LOADERS]
 
 
-def _type_name(step: Any) -> str:
+def step_name(step: Any) -> str:
+    """The class name of a pipeline's step, without a scope."""
     kind = step["type"] if isinstance(step, Mapping) else type(step)
     return getattr(kind, "__name__", kind).rpartition(".")[2]
 

@@ -6,9 +6,9 @@ import numpy as np
 from mmdet.structures import DetDataSample
 
 from mmground.formats.predictions import Predictions, to_line
-from mmground.pictures import Finding, draw_panels
+from mmground.pictures import Finding, draw_panels, prediction_panel
 from mmground.spans import phrase_text
-from mmground.visualization.findings import extracted, grounded, prediction_panel
+from mmground.visualization.findings import extracted, grounded
 
 
 def prediction_line(sample: DetDataSample) -> dict[str, Any]:
@@ -55,5 +55,6 @@ def shown_findings(sample: DetDataSample, threshold: float | None, default: floa
 def draw_answer(rgb: np.ndarray, sample: DetDataSample, threshold: float | None, default: float) -> np.ndarray:
     """The picture of `shown_findings`."""
     findings = shown_findings(sample, threshold, default)
-    panel = prediction_panel(sample, findings, default if threshold is None else threshold)
+    scores = sample.pred_instances.scores.tolist()
+    panel = prediction_panel(findings, scores, default if threshold is None else threshold)
     return draw_panels(rgb, sample.text, [panel])

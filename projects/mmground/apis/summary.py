@@ -1,13 +1,7 @@
 """An inferencer's result as lines for people."""
 
-import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
-
-
-def printable(text: str) -> str:
-    """The text with its control characters spelt out, so that a terminal does not obey them."""
-    return "".join(ascii(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cs") else c for c in text)
 
 
 def summarise(result: Mapping[str, Any], threshold: float) -> list[str]:

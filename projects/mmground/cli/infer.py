@@ -3,11 +3,12 @@
 import argparse
 import json
 import sys
+import unicodedata
 from pathlib import Path
 from typing import Any
 
 from mmground.apis.inputs import check_threshold, list_images, make_queries
-from mmground.apis.summary import printable, summarise
+from mmground.apis.summary import summarise
 from mmground.cli.model_options import add_batch_size, add_model_arguments, load_inferencer, logs_on_stderr
 from mmground.errors import GroundingError
 
@@ -77,7 +78,9 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _say(*lines: str, to_stderr: bool = False) -> None:
+    """Print with control characters spelt out. Joiners stay: emoji and some scripts need them."""
     stream = sys.stderr if to_stderr else sys.stdout
     encoding = stream.encoding or "utf-8"
     for line in lines:
-        print(printable(line).encode(encoding, "backslashreplace").decode(encoding), file=stream)
+        shown = "".join(ascii(char)[1:-1] if unicodedata.category(char) == "Cc" else char for char in line)
+        print(shown.encode(encoding, "backslashreplace").decode(encoding), file=stream)

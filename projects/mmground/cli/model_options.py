@@ -7,6 +7,7 @@ from contextlib import contextmanager, redirect_stdout
 from typing import TYPE_CHECKING, Any
 
 from mmground.catalog import BUNDLED, DEFAULT_MODEL, resolve_model
+from mmground.cli.data_options import positive_integer
 from mmground.errors import GroundingError
 
 if TYPE_CHECKING:
@@ -29,12 +30,6 @@ def add_batch_size(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--batch-size", type=positive_integer, default=8, metavar="N", help="texts that run together (default: 8)"
     )
-
-
-def positive_integer(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1")
-    return int(text)
 
 
 def parse_cfg_options(pairs: list[str]) -> dict[str, Any]:

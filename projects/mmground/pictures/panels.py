@@ -13,6 +13,7 @@ from mmground.spans import Phrase, Span, phrase_text, snap_to_words
 Colour = tuple[int, int, int]
 Rectangle = tuple[float, float, float, float]
 
+DEFAULT_THRESHOLD = 0.3  # where no config gives a `score_threshold`
 INK: Colour = (20, 20, 20)
 GREY: Colour = (105, 105, 105)
 MARGIN = 12
@@ -41,6 +42,13 @@ class Panel:
 
     findings: Sequence[Finding]
     title: str = ""
+
+
+def prediction_panel(findings: Sequence[Finding], scores: Sequence[float], threshold: float, title: str = "") -> Panel:
+    """A panel that says why, when it has no box. `scores` are those of all predictions."""
+    if not findings:
+        title = f"No box reaches {threshold:g}" + (f"; the best score is {max(scores):.2f}" if scores else "")
+    return Panel(findings, title)
 
 
 def colour_of(index: int) -> Colour:

@@ -1,19 +1,25 @@
 """What a picture shows of a `DetDataSample`."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from mmdet.structures import DetDataSample
 from mmdet.structures.bbox import get_box_tensor
 
 from mmground.errors import GroundingError
-from mmground.pictures import Finding, Panel, Rounds
+from mmground.pictures import Finding, Rounds
 from mmground.spans import Phrase, phrase_iou, word_indices, words
 
-DEFAULT_THRESHOLD = 0.3  # for a config without `score_threshold`
+
+def _phrases(sample: DetDataSample) -> Sequence[Phrase]:
+    """None for a bare text, which mmdet marks with -1."""
+    phrases = sample.get("tokens_positive")
+    return phrases if isinstance(phrases, (list, tuple)) else ()
 
 
 def _phrase(sample: DetDataSample, label: int) -> Phrase:
-    phrases = sample.get("tokens_positive")
-    return phrases[label] if isinstance(phrases, (list, tuple)) and phrases else [(0, len(sample.text))]
+    phrases = _phrases(sample)
+    return phrases[label] if phrases else [(0, len(sample.text))]
 
 
 def predicted_spans(sample: DetDataSample) -> list[Phrase]:
@@ -25,7 +31,7 @@ def predicted_spans(sample: DetDataSample) -> list[Phrase]:
 def ground_truth(sample: DetDataSample) -> list[Finding]:
     """The sample's boxes, then its phrases that have none."""
     boxes, labels = get_box_tensor(sample.gt_instances.bboxes).tolist(), sample.gt_instances.labels.tolist()
-    unboxed = [spans for label, spans in enumerate(sample.get("tokens_positive") or ()) if label not in labels]
+    unboxed = [spans for label, spans in enumerate(_phrases(sample)) if label not in labels]
     return [Finding(_phrase(sample, label), box) for box, label in zip(boxes, labels, strict=True)] + [
         Finding(spans) for spans in unboxed
     ]
@@ -57,14 +63,6 @@ def grounded(sample: DetDataSample, threshold: float) -> list[list[Finding]]:
             own = [best, *(other for other in own if other.box != best.box)]
         groups.append([Finding(phrase, finding.box, finding.score) for finding in own])
     return groups
-
-
-def prediction_panel(sample: DetDataSample, findings: list[Finding], threshold: float, title: str = "") -> Panel:
-    """A panel that says why, when it has no box."""
-    if not findings:
-        scores = sample.pred_instances.scores
-        title = f"No box reaches {threshold:g}" + (f"; the best score is {scores.max():.2f}" if len(scores) else "")
-    return Panel(findings, title)
 
 
 def rounds_of(sample: DetDataSample) -> list[Rounds]:

@@ -12,8 +12,7 @@ from mmengine.runner import Runner
 
 from mmground.errors import GroundingError
 from mmground.images import read_rgb
-from mmground.pictures import picture_name, save_picture
-from mmground.visualization.findings import DEFAULT_THRESHOLD
+from mmground.pictures import DEFAULT_THRESHOLD, picture_name, save_picture
 from mmground.visualization.visualizer import draw_sample
 
 

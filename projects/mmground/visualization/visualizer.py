@@ -6,8 +6,8 @@ from mmdet.structures import DetDataSample
 from mmdet.visualization import DetLocalVisualizer
 from mmengine.dist import master_only
 
-from mmground.pictures import Panel, draw_panels, save_picture
-from mmground.visualization.findings import DEFAULT_THRESHOLD, extracted, ground_truth, prediction_panel
+from mmground.pictures import DEFAULT_THRESHOLD, Panel, draw_panels, prediction_panel, save_picture
+from mmground.visualization.findings import extracted, ground_truth
 
 
 def draw_sample(
@@ -22,7 +22,8 @@ def draw_sample(
     if draw_gt and "bboxes" in sample.get("gt_instances", ()):
         panels.append(Panel(ground_truth(sample), "Ground truth"))
     if draw_pred and "pred_instances" in sample:
-        panels.append(prediction_panel(sample, extracted(sample, threshold), threshold, "Prediction"))
+        scores = sample.pred_instances.scores.tolist()
+        panels.append(prediction_panel(extracted(sample, threshold), scores, threshold, "Prediction"))
     return draw_panels(image.clip(0, 255).astype(np.uint8), sample.text, panels or [Panel([])])
 
 

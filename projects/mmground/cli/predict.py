@@ -1,0 +1,42 @@
+"""`mmground predict`: run a model over a data set, into a file that `mmground eval` scores."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from mmground.cli import data_options
+from mmground.cli.model_options import add_batch_size, add_model_arguments, load_inferencer, logs_on_stderr
+from mmground.errors import GroundingError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "After an interruption, the same command goes on from PRED.partial."
+    data_options.add_source_arguments(parser)
+    data_options.add_view_arguments(parser)
+    parser.add_argument("--out", type=Path, required=True, metavar="PRED", help="the JSONL file to write")
+    parser.add_argument("--restart", action="store_true", help="discard what an interrupted run has left")
+    add_batch_size(parser)
+    add_model_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    inputs = [args.data, args.model, args.weights, *(args.exclude_images or ())]
+    if args.data.is_dir() and args.split:
+        inputs.append(args.data / f"{args.split}.jsonl")
+    data_options.refuse_overwriting(args.out, (Path(path) for path in inputs if path))
+    if args.out.exists() and not args.out.is_file():
+        raise GroundingError(f"{args.out}: --out names the predictions file, and this is not a file")
+    records = data_options.read_viewed(args)
+    with logs_on_stderr():
+        inferencer = load_inferencer(args, show_progress=True)
+
+        from mmground.apis.predicting import predict_records
+
+        try:
+            resumed = predict_records(inferencer, records, args.out, args.batch_size, args.restart)
+        except KeyboardInterrupt:
+            print(f"Interrupted. The same command goes on from {args.out}.partial", file=sys.stderr)
+            raise
+    earlier = f", {resumed:,} of them from an earlier run" if resumed else ""
+    print(data_options.printable(f"Wrote the predictions of {len(records):,} samples to {args.out}{earlier}"))
+    return 0
