@@ -1,0 +1,128 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from mmengine.config import Config
+
+import dq_detr  # noqa: F401
+from mmground import GroundingError, scenes
+
+# isort: split
+from mmdet.registry import DATASETS, MODELS
+from mmengine.dataset import pseudo_collate
+from mmengine.registry import init_default_scope
+
+from mmground.cache import with_feature_cache
+from mmground.models import MirrorFeatures
+from mmground.models.stored import stored_images
+
+RESIZE = dict(type="Resize", scale=(48, 64), keep_ratio=False, backend="pillow", interpolation="bicubic")
+
+
+@pytest.fixture
+def cfg(repo, tmp_path):
+    init_default_scope("mmdet")
+    scenes.generate(tmp_path / "scenes", 3, 0)
+    cfg = Config.fromfile(repo / "configs/demo/dq-detr_shapes.py")
+    cfg.model.backbone.frozen = cfg.model.language_model.frozen = True
+    cfg.feature_cache = dict(root=str(tmp_path / "cache"))
+    return cfg
+
+
+def build(cfg, seed=0):
+    torch.manual_seed(seed)
+    return MODELS.build(cfg.model).eval()
+
+
+def loader(folder, *steps):
+    pipeline = [dict(type="LoadGroundingImage"), dict(type="LoadAnnotations"), *steps, dict(type="PackGroundingInputs")]
+    return dict(dataset=dict(type="GroundingDataset", ann_file=str(folder / scenes.ANNOTATIONS), pipeline=pipeline))
+
+
+def batch_of(dataset):
+    np.random.seed(0)
+    return pseudo_collate([dataset[index] for index in range(len(dataset))])
+
+
+def entries(tmp_path, kind):
+    return sorted((tmp_path / "cache").glob(f"{kind}-*/*.safetensors"))
+
+
+@pytest.mark.parametrize("steps", [[RESIZE], [dict(type="GroundingFlip", prob=0.5), RESIZE]])
+@torch.no_grad()
+def test_stored_features_are_those_of_the_raw_images(cfg, tmp_path, steps):
+    model, config = build(cfg), loader(tmp_path / "scenes", *steps)
+    results = []
+    for dataset in (DATASETS.build(config["dataset"]), with_feature_cache(config, model, cfg)["dataset"]):
+        batch = model.data_preprocessor(batch_of(dataset))
+        samples = batch["data_samples"]
+        images = model.encode_images(batch["inputs"], samples)
+        boxes = torch.cat([sample.gt_instances.bboxes for sample in samples])
+        results.append((images.per_text(images.maps[0]), model.encode_texts(samples)[0], boxes))
+    assert batch["inputs"].shape[-2:] == (1, 1)
+    assert len(entries(tmp_path, "image")) == 3 * len(steps)
+    (raw_maps, raw_texts, raw_boxes), (maps, texts, boxes) = results
+    torch.testing.assert_close(maps, raw_maps, atol=5e-3, rtol=0)
+    torch.testing.assert_close(texts.features[texts.is_token], raw_texts.features[texts.is_token], atol=5e-3, rtol=0)
+    assert torch.equal(boxes, raw_boxes)
+
+
+def test_a_fill_goes_on_and_is_keyed_by_content_preprocessing_and_weights(cfg, tmp_path):
+    model, folder = build(cfg), tmp_path / "scenes"
+    encoded = []
+    model.backbone.register_forward_pre_hook(lambda _, inputs: encoded.extend(inputs[0]))
+
+    def images_encoded(config):
+        encoded.clear()
+        with_feature_cache(config, model, cfg)
+        return len(encoded)
+
+    assert images_encoded(loader(folder, RESIZE)) == 3
+    entries(tmp_path, "image")[0].unlink()
+    assert images_encoded(loader(folder, RESIZE)) == 1
+    shutil.copytree(folder, tmp_path / "moved")
+    assert images_encoded(loader(tmp_path / "moved", RESIZE)) == 0
+    scenes.generate(tmp_path / "other", 1, 5)
+    first = json.loads((folder / scenes.ANNOTATIONS).read_text().splitlines()[0])["image"]
+    shutil.copy(tmp_path / "other" / first, folder / first)
+    assert images_encoded(loader(folder, RESIZE)) == 1
+    assert images_encoded(loader(folder, dict(RESIZE, interpolation="bilinear"))) == 3
+    next(model.backbone.parameters()).data += 1
+    assert images_encoded(loader(folder, RESIZE)) == 3
+    cfg.model.data_preprocessor.mean = [0, 0, 0]
+    assert images_encoded(loader(folder, RESIZE)) == 3
+
+
+def test_what_would_make_the_cache_wrong_is_refused(cfg, tmp_path):
+    with pytest.raises(GroundingError, match="BoxKeepingCrop may change the image"):
+        with_feature_cache(loader(tmp_path / "scenes", dict(type="BoxKeepingCrop")), build(cfg), cfg)
+    cfg.model.backbone.frozen = False
+    with_feature_cache(loader(tmp_path / "scenes", dict(type="BoxKeepingCrop")), build(cfg), cfg)
+    assert entries(tmp_path, "text") and not entries(tmp_path, "image")
+    cfg.model.language_model.keep_dropout = True
+    with pytest.raises(GroundingError, match="needs a frozen"):
+        with_feature_cache(loader(tmp_path / "scenes"), build(cfg), cfg)
+
+
+def test_a_damaged_entry_is_named(cfg, tmp_path):
+    dataset = with_feature_cache(loader(tmp_path / "scenes"), build(cfg), cfg)["dataset"]
+    damaged = entries(tmp_path, "image")[0]
+    damaged.write_bytes(b"")
+    with pytest.raises(GroundingError, match=f"{damaged.name}: a damaged cache entry"):
+        batch_of(dataset)
+
+
+def test_mirroring_moves_boxes_with_the_maps_and_spares_captions_about_sides(cfg, tmp_path):
+    model = build(cfg)
+    dataset = with_feature_cache(loader(tmp_path / "scenes"), model, cfg)["dataset"]
+    samples = model.data_preprocessor(batch_of(dataset))["data_samples"][:8]
+    for number, sample in enumerate(samples):
+        sample.set_metainfo({"text": "the Leftmost one" if number == 5 else "a bright one"})
+    before, images = [sample.gt_instances.bboxes for sample in samples], stored_images(samples)
+    mirrored = MirrorFeatures(prob=1.0)(images, samples).maps[0]
+    assert torch.equal(mirrored[0], images.maps[0][0].flip(-1)) and torch.equal(mirrored[1], images.maps[0][1])
+    x1, y1, x2, y2 = before[0][0].tolist()
+    assert samples[0].gt_instances.bboxes[0].tolist() == [64 - x2, y1, 64 - x1, y2]
+    assert torch.equal(samples[4].gt_instances.bboxes, before[4])
