@@ -1,0 +1,14 @@
+# Fine-tunes the bundled resc-tiny on two JSONL files of your own: docs/small-models.md.
+# Name them here, or in the environment variables TRAIN_JSONL and VAL_JSONL.
+_base_ = "../resc/resc_tiny_flickr30k.py"
+
+train_file = "{{$TRAIN_JSONL:data/own/train.jsonl}}"
+val_file = "{{$VAL_JSONL:data/own/val.jsonl}}"
+load_from = "resc-tiny"
+
+train_dataloader = dict(batch_size=16, dataset=dict(ann_file=train_file, data_root=None, split=None))
+val_dataloader = dict(dataset=dict(ann_file=val_file, data_root=None, split=None))
+test_dataloader = val_dataloader
+
+train_cfg = dict(max_epochs=6, val_interval=2)
+optim_wrapper = dict(optimizer=dict(lr=1.5e-3))
