@@ -1,6 +1,7 @@
 """`mmground baseline`: extract each caption's noun phrases, then ground each alone."""
 
 import argparse
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from mmground.baselines import extractors, referrers
 from mmground.cli import data_options
 from mmground.errors import GroundingError
 from mmground.formats import Records
-from mmground.formats.predictions import to_line, write_predictions
+from mmground.formats.predictions import Predictions, to_line, write_predictions
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,17 +41,18 @@ def run(args: argparse.Namespace) -> int:
     if args.referrer == "gold" and args.weights:
         raise GroundingError("GoldREC reads the ground truth and takes no --weights")
     records = data_options.read_viewed(args)
-    inputs = [records.source and records.source.path, args.phrases, args.weights and Path(args.weights)]
+    inputs = [records.source.path if records.source else None, args.phrases, args.weights and Path(args.weights)]
     data_options.refuse_overwriting(args.out, inputs)
     extract = _extractor(args, records)
     samples = ((record, extract(record)) for record in tqdm(records, unit=" samples", disable=None))
+    predictions: Iterator[Predictions]
     if args.referrer == "gold":
         predictions = (referrers.gold_rec(record, phrases) for record, phrases in samples)
     else:
         from mmground.apis.inferencer import GroundingInferencer
 
         inferencer = GroundingInferencer(args.referrer, args.weights, args.device)
-        predictions = (item for item in referrers.referred(inferencer, samples, args.batch_size))
+        predictions = referrers.referred(inferencer, samples, args.batch_size)
     given = args.extractor == "given"
     lines = (
         to_line(replace(item, uses_given_phrases=given), record["text"])

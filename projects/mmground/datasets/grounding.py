@@ -33,6 +33,8 @@ class GroundingDataset(BaseDetDataset):
             `filter_cfg=dict(filter_empty_gt=True)`.
     """
 
+    _fully_initialized: bool
+
     def __init__(
         self,
         ann_file: PathLike = "",

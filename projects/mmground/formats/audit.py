@@ -47,7 +47,8 @@ def audit(source: Source, others: Mapping[str, ImageList] | None = None, check_i
         entries = read_entries(source)
         other_splits = _sibling_splits(source) | {name: ImageSet(item) for name, item in (others or {}).items()}
         for entry in entries:
-            record, faults = entry.record, []
+            record = entry.record
+            faults: list[tuple[str, str]] = []
             report.images_checked = check_images and source.has_image_folder
             if (path := record["img_path"]) not in sizes:
                 sizes[path] = _image_size(path, faults) if report.images_checked else None

@@ -32,7 +32,8 @@ def _entry(where: str, line: dict[str, Any], img_id: int | str, folder: str) -> 
     _refuse_misspelt(line, "phrases", ("boxes", "box", "bbox"))
     given = fields.as_list(line.get("phrases") or [], '"phrases"')
     check_limit(len(given), MAX_PHRASES, "phrases in a sample")
-    phrases, boxes, ignored, types, lost = [], [], [], [], []
+    phrases: list[list[list[int]]] = []
+    boxes, ignored, types, lost = [], [], [], []
     for phrase in given:
         _refuse_misspelt(fields.as_object(phrase, "a phrase"), "boxes", ("box", "bbox"))
         own, own_ignored = _boxes(phrase, "boxes"), _boxes(phrase, "ignored_boxes")
