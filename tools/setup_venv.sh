@@ -26,6 +26,10 @@ install_mmground() {
     [[ -z $version ]] || torch="torch==$version"
     # One pip call: resolved alone, openmim takes an openxlab that downgrades what torch and the hub need.
     "$python" -m pip install --disable-pip-version-check "$torch" --editable ".[dev]"
+    if [[ ! -e .venv/bin/mim ]]; then # openmim came with your PyTorch, and its own `mim` would start that interpreter
+        printf '#!/bin/sh\nexec "$(dirname "$0")/python" -m mim "$@"\n' >.venv/bin/mim
+        chmod +x .venv/bin/mim
+    fi
 }
 
 installed="$PWD $(cat setup.py pyproject.toml projects/mmground.pth | cksum)"
