@@ -59,7 +59,7 @@ test_dataloader = val_dataloader
 val_evaluator = [dict(type="RefAccuracyMetric")]
 test_evaluator = val_evaluator
 
-train_cfg = dict(max_epochs=3)
+train_cfg = dict(max_epochs=1)
 optim_wrapper = dict(optimizer=dict(type="MuonAdamW", lr=4e-3))
 randomness = dict(seed=0)
 score_threshold = 0.0

@@ -9,14 +9,14 @@ model = dict(
     ),
     backbone=dict(type="HFBackbone", name="facebook/dinov2-small", frozen=True),
     language_model=dict(type="HFTextEncoder", name="sentence-transformers/all-MiniLM-L6-v2", frozen=True),
-    feature_augment=dict(type="MirrorFeatures", channel_dropout=0.1),
     neck=dict(
         type="ReSCNeck",
         in_channels=384,
         out_channels=96,
         norm=None,
         l2_normalize=False,
-        attention_layers=1,
+        stride=2,
+        attention_layers=2,
         num_heads=3,
     ),
     bbox_head=dict(
@@ -32,7 +32,7 @@ model = dict(
             fusion=dict(type="SubQueryModulation"),
             refine=dict(type="StripRefine", strip_dims=48),
         ),
-        hidden_dims=64,
+        hidden_dims=96,
         norm=None,
         boxes=dict(type="DenseBoxes"),
         diversity_weight=0.0,
@@ -42,9 +42,8 @@ model = dict(
 )
 weight_keys = dict(missing=["backbone.", "language_model."])
 
-train_cfg = dict(max_epochs=6)
-train_dataloader = dict(batch_size=30)
-optim_wrapper = dict(optimizer=dict(type="MuonAdamW", lr=3e-3, weight_decay=0.1))
+train_cfg = dict(max_epochs=4)
+optim_wrapper = dict(optimizer=dict(type="MuonAdamW", lr=4e-3, weight_decay=0.1))
 val_evaluator = [dict(type="RefAccuracyMetric")]
 test_evaluator = val_evaluator
 randomness = dict(seed=0)

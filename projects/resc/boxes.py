@@ -28,13 +28,13 @@ class BoxLosses:
 
 def flatten_slots(maps: Sequence[Tensor]) -> Tensor:
     """(B, slots, 5) in float32, ordered by level, row, column and anchor."""
-    return torch.cat([level.permute(0, 2, 3, 1).reshape(len(level), -1, 5) for level in maps], 1).float()
+    return torch.cat([level.permute(0, 2, 3, 1).reshape(level.shape[0], -1, 5) for level in maps], 1).float()
 
 
 def cell_centres(level: Tensor) -> Tensor:
     """(H * W, 2): x and y of each cell's centre, in cells."""
     rows, columns = (torch.arange(count, device=level.device) + 0.5 for count in level.shape[-2:])
-    return torch.cartesian_prod(rows, columns).flip(-1)
+    return torch.stack(torch.meshgrid(rows, columns, indexing="ij")[::-1], -1).flatten(0, 1)
 
 
 def shape_iou(sizes: Tensor, anchors: Tensor) -> Tensor:
@@ -65,10 +65,11 @@ class AnchorBoxes:
         """Each slot's anchor as an xyxy box in cells, and its map's (W, H, W, H); both (slots, 4)."""
         boxes, grids = [], []
         for level, anchors in zip(maps, self.anchors.to(maps[0].device).chunk(len(maps)), strict=True):
-            grid = anchors.new_tensor([level.shape[3], level.shape[2]])
-            centres, half = cell_centres(level)[:, None], anchors * grid / 2
+            centres = cell_centres(level)[:, None]
+            grid = centres[-1] + 0.5  # from tensors, so that an export takes any size
+            half = anchors * grid / 2
             boxes.append(torch.cat([centres - half, centres + half], -1).flatten(0, 1))
-            grids.append(grid.repeat(len(boxes[-1]), 2))
+            grids.append(grid.repeat(1, 2).expand_as(boxes[-1]))
         return torch.cat(boxes), torch.cat(grids)
 
     def targets(self, maps: Sequence[Tensor], boxes: Tensor) -> tuple[Tensor, Tensor]:
@@ -101,10 +102,19 @@ class AnchorBoxes:
     def decode(self, maps: Sequence[Tensor], count: int) -> tuple[Tensor, Tensor]:
         """The boxes (B, count, 4) and probabilities (B, count) of the most confident slots."""
         raw = flatten_slots(maps)
-        scores, slots = raw[..., 4].softmax(-1).topk(min(count, raw.shape[1]))
-        terms = _squash_offsets(raw.take_along_dim(slots[..., None], 1))
+        scores, slots = _most_confident(raw, count)
+        terms = _squash_offsets(_pick(raw, slots))
         priors, grids = self.priors(maps)
         return self.coder.decode(priors[slots], terms, 1) / grids[slots], scores
+
+
+def _most_confident(raw: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    confidence = raw[..., 4].softmax(-1)
+    return confidence.topk(confidence[:, :count].shape[1])  # unlike `min`, a slice follows the size in an export
+
+
+def _pick(raw: Tensor, slots: Tensor) -> Tensor:
+    return raw.gather(1, slots[..., None].expand(-1, -1, 5))
 
 
 def _squash_offsets(raw: Tensor) -> Tensor:
@@ -162,8 +172,8 @@ class DenseBoxes:
     def decode(self, maps: Sequence[Tensor], count: int) -> tuple[Tensor, Tensor]:
         """The boxes (B, count, 4) with the most votes, and the share of the votes (B, count) that each has."""
         raw = flatten_slots(maps)
-        votes, cells = raw[..., 4].softmax(-1).topk(min(self.voters, raw.shape[1]))
-        boxes = _edge_boxes(raw.take_along_dim(cells[..., None], 1), _points(maps)[cells]).clamp(0, 1)
+        votes, cells = _most_confident(raw, self.voters)
+        boxes = _edge_boxes(_pick(raw, cells), _points(maps)[cells]).clamp(0, 1)
         return vote(boxes, votes, count)
 
 
@@ -173,7 +183,7 @@ def vote(boxes: Tensor, votes: Tensor, count: int) -> tuple[Tensor, Tensor]:
     A box backs another by a smooth step around an IoU of 0.5, so that rounding seldom changes the winner.
     """
     agreement = torch.sigmoid((bbox_overlaps(boxes, boxes) - 0.6) * 10)
-    rows = torch.arange(len(boxes), device=boxes.device)
+    rows = torch.arange(boxes.shape[0], device=boxes.device)
     winners, shares = [], []
     for _ in range(count):
         backing = agreement * votes[:, None]

@@ -11,7 +11,7 @@ from torch import Tensor
 from mmground.errors import GroundingError
 from mmground.models import GroundingDetector, ImageFeatures, TextFeatures
 from mmground.models.samples import sample_name
-from mmground.spans import check_spans, phrase_text
+from mmground.spans import check_spans, phrase_text, snap_to_words
 from resc.pretrained import load_pretrained
 from resc.targets import given_phrases, query_targets
 
@@ -71,8 +71,21 @@ class ReSC(GroundingDetector):
         height, width = (max(shape[axis] for shape in shapes) for axis in (0, 1))
         boxes = targets.boxes / torch.tensor([width, height, width, height])
         losses = self.bbox_head.loss(images, texts[targets.rows.to(device)], boxes.to(device))
+        is_finite = torch.stack(list(losses.values())).isfinite().all(0).cpu()
+        if not is_finite.all():
+            owner = torch.repeat_interleave(torch.tensor(counts))[targets.rows[~is_finite][0]]
+            raise GroundingError(
+                f"{sample_name(samples[int(owner)])}: the loss is not finite; try a lower learning rate"
+            )
         weights = targets.weights.to(device)
         return {name: (values * weights).sum() for name, values in losses.items()}
+
+    def named_outputs(self, outputs: tuple[Tensor, ...], texts: TextFeatures) -> dict[str, Tensor]:
+        """What an ONNX export returns for the outputs of `ground`."""
+        levels = self.bbox_head.num_levels
+        boxes, scores = self.bbox_head.boxes.decode(outputs[:levels], self.test_cfg.get("boxes_per_query", 1))
+        maps = {f"head_map_{level}": outputs[level] for level in range(levels)}
+        return {"boxes": boxes, "scores": scores, "word_attention": outputs[levels], **maps}
 
     def decode(self, outputs: tuple[Tensor, ...], texts: TextFeatures, sample: DetDataSample) -> InstanceData:
         levels = self.bbox_head.num_levels
@@ -84,7 +97,7 @@ class ReSC(GroundingDetector):
         labels = order // per_query
         height, width = sample.img_shape[:2]
         given = given_phrases(sample)
-        phrases, names = given or [[(0, len(sample.text))]], self.queries(sample)
+        phrases, names = given or [snap_to_words(sample.text, [(0, len(sample.text))])], self.queries(sample)
         instances = InstanceData(
             bboxes=boxes.flatten(0, 1)[order] * boxes.new_tensor([width, height, width, height]),
             scores=scores,
