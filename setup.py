@@ -43,6 +43,7 @@ setup(
     cmdclass={"build_py": BuildWithConfigs},
     entry_points={"console_scripts": ["mmground = mmground.cli:main"]},
     install_requires=[
+        "filelock",
         "matplotlib",
         "mmcv-lite>=2.0.1,<2.2",  # mmdet refuses 2.2, and neither model needs a compiled op
         "mmdet>=3.3,<3.4",
@@ -64,9 +65,9 @@ setup(
         "transformers>=4.49",
     ],
     extras_require={
-        "demo": ["gradio"],
+        "demo": ["gradio>=6"],
         "spacy": ["spacy"],
-        "dev": ["mypy", "pytest", "ruff", "scikit-image"],
+        "dev": ["mypy", "playwright", "pytest", "ruff", "scikit-image"],
     },
     classifiers=[
         "Programming Language :: Python :: 3",

@@ -1,5 +1,8 @@
 import json
+import mmap
 import shutil
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,7 +12,9 @@ from mmengine.config import Config
 from PIL import Image
 
 from mmground import GroundingInferencer
+from mmground.apis.predicting import predict_records
 from mmground.cli import main
+from mmground.formats import read_records
 
 
 def lines_of(path):
@@ -177,3 +182,24 @@ def test_bad_outputs_are_refused(predict, data, out, capsys):
     with FileLock(f"{out}.partial.lock"):
         assert predict() == 2
     assert "another `mmground predict` is writing" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the resident memory from /proc")
+def test_memory_is_flat_from_1000_to_10000_samples(make_inferencer, noise, tmp_path, monkeypatch):
+    for seed in range(1000):
+        Image.fromarray(noise(seed)).save(tmp_path / f"{seed}.bmp")
+    lines = [{"image": f"{index // 10}.bmp", "text": f"the circle {index}"} for index in range(10_000)]
+    write_lines(tmp_path / "data.jsonl", lines)
+    inferencer = make_inferencer("resc", cache_bytes=2**20)  # full before the first reading
+    megabytes, forward = [], inferencer.forward
+
+    def measured(queries):
+        megabytes.append(int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE / 2**20)
+        return forward(queries)
+
+    monkeypatch.setattr(inferencer, "forward", measured)
+    predict_records(inferencer, read_records(tmp_path / "data.jsonl"), tmp_path / "pred.jsonl", batch_size=20)
+    print(f"{megabytes[50]:.1f} MB at 1,000 samples, {megabytes[-1]:.1f} MB at 10,000")
+    assert len(megabytes) == 500
+    assert megabytes[-1] - megabytes[50] < 10

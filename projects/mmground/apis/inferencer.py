@@ -131,7 +131,7 @@ class GroundingInferencer(BaseInferencer):
         if self.rounds:
             results.update(rounds_visualization=[], rounds_files=[])
         answers = self.stream(make_queries(inputs, texts, phrases, channel_order), batch_size)
-        for number, (query, sample) in enumerate(tqdm(answers, unit=" texts", disable=not self.show_progress)):
+        for query, sample in tqdm(answers, unit=" texts", disable=not self.show_progress):
             if return_vis or out_dir is not None:
                 for kind, picture in self.visualize(query, sample, threshold).items():
                     prefix = "" if kind == "answer" else f"{kind}_"
@@ -139,14 +139,19 @@ class GroundingInferencer(BaseInferencer):
                         results[f"{prefix}visualization"].append(picture)
                     if out_dir is not None:
                         results[f"{prefix}files"].append(str(save_picture(picture, Path(out_dir, _name(query, kind)))))
-            sample.set_metainfo({"img_id": number})
             results["predictions"].append(self.postprocess(sample, threshold, return_datasamples))
         return results
 
     def stream(self, queries: Iterable[Query], batch_size: int = 8) -> Iterator[tuple[Query, DetDataSample]]:
-        """Each query with its answer, in order, holding one batch at a time. Keep an image's queries together."""
-        for batch in self.preprocess(queries, batch_size):
-            yield from zip(batch, self.forward(batch), strict=True)
+        """Each query with its answer, in order, holding one batch at a time. Keep an image's queries together.
+
+        An answer's `img_id` is its position, unless the query's `metainfo` gives one.
+        """
+        batches = self.preprocess(queries, batch_size)
+        pairs = (pair for batch in batches for pair in zip(batch, self.forward(batch), strict=True))
+        for position, (query, sample) in enumerate(pairs):
+            sample.set_field(query.metainfo.get("img_id", position), "img_id", field_type="metainfo")
+            yield query, sample
 
     def preprocess(self, inputs: Iterable[Query], batch_size: int = 8) -> Iterator[list[Query]]:
         """Batches of queries. Their images are read later, and only where the cache lacks them."""

@@ -1,0 +1,32 @@
+"""`mmground demo`: a local page to try a model on."""
+
+import argparse
+import importlib.util
+import os
+
+from mmground.catalog import BUNDLED, DEFAULT_MODEL
+from mmground.cli.model_options import add_model_arguments, load_inferencer
+from mmground.errors import GroundingError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Without --model, the page offers the bundled models. It is served on 127.0.0.1 only."
+    parser.add_argument("--port", type=int, metavar="N", help="default: the first free one from 7860")
+    parser.add_argument("--open", action="store_true", help="open the page in a browser")
+    add_model_arguments(parser, default=None)
+
+
+def run(args: argparse.Namespace) -> int:
+    if importlib.util.find_spec("gradio") is None:
+        raise GroundingError('the page needs Gradio, which the `demo` extra brings: pip install "gradio>=6"')
+    if args.port is not None and not 0 < args.port < 65536:
+        raise GroundingError(f"--port is a number from 1 to 65535, not {args.port}")
+    os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
+
+    from mmground.apis.page import build_page, serve
+
+    models = [args.model or DEFAULT_MODEL] if args.model or args.weights else list(BUNDLED)
+    page = build_page(models, lambda model: load_inferencer(args, model, rounds=True))
+    print(f"The page is at {serve(page, args.port, args.open)} (Ctrl+C stops it)", flush=True)
+    page.block_thread()
+    return 0
