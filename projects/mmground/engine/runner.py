@@ -50,6 +50,8 @@ class GroundingRunner(Runner):
 
     def wrap_model(self, model_wrapper_cfg: dict[str, Any] | None, model: nn.Module) -> nn.Module:
         if self.distributed and not is_model_wrapper(model):
+            if cpu_ranks.is_needed() and self.cfg.pop("sync_bn", None):
+                self.logger.warning("sync_bn needs GPUs; each rank keeps batch statistics of its own")
             model_wrapper_cfg = cpu_ranks.wrapper_cfg(model_wrapper_cfg, self.cfg.get("find_unused_parameters", False))
         return super().wrap_model(model_wrapper_cfg, model)
 
