@@ -4,10 +4,12 @@ from typing import Any
 
 from mmdet.registry import MODELS
 from mmdet.structures import DetDataSample
+from mmdet.structures.bbox import bbox_cxcywh_to_xyxy
 from mmengine.structures import InstanceData
 from torch import Tensor
 
 from dq_detr.detection import caption_sample, detect_instances, split_classes
+from dq_detr.phrases import phrase_mask
 from dq_detr.postprocess import extract_instances
 from dq_detr.warm_start import load_detr
 from mmground.errors import GroundingError
@@ -62,6 +64,16 @@ class DQDETR(GroundingDetector):
                 for caption in split_classes(sample, self.language_model.tokenizer)
             ]
         return self.bbox_head.loss(*self.encoder(images, texts), batch_data_samples)
+
+    def named_outputs(self, outputs: tuple[Tensor, ...], texts: TextFeatures) -> dict[str, Tensor]:
+        """What an ONNX export returns for the outputs of `ground`."""
+        boxes, probabilities = outputs
+        return {
+            "boxes": bbox_cxcywh_to_xyxy(boxes),
+            "scores": 1 - probabilities[..., -1],
+            "in_phrase": phrase_mask(probabilities, texts.is_word, self.bbox_head.mask_ratio),
+            "token_probabilities": probabilities[..., :-1],
+        }
 
     def decode(self, outputs: tuple[Tensor, ...], texts: TextFeatures, sample: DetDataSample) -> InstanceData:
         boxes, probabilities = outputs

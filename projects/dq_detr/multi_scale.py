@@ -49,8 +49,9 @@ class DeformableAttention(nn.Module):
         batch, size, _ = tokens.shape
         placed = tokens + layout.position
         value = (self.v_proj(tokens) * layout.is_image[..., None]).view(batch, size, self.sizes[0], -1)
-        cells = tokens.new_tensor([shape[::-1] for shape in layout.shapes])[:, None]  # (L, 1, 2)
-        offsets = self.offsets(placed).view(batch, size, *self.sizes, 2) / cells
+        ones = tokens.new_ones(size, dtype=torch.float32)  # counting them keeps the sizes open in an export
+        cells = torch.stack([ones[:side].sum() for shape in layout.shapes for side in shape[::-1]])
+        offsets = self.offsets(placed).view(batch, size, *self.sizes, 2) / cells.view(-1, 1, 2)
         weights = self.weights(placed).view(batch, size, self.sizes[0], -1).softmax(-1).view(batch, size, *self.sizes)
         points = layout.references[:, :, None, :, None] + offsets
         return self.out_proj(multi_scale_deformable_attn_pytorch(value.float(), layout.shapes, points, weights))

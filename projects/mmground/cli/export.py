@@ -1,0 +1,41 @@
+"""`mmground export`: write a model as ONNX, for a program without PyTorch or the OpenMMLab packages."""
+
+import argparse
+from pathlib import Path
+
+from mmground.catalog import BUNDLED, DEFAULT_MODEL, resolve_model
+from mmground.cli.data_options import printable
+from mmground.cli.model_options import logs_on_stderr, parse_cfg_options
+from mmground.errors import GroundingError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Nothing is written unless the ONNX model matches PyTorch at sizes other than the traced one."
+    names = f"a config, or a bundled model: {', '.join(BUNDLED)} (default: %(default)s)"
+    parser.add_argument("--model", default=DEFAULT_MODEL, metavar="M", help=names)
+    parser.add_argument("--weights", metavar="F", help="a .pth or .safetensors file; a config needs one")
+    parser.add_argument("--cfg-options", nargs="+", default=[], metavar="KEY=VALUE", help="changes to the config")
+    files = "the folder for model.onnx, tokenizer.json and preprocessing.json"
+    parser.add_argument("--out", "--out-dir", type=Path, required=True, metavar="DIR", help=files)
+    parser.add_argument("--overwrite", action="store_true", help="replace those files where they exist")
+
+
+def run(args: argparse.Namespace) -> int:
+    resolve_model(args.model, args.weights)  # a wrong path shows before the slow imports
+    if args.out.is_file() or (args.out.suffix == ".onnx" and not args.out.is_dir()):
+        raise GroundingError(f"{args.out}: --out names a folder, since an export has three files")
+    with logs_on_stderr():
+        from mmground.apis.loading import load_model
+        from mmground.export.bundle import FILES, TOLERANCE, TRACED, export_model
+
+        taken = [args.out / name for name in FILES if (args.out / name).exists()]
+        if taken and not args.overwrite:
+            raise GroundingError(f"{taken[0]}: the file exists; choose another --out, or pass --overwrite")
+        model, cfg = load_model(args.model, args.weights, "cpu", parse_cfg_options(args.cfg_options))
+        checks = export_model(model, cfg, args.out)
+    print(f"Traced on {TRACED}")
+    for check in checks:
+        ties = f", after {check.ties} batches that differed by more, as near ties do" if check.ties else ""
+        print(f"Checked on {check.sizes}: within {check.error:.1e} of PyTorch (limit {TOLERANCE:g}){ties}")
+    print(printable(f"Wrote {', '.join(FILES)} to {args.out}"))
+    return 0
