@@ -13,23 +13,30 @@ from torch import Tensor
 from mmground.export.sessions import Session, session_options
 from mmground.export.tracing import Graph
 
+_STATISTICS = ("Min", "Max", "Mean")
+
 
 @dataclass
 class Range:
-    """The least and the greatest value: of a whole tensor, or of each channel along its last axis."""
+    """The least, the greatest and the mean value of each channel of a tensor."""
 
     low: np.ndarray
     high: np.ndarray
+    mean: np.ndarray
+
+    @property
+    def amplitude(self) -> np.ndarray:
+        return np.maximum(-self.low, self.high)
 
 
 def measure_ranges(
-    graph: Graph, tensors: Iterable[str], channels: Mapping[str, int], samples: Sequence[Mapping[str, Tensor]]
+    graph: Graph, maps: Iterable[str], tokens: Mapping[str, int], samples: Sequence[Mapping[str, Tensor]]
 ) -> dict[str, Range]:
-    """The ranges of whole `tensors`, and of each channel of the tensors whose width `channels` gives.
+    """The ranges of (N, C, H, W) `maps`, and of the (..., C) tensors whose width `tokens` gives.
 
     Each tensor is reduced as soon as it is made, so this takes no more memory than a plain run.
     """
-    widths = {**dict.fromkeys(tensors, 0), **channels}
+    widths = {**dict.fromkeys(maps, 0), **tokens}
     if not widths:
         return {}
     model = onnx.ModelProto()
@@ -41,7 +48,7 @@ def measure_ranges(
         for name in (name for name in names if name in widths):
             observed.append(name)
             model.graph.node.extend(_reductions(name, widths[name]))
-            model.graph.output.extend(helper.make_empty_tensor_value_info(f"{name}:{end}") for end in ("Min", "Max"))
+            model.graph.output.extend(helper.make_empty_tensor_value_info(f"{name}:{end}") for end in _STATISTICS)
 
     observe(value.name for value in graph.model.graph.input)
     for node in graph.model.graph.node:
@@ -55,16 +62,18 @@ def measure_ranges(
     weights = {name: torch.from_numpy(array).contiguous() for name, array in graph.weights.items()}
     ends = [torch.stack(values) for values in zip(*(session({**weights, **one}) for one in samples), strict=True)]
     return {
-        name: Range(low.amin(0).numpy(), high.amax(0).numpy())
-        for name, low, high in zip(observed, ends[::2], ends[1::2], strict=True)
+        name: Range(low.amin(0).numpy(), high.amax(0).numpy(), mean.mean(0).numpy())
+        for name, low, high, mean in zip(observed, ends[::3], ends[1::3], ends[2::3], strict=True)
     }
 
 
 def _reductions(name: str, width: int) -> list[onnx.NodeProto]:
-    nodes = [
-        helper.make_node("Constant", [], [f"{name}:shape"], value_ints=[-1, width] if width else [-1]),
-        helper.make_node("Reshape", [name, f"{name}:shape"], [f"{name}:rows"]),
-    ]
-    for end in ("Min", "Max"):
-        nodes.append(helper.make_node(f"Reduce{end}", [f"{name}:rows"], [f"{name}:{end}"], axes=[0], keepdims=0))
+    nodes = []
+    for end in _STATISTICS:
+        if width:
+            nodes.append(helper.make_node("Constant", [], [f"{name}:{end}:shape"], value_ints=[-1, width]))
+            nodes.append(helper.make_node("Reshape", [name, f"{name}:{end}:shape"], [f"{name}:{end}:rows"]))
+        else:
+            nodes.append(helper.make_node(f"Reduce{end}", [name], [f"{name}:{end}:rows"], axes=[2, 3], keepdims=0))
+        nodes.append(helper.make_node(f"Reduce{end}", [f"{name}:{end}:rows"], [f"{name}:{end}"], axes=[0], keepdims=0))
     return nodes

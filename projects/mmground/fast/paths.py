@@ -22,12 +22,20 @@ _FORMAT = 1  # raise it when the same model should give another file
 
 @dataclass
 class Path:
-    """One way to run a stage. `build` gives None where it would gain nothing; `keep` follows a passed comparison."""
+    """One way to run a stage.
+
+    Attributes:
+        is_exact: It computes in fp32.
+        build: Gives None where the path would gain nothing.
+        keep: Stores what was built, once it has passed its comparison.
+        is_fitted: It was calibrated on the first samples, so they flatter it.
+    """
 
     label: str
     is_exact: bool
     build: Callable[[], Engine | None]
     keep: Callable[[], None] = lambda: None
+    is_fitted: bool = False
 
 
 def paths(call: StageCall, first: Inputs, store: Callable[[], ModelStore]) -> Iterator[Path]:
@@ -74,19 +82,19 @@ def _stored(store: ModelStore, call: StageCall, kind: str, make: Callable[[], by
     if content:
         yield Path(f"{label} from the cache", is_exact, partial(RuntimeEngine, content, call))
     made = cache(make)
-    yield Path(
-        label, is_exact, lambda: RuntimeEngine(made(), call) if made() else None, lambda: store.put(name, made())
-    )
+
+    def build() -> Engine | None:
+        return RuntimeEngine(made(), call) if made() else None
+
+    yield Path(label, is_exact, build, lambda: store.put(name, made()), not is_exact and call.name != "text")
 
 
 def _int8_model(graph: Graph, call: StageCall, first: Inputs, limit: int) -> bytes:
-    quantiser = Quantiser(graph, limit, per_token=True)
+    quantiser = Quantiser(graph, limit, call.name)
     if not quantiser.pays:
         return b""
-    # A transformer head has so many tokens that a scale for each would cost a tenth of its time.
-    quantiser.per_token = call.name != "head" or bool(quantiser.convolutions)
     samples = [*list(split_rows(first, 1))[:_CALIBRATION_ROWS], *call.typical(first)]
     model = fuse_attention(quantiser.quantise(samples)).with_weights()
-    if not quantiser.per_token:
+    if quantiser.products and not quantiser.per_token:
         helper.set_model_props(model, {"one_row": "1"})
     return model.SerializeToString()

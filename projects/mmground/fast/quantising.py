@@ -6,45 +6,20 @@ depends on its batch, and it holds several copies of the weights in memory.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import onnx
+from scipy.cluster.hierarchy import DisjointSet
 from torch import Tensor
 
 from mmground.export.tracing import Graph, names_read
 from mmground.fast.calibration import Range, measure_ranges
 from mmground.fast.rewriting import RUNTIME_DOMAIN, Rewriter, attributes
+from mmground.fast.rounding import Bytes, channel_balance, round_convolution, round_weights
 
 MIN_STAGE_WEIGHTS = 1_000_000  # in a smaller stage the conversions cost what the products gain
 MIN_MATRIX_WEIGHTS = 256 * 256
 _BETWEEN_CONVOLUTIONS = ("Add", "LeakyRelu", "MaxPool")
-
-
-@dataclass
-class Bytes:
-    """A uint8 tensor that stands for (value - zero) * scale."""
-
-    name: str
-    scale: np.float32
-    zero: np.uint8
-
-    @classmethod
-    def covering(cls, name: str, limits: Range) -> "Bytes":
-        low, high = min(float(limits.low), 0), max(float(limits.high), 0)
-        scale = (high - low) / 255 or 1
-        return cls(name, np.float32(scale), np.uint8(round(-low / scale)))
-
-    @property
-    def parts(self) -> tuple[str, np.float32, np.uint8]:
-        return self.name, self.scale, self.zero
-
-
-def round_weights(weight: np.ndarray, limit: int, least_scale: np.ndarray | float = 0) -> tuple[np.ndarray, np.ndarray]:
-    """Whole numbers within ±`limit`, and the scale of each row."""
-    scale = np.maximum(np.abs(weight).reshape(len(weight), -1).max(1) / limit, np.maximum(least_scale, 1e-30))
-    scale = scale.astype(np.float32)
-    return np.rint(weight / scale.reshape(-1, *[1] * (weight.ndim - 1))).astype(np.int8), scale
 
 
 class Quantiser(Rewriter):
@@ -52,17 +27,20 @@ class Quantiser(Rewriter):
 
     Args:
         limit: The largest weight. Without VNNI, x86 adds pairs of products in 16 bits, which hold up to 64.
-        per_token: Scale each row of a matrix product's input by itself. Otherwise the input has one scale, which is
-            faster, and the caller runs one sample at a time.
+        stage: "image", "text" or "head".
     """
 
-    def __init__(self, graph: Graph, limit: int, per_token: bool) -> None:
+    def __init__(self, graph: Graph, limit: int, stage: str) -> None:
         super().__init__(graph)
         self.limit = limit
-        self.per_token = per_token
+        self.stage = stage
         self.convolutions = self._layers("Conv")
-        self.products = self._layers("MatMul")
+        # In a vision transformer, scaling each token costs most of the gain, and the features lose 7%.
+        self.products = {} if stage == "image" else self._layers("MatMul")
+        # A transformer head has as many tokens, and does with one scale for a tensor; it then takes one row a call.
+        self.per_token = stage == "text" or bool(self.convolutions)
         self.ranges: dict[str, Range] = {}
+        self.balances: dict[str, np.ndarray] = {}
         self.bytes: dict[str, Bytes] = {}
         self.only_bytes: set[str] = set()
         self.tokens: dict[str, tuple[str, str, np.ndarray]] = {}
@@ -85,9 +63,12 @@ class Quantiser(Rewriter):
 
     def _suits(self, node: onnx.NodeProto, weight: np.ndarray) -> bool:
         if node.op_type == "MatMul":
-            return weight.ndim == 2 and weight.size >= MIN_MATRIX_WEIGHTS
+            # The second layer of a text encoder's feed-forward network would cause four fifths of its error.
+            is_delicate = self.stage == "text" and len(weight) > weight.shape[-1]
+            return weight.ndim == 2 and weight.size >= MIN_MATRIX_WEIGHTS and not is_delicate
         has_fixed_bias = len(node.input) < 3 or self.constant(node.input[2]) is not None
-        return weight.ndim == 4 and weight.shape[1] >= 16 and has_fixed_bias
+        is_dense = attributes(node).get("group", 1) == 1
+        return weight.ndim == 4 and weight.shape[1] >= 16 and is_dense and has_fixed_bias
 
     def quantise(self, samples: Sequence[Mapping[str, Tensor]]) -> Graph:
         """The int8 graph, calibrated on `samples`."""
@@ -96,6 +77,7 @@ class Quantiser(Rewriter):
             tensors.update([end, self.producer[output].input[0]])
         widths = {self.producer[output].input[0]: len(weight) for output, weight in self.products.items()}
         self.ranges = measure_ranges(self.graph, tensors, widths if self.per_token else {}, samples)
+        self._balance_maps(steps)
         done: set[str] = set()
         for node in self.old:
             output = node.output[0]
@@ -123,36 +105,50 @@ class Quantiser(Rewriter):
                 ends.add(steps[output])
         return steps
 
+    def _balance_maps(self, steps: dict[str, str]) -> None:
+        """The tensors around a sum or an activation must have one balance; a convolution can change it for free."""
+        groups = DisjointSet(self.ranges)
+        for output, end in steps.items():
+            if output not in self.convolutions:
+                for name in self.producer[output].input:
+                    groups.merge(name, end)
+        for group in groups.subsets():
+            amplitude = np.max([self.ranges[name].amplitude for name in group], 0)
+            self.balances.update(dict.fromkeys(group, channel_balance(amplitude, amplitude.max() / 25)))
+
+    def _new_bytes(self, name: str) -> Bytes:
+        self.bytes[name] = Bytes.covering(f"{name}:bytes", self.ranges[name], self.balances[name])
+        return self.bytes[name]
+
     def _as_bytes(self, name: str) -> Bytes:
         if name not in self.bytes:
-            self.bytes[name] = rounded = Bytes.covering(f"{name}:bytes", self.ranges[name])
-            self.add("QuantizeLinear", name, rounded.scale, rounded.zero, output=rounded.name)
+            rounded = self._new_bytes(name)
+            balanced = self.add("Mul", name, 1 / rounded.balance[None, :, None, None])
+            self.add("QuantizeLinear", balanced, rounded.scale, rounded.zero, output=rounded.name)
         return self.bytes[name]
 
     def _restore(self, names: Sequence[str]) -> None:
         for name in names:
             if name in self.only_bytes:
                 self.only_bytes.remove(name)
-                self.add("DequantizeLinear", *self.bytes[name].parts, output=name)
+                balanced = self.add("DequantizeLinear", *self.bytes[name].parts)
+                self.add("Mul", balanced, self.bytes[name].balance[None, :, None, None], output=name)
 
     def _in_bytes(self, node: onnx.NodeProto, end: str) -> None:
-        source, result = self._as_bytes(node.input[0]), Bytes.covering(f"{end}:bytes", self.ranges[end])
+        source, result = self._as_bytes(node.input[0]), self._new_bytes(end)
         options = {"output": result.name, **attributes(node)}
         if node.op_type == "Conv":
-            weight = self.convolutions[node.output[0]]
-            bias = np.asarray(self.constant(node.input[2]) if len(node.input) > 2 else np.zeros(len(weight)), float)
-            # The bias is added in 32 bits, which a channel with next to no weights would overflow.
-            weight, scale = round_weights(weight, self.limit, np.abs(bias) / source.scale / 2**30)
-            bias = np.rint(bias / source.scale / scale).astype(np.int32)
+            weight, mean = self.convolutions[node.output[0]], self.ranges[node.input[0]].mean
+            bias = np.asarray(self.constant(node.input[2]) if len(node.input) > 2 else np.zeros(len(weight)))
+            weight, scale, bias = round_convolution(weight, bias, mean, source, result, self.limit)
             zeros = np.zeros(len(scale), np.int8)
             self.add("QLinearConv", *source.parts, weight, scale, zeros, result.scale, result.zero, bias, **options)
         elif node.op_type == "MaxPool":
-            result = Bytes(result.name, source.scale, source.zero)
+            result.scale, result.zero = source.scale, source.zero
             self.add("MaxPool", source.name, **options)
         else:
             inputs = [part for name in node.input for part in self.bytes[name].parts]
             self.add(f"QLinear{node.op_type}", *inputs, result.scale, result.zero, domain=RUNTIME_DOMAIN, **options)
-        self.bytes[end] = result
         self.only_bytes.add(end)
 
     def _product(self, node: onnx.NodeProto) -> str:
@@ -169,20 +165,20 @@ class Quantiser(Rewriter):
             inputs = (source, rounded.T, scale, "", bias)
             return self.add("DynamicQuantizeMatMul", *inputs, output=output, domain=RUNTIME_DOMAIN)
         tokens, sizes, balance = self._token_bytes(source)
-        rounded, scale = round_weights(weight.T * balance, self.limit)
-        inputs = (tokens, rounded.T, np.float32(1 / 127), scale, np.uint8(128))
+        rounded, scale = round_weights(weight.T * balance, 127)
+        bias = bias + (weight.T - rounded * scale[:, None] / balance) @ self.ranges[source].mean
+        zeros = np.zeros_like(scale, np.int8)
+        if self.limit < 127:  # unsigned weights take a kernel that is a little slower, and cannot saturate
+            rounded, zeros = ((values.astype(np.int16) + 128).astype(np.uint8) for values in (rounded, zeros))
+        inputs = (tokens, rounded.T, np.float32(1 / 127), scale, np.uint8(128), zeros)
         product = self.add("MatMulIntegerToFloat", *inputs, domain=RUNTIME_DOMAIN)
         return self.add("Add", self.add("Mul", product, sizes), bias, output=output)
 
     def _token_bytes(self, name: str) -> tuple[str, str, np.ndarray]:
-        """A tensor's rows as bytes, the size of each, and what its channels were divided by beforehand.
-
-        Transformers have a few channels far larger than the rest. Half of that difference, in the logarithm, is
-        moved into the weights (SmoothQuant, Xiao et al., 2023).
-        """
+        """A tensor's rows as bytes, the size of each, and what its channels were divided by beforehand."""
         if name not in self.tokens:
-            largest = np.maximum(-self.ranges[name].low, self.ranges[name].high)
-            balance = np.sqrt(np.maximum(largest / (np.median(largest) or 1), 1)).astype(np.float32)
+            amplitude = self.ranges[name].amplitude
+            balance = channel_balance(amplitude, float(np.median(amplitude)))
             balanced = self.add("Mul", name, 1 / balance)
             sizes = self.add("Add", self.add("ReduceMax", self.add("Abs", balanced), axes=[-1]), np.float32(1e-20))
             unit = self.add("Div", balanced, sizes)

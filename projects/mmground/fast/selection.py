@@ -1,7 +1,8 @@
 """`fast=True`: each stage takes the fastest path that agrees with fp32 on its first samples."""
 
+import itertools
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -15,7 +16,7 @@ from mmground.fast.stage_calls import Engine, GroundCall, ImageCall, Inputs, Sta
 from mmground.fast.store import ModelStore, model_key
 from mmground.models import ImageFeatures, TextFeatures, Tokens
 
-FLOOR = 0.85  # of a path that lowers the precision
+FLOORS = {"image": 0.8, "text": 0.9, "head": 0.9}  # of a path that lowers the precision
 EXACT_FLOOR = 0.999  # of one that does not
 PLAIN = "PyTorch fp32"
 
@@ -47,6 +48,7 @@ class FastStages:
     def __init__(self, plain: FoldedStages) -> None:
         self.plain = plain
         self.choices: dict[str, Choice] = {}
+        self._on_trial: dict[str, Iterator[Path]] = {}
         self._device = next(plain.model.parameters()).device
         self._store = cache(lambda: ModelStore(model_key(plain.model)))
 
@@ -65,42 +67,53 @@ class FastStages:
     @torch.no_grad()
     def _run(self, call: StageCall, inputs: Inputs) -> tuple[Tensor, ...]:
         if call.name not in self.choices:
-            self.choices[call.name] = self._choose(call, inputs)
-        engine = self.choices[call.name].engine
+            self.choices[call.name] = Choice(call)
+            self._choose(call, inputs, paths(call, inputs, self._store), "first")
+        elif call.name in self._on_trial:
+            self._choose(call, inputs, self._on_trial.pop(call.name), "next")
+        choice = self.choices[call.name]
         try:
-            return engine(inputs)
+            return choice.engine(inputs)
         except Exception as error:  # a trace or a compiler may fail on a shape that it has not met
-            if engine == call:
+            if choice.label == PLAIN:
                 raise
             outputs = call(inputs)
-            _say(f"{call.name}: these samples run in {PLAIN}, as {self.choices[call.name].label} {_failure(error)}")
+            _say(f"{call.name}: these samples run in {PLAIN}, as {choice.label} {_failure(error)}")
             return outputs
 
-    def _choose(self, call: StageCall, first: Inputs) -> Choice:
-        expected, choice = call(first), Choice(call)
-        for path in paths(call, first, self._store):
+    def _choose(self, call: StageCall, inputs: Inputs, remaining: Iterator[Path], which: str) -> None:
+        """Take the first path that passes. One that was fitted to these samples must also pass on the next."""
+        expected, choice = call(inputs), self.choices[call.name]
+        choice.engine, choice.label, choice.agreement = call, PLAIN, 1.0
+
+        def refuse(reason: str) -> None:
+            choice.refused.append(reason)
+            _say(f"{call.name}: {reason}; stepping back")
+
+        for path in remaining:
             try:
                 engine = path.build()
-                score = 1.0 if engine is None else agreement(engine(first), expected)
+                score = 1.0 if engine is None else agreement(engine(inputs), expected)
             except Exception as error:  # exporters, compilers and runtimes each have their own kinds
-                choice.refused.append(f"{path.label} {_failure(error)}")
+                refuse(f"{path.label} {_failure(error)}")
                 continue
-            floor = EXACT_FLOOR if path.is_exact else FLOOR
+            floor = EXACT_FLOOR if path.is_exact else FLOORS[call.name]
+            compared = f"agreement with fp32 {score:.1%} on the {which} {len(expected[0])} (floor {floor:.1%})"
             if score < floor:
-                choice.refused.append(f"{path.label} agrees to {score:.1%}, under the floor of {floor:.1%}")
+                refuse(f"{path.label}, {compared}")
                 continue
             _keep(path)
             if engine is not None:
                 choice.engine, choice.label, choice.agreement = engine, path.label, score
-                break
-        for reason in choice.refused:
-            _say(f"{call.name}: {reason}; stepping back")
-        if choice.label == PLAIN:
-            _say(f"{call.name}: {PLAIN}")
-        else:
-            compared = f"{choice.agreement:.1%} on the first {len(expected[0])} (floor {floor:.1%})"
-            _say(f"{call.name}: {choice.label}, agreement with fp32 {compared}")
-        return choice
+                if path.is_fitted:
+                    self._on_trial[call.name] = itertools.chain([_again(path, engine)], remaining)
+                _say(f"{call.name}: {path.label}, {compared}")
+                return
+        _say(f"{call.name}: {PLAIN}")
+
+
+def _again(path: Path, engine: Engine) -> Path:
+    return Path(path.label, path.is_exact, lambda: engine)
 
 
 def _keep(path: Path) -> None:

@@ -44,7 +44,8 @@ class TextCall:
     name = "text"
 
     def __call__(self, inputs: Inputs) -> tuple[Tensor, ...]:
-        return (self.stages.model.language_model(inputs["ids"], inputs["is_token"]),)
+        features = self.stages.model.language_model(inputs["ids"], inputs["is_token"])
+        return (features * inputs["is_token"][..., None],)  # nothing reads the padding, so no comparison should
 
     def example(self) -> Inputs:
         tokens = probe_tokens(self.stages.model, (13, 4, 7))

@@ -1,0 +1,234 @@
+import json
+import os
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from torch import nn
+
+from mmground import scenes
+from mmground.cli import main
+from mmground.export.sessions import Session
+from mmground.export.tracing import trace
+from mmground.fast import build_stages, hardware, paths, quantising, selection
+from mmground.fast.probes import probe_pixels, run_stages
+from mmground.fast.selection import agreement
+from mmground.fast.store import ModelStore, model_key
+from mmground.models import ImageFeatures, TextFeatures
+
+
+@pytest.fixture
+def int8_pays(monkeypatch):
+    """Small models take the paths of large ones, on a CPU with AVX2 only."""
+    monkeypatch.setattr(quantising, "MIN_STAGE_WEIGHTS", 1)
+    monkeypatch.setattr(quantising, "MIN_MATRIX_WEIGHTS", 1000)
+    monkeypatch.setattr(hardware, "cpu_flags", lambda: {"avx2"})
+
+
+@pytest.fixture
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
+def operators(content):
+    return {node.op_type for node in onnx.load_model_from_string(content).graph.node}
+
+
+def test_agreement_is_that_of_the_worst_sample():
+    expected = [torch.tensor([[3.0, 4.0], [6.0, 8.0]])]
+    assert agreement([torch.tensor([[3.0, 4.5], [6.0, 8.0]])], expected) == pytest.approx(0.9)
+    assert agreement([torch.tensor([[3.0, torch.nan], [6.0, 8.0]])], expected) == 0
+    assert agreement([torch.zeros(2, 3)], expected) == 0
+    assert agreement([torch.zeros(2, 2)], [torch.zeros(2, 2)]) == 1
+
+
+@pytest.mark.parametrize("name", ["dq-detr", "resc"])
+@torch.no_grad()
+def test_int8_agrees_and_no_result_depends_on_its_batch(
+    name, build, batch, paper_switches, int8_pays, two_threads, cache_folder, capsys
+):
+    model, _ = build(name, paper_switches if name == "dq-detr" else {})
+    stages, (pixels, tokens, index) = build_stages(model, fast=True), batch(model)
+    maps, features, *outputs = run_stages(stages, pixels, tokens, index)
+    assert [choice.label for choice in stages.choices.values()] == ["ONNX Runtime int8"] * 3
+    assert capsys.readouterr().err.count("ONNX Runtime int8, agreement with fp32") == 3
+    head = operators(next(cache_folder.glob("*head-int8*")).read_bytes())
+    assert head >= ({"DynamicQuantizeMatMul", "If"} if name == "dq-detr" else {"QLinearConv", "MatMulIntegerToFloat"})
+
+    assert 0.9 < agreement([maps], model.extract_feat(pixels)) < 1
+    texts = TextFeatures(features, tokens.is_token, tokens.is_word, tokens.offsets)
+    assert 0.9 < agreement(outputs, model.ground(ImageFeatures((maps,), index=index), texts)) < 1
+    alone = run_stages(stages, pixels[:1], model.language_model.tokenizer(["the red circle"]), index[:1])
+    torch.testing.assert_close(alone[1][0], features[0, :5], atol=1e-4, rtol=0)
+    torch.testing.assert_close(alone[2][0], outputs[0][0], atol=1e-4, rtol=0)
+    assert capsys.readouterr().err.count("on the next 1") == 2  # samples that the calibration has not seen
+
+
+@pytest.mark.parametrize("seed", range(3))
+@torch.no_grad()
+def test_int8_convolutions_keep_channels_of_any_size_and_do_not_saturate(seed, int8_pays):
+    class Residual(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stem, self.last = nn.Conv2d(3, 16, 3), nn.Conv2d(16, 4, 1)
+            self.inner = nn.ModuleList(nn.Conv2d(16, 16, 3, padding=1) for _ in range(3))
+
+        def forward(self, pixels):
+            cells = self.inner[0](self.stem(pixels).relu()).relu()
+            update = self.inner[2](nn.functional.leaky_relu(self.inner[1](cells), 0.1))
+            return [self.last(nn.functional.max_pool2d((cells + update).relu(), 2))]
+
+    torch.manual_seed(seed)
+    net = Residual()
+    net.inner[0].weight.fill_(0.1)  # every product is as large as it can be
+    net.inner[1].weight[3] *= 1e-12  # a channel that is all bias
+    net.inner[1].weight[5] *= 20
+    inputs = {"pixels": probe_pixels(2, 24, 24, seed)}
+    graph = trace(net, net, inputs, ["out"], {"pixels": {0: "n"}})
+    content = quantising.Quantiser(graph, 63, "image").quantise([inputs]).with_weights().SerializeToString()
+    assert operators(content) >= {"QLinearConv", "QLinearAdd", "QLinearLeakyRelu"}
+    assert agreement(Session(content)(inputs), net(inputs["pixels"])) > 0.97
+
+
+@torch.no_grad()
+def test_a_stage_steps_back_alone(build, batch, int8_pays, monkeypatch, capsys):
+    monkeypatch.setitem(selection.FLOORS, "image", 0.99999)
+    model, _ = build("resc")
+    stages, (pixels, tokens, _) = build_stages(model, fast=True), batch(model)
+    torch.testing.assert_close(stages.extract_feat(pixels), model.extract_feat(pixels), atol=1e-4, rtol=0)
+    stages.encode_tokens(tokens)
+    assert [choice.label for choice in stages.choices.values()] == ["ONNX Runtime fp32", "ONNX Runtime int8"]
+    assert "stepping back" in capsys.readouterr().err
+
+
+@torch.no_grad()
+def test_a_calibration_that_fails_on_the_next_samples_is_given_up(build, int8_pays):
+    model, _ = build("resc")
+    stages = build_stages(model, fast=True)
+    stages.extract_feat(torch.zeros(1, 3, 64, 64))
+    stages.extract_feat(probe_pixels(1, 64, 64, seed=7))
+    assert stages.choices["image"].label == "ONNX Runtime int8"  # a blank first image does no harm
+
+    stages = build_stages(build("resc", {"model.neck.norm": None})[0], fast=True)
+    stages.extract_feat(probe_pixels(1, 64, 64))
+    stages.extract_feat(100 * probe_pixels(1, 64, 64))
+    assert stages.choices["image"].label == "ONNX Runtime fp32"
+
+
+@torch.no_grad()
+def test_the_cache_serves_the_same_weights_only(build, batch, int8_pays, cache_folder, monkeypatch, capsys):
+    model, _ = build("resc")
+    pixels = batch(model)[0]
+
+    def first_call():
+        stages = build_stages(model, fast=True)
+        return stages.extract_feat(pixels)[0], stages.choices["image"].label
+
+    made, _ = first_call()
+    served, label = first_call()
+    assert label == "ONNX Runtime int8 from the cache" and torch.equal(made, served)
+
+    (stored,) = cache_folder.iterdir()
+    stored.write_bytes(stored.read_bytes()[:500])
+    assert first_call()[1] == "ONNX Runtime int8"
+    assert first_call()[1] == "ONNX Runtime int8 from the cache"
+
+    monkeypatch.setenv("MMGROUND_CACHE", str(stored))  # a file, so no folder can be made there
+    assert first_call()[1] == "ONNX Runtime int8"
+    assert "cannot write the cache" in capsys.readouterr().err
+
+    key = model_key(model)
+    assert key == model_key(build("resc")[0])
+    assert key != model_key(build("resc", {"model.bbox_head.rounds.sub_query.logit_scale": 2.0})[0])
+    model.neck.projection.bn.running_var[0] += 1e-6
+    assert key != model_key(model)
+
+
+def test_the_cache_drops_what_was_used_longest_ago(tmp_path):
+    store = ModelStore("0" * 32, tmp_path, capacity=25)
+    (tmp_path / "mine.onnx").write_bytes(bytes(100))
+    for age, name in enumerate("ab"):
+        store.put(name, bytes(10))
+        os.utime(store.path(name), (age, age))
+    store.get("a")
+    store.put("c", bytes(10))
+    assert [store.get(name) is not None for name in "abc"] == [True, False, True]
+    assert (tmp_path / "mine.onnx").exists()
+
+
+@pytest.mark.parametrize(("flags", "offered"), [({"avx2"}, False), ({"avx512f"}, False), ({"amx_bf16"}, True)])
+def test_bf16_is_offered_only_with_its_instructions(flags, offered, tmp_path, monkeypatch):
+    monkeypatch.setattr(hardware, "cpu_flags", lambda: flags)
+    call = type("Call", (), {"name": "image"})()
+    found = paths.paths(call, {"pixels": torch.zeros(1)}, lambda: ModelStore("0" * 32, tmp_path))
+    assert ("bf16" in [path.label for path in found]) == offered
+
+
+@torch.no_grad()
+def test_a_head_that_cannot_be_traced_stays_in_pytorch(build, batch, capsys):
+    per_word = {"model.bbox_head.rounds.sub_query": dict(_delete_=True, type="PerWordSubQuery")}
+    model, _ = build("resc", {**per_word, "model.bbox_head.round_heads": None})
+    stages = build_stages(model, fast=True)
+    outputs = run_stages(stages, *batch(model))
+    assert stages.choices["head"].label == "PyTorch fp32"
+    assert "one round per word" in capsys.readouterr().err
+    torch.testing.assert_close(outputs[2], run_stages(model, *batch(model))[2], atol=1e-4, rtol=0)
+
+
+def test_predict_fast_writes_what_predict_writes(build, saved, tmp_path, capsys):
+    data, arguments = scenes.generate(tmp_path, 5, seed=2), saved(*build("dq-detr"))
+    lines = []
+    for extra in ([], ["--fast"]):
+        assert main(["predict", str(data), *arguments, *extra, "--out", str(tmp_path / "out.jsonl")]) == 0
+        lines.append([json.loads(line)["predictions"] for line in (tmp_path / "out.jsonl").read_text().splitlines()])
+    assert "fast head: ONNX Runtime fp32, agreement with fp32 100.0%" in capsys.readouterr().err
+    for key, tolerance in (("box", 0.02), ("score", 1e-4)):
+        plain, fast = (np.array([[item[key] for item in line] for line in run]) for run in lines)
+        assert np.abs(plain - fast).max() <= tolerance
+
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA GPU")
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", ["dq-detr", "resc"])
+@torch.no_grad()
+def test_a_gpu_takes_half_precision_and_agrees_with_the_cpu(name, build, batch, paper_switches):
+    model, _ = build(name, paper_switches if name == "dq-detr" else {})
+    pixels, tokens, index = batch(model)
+    expected = run_stages(model, pixels, tokens, index)
+    stages = build_stages(model.cuda(), fast=True)
+    outputs = run_stages(stages, pixels.cuda(), tokens, index)
+    assert all(choice.label.startswith("fp16") for choice in stages.choices.values())
+    assert agreement([output.cpu() for output in outputs[2:]], expected[2:]) > 0.97
+
+
+@needs_gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("name", ["dq-detr", "resc"])
+def test_a_gpu_trains_in_half_precision_with_the_cpus_loss(name, dtype, build, tmp_path):
+    from mmdet.registry import DATASETS
+    from mmengine.dataset import pseudo_collate
+
+    from mmground.apis.loading import config_scope
+
+    model, cfg = build(name)
+    data, pipeline = scenes.generate(tmp_path, 2, seed=0), cfg.train_dataloader.dataset.pipeline
+    with config_scope(cfg):
+        dataset = DATASETS.build(dict(type="GroundingDataset", ann_file=data, pipeline=pipeline))
+
+    def loss():
+        samples = model.data_preprocessor(pseudo_collate([dataset[row] for row in range(8)]), True)
+        return model.parse_losses(model(**samples, mode="loss"))[0]
+
+    expected = loss().item()
+    model.cuda()
+    with torch.autocast("cuda", dtype):
+        found = loss()
+    found.backward()
+    assert found.item() == pytest.approx(expected, rel=0.1)
+    assert all(p.grad.isfinite().all() for p in model.parameters() if p.grad is not None)
