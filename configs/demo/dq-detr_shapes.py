@@ -45,7 +45,8 @@ model = dict(
 )
 weight_keys = dict(missing=[])
 
-train_cfg = dict(max_epochs=2)
+train_dataloader = dict(dataset=dict(num_images=2000))
+train_cfg = dict(max_epochs=1)
 optim_wrapper = dict(optimizer=dict(type="MuonAdamW", lr=4e-3))
 randomness = dict(seed=0)
 score_threshold = 0.5
