@@ -1,0 +1,55 @@
+"""The results of `parts` as text."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+
+_PATHS = {"plain": "plain fp32", "default": "default", "fast": "--fast", "grounding_dino": "Grounding DINO"}
+_CASES = {"latency": "single call", "one_text": "1 text an image", "five_texts": "5 texts an image"}
+
+
+def _figure(values: Mapping[str, float], form: str = ",.1f") -> str:
+    return f"{values['median']:{form}} ({values['min']:{form}} to {values['max']:{form}})"
+
+
+def _memory(facts: Mapping[str, Any]) -> str:
+    host = "unknown" if facts["peak_memory_mb"] is None else f"{facts['peak_memory_mb']:,.0f} MB"
+    return host + (f", GPU {facts['peak_gpu_memory_mb']:,.0f} MB" if "peak_gpu_memory_mb" in facts else "")
+
+
+def inference_lines(results: Mapping[str, Any]) -> Iterator[str]:
+    yield "Inference at {}x{} on {}".format(*results["plain"]["input_size"], results["plain"]["hardware"])
+    table = Table("Path", "Case", "ms a sample", "Samples/s", "Times plain", "Peak memory", box=None)
+    for name, facts in results.items():
+        for row, case in enumerate(case for case in _CASES if case in facts):
+            measured = facts[case]
+            rate, speedup = f"{measured['samples_per_second']['median']:,.2f}", _figure(measured["speedup"], ".2f")
+            table.add_row(
+                _PATHS[name], _CASES[case], _figure(measured["ms"]), rate, speedup, "" if row else _memory(facts)
+            )
+    console = Console(width=160, color_system=None)
+    with console.capture() as captured:
+        console.print(table)
+    yield from (line.rstrip() for line in captured.get().splitlines())
+    for stage, choice in results["fast"]["stages"].items():
+        yield f" --fast {stage}: {choice['path']}, agreement with fp32 {choice['agreement']:.1%}"
+    if "grounding_dino" in results:
+        yield " Grounding DINO: random weights, forward pass at {}x{}".format(*results["grounding_dino"]["input_size"])
+
+
+def training_lines(results: Mapping[str, Any]) -> Iterator[str]:
+    yield f"Training on batches of {results['batch_size']} on {results['hardware']}"
+    yield f" A step: {_figure(results['step_ms'])} ms, {results['samples_per_second']['median']:,.2f} samples/s"
+    yield f" Waiting for data: {_figure(results['waiting_share'], '.2%')} of a step"
+    yield f" Peak memory: {_memory(results)}"
+
+
+def cmap_lines(results: Mapping[str, Any]) -> Iterator[str]:
+    yield f"Scoring {results['boxes']:,} boxes"
+    yield f" CMAP: {_figure(results['cmap_ms'])} ms"
+    yield f" pycocotools: {_figure(results['pycocotools_ms'])} ms, {_figure(results['speedup'], '.2f')} times as long"
+
+
+LINES = {"inference": inference_lines, "training": training_lines, "cmap": cmap_lines}

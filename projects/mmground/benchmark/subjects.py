@@ -1,0 +1,159 @@
+"""The things that are timed. Each lives in a process of its own, and gives a round's times in seconds."""
+
+import json
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from mmdet.structures import DetDataSample
+from mmengine.config import Config
+from mmengine.optim import build_optim_wrapper
+from mmengine.runner import Runner
+from mmengine.utils.dl_utils import set_multi_processing
+from transformers import AutoConfig, AutoModelForZeroShotObjectDetection
+
+from mmground.apis.inferencer import GroundingInferencer
+from mmground.apis.inputs import Photo, Query
+from mmground.apis.loading import build_model, choose_device, config_scope, load_config, load_model
+from mmground.apis.preprocessing import ImagePreprocessor, innermost_dataset
+from mmground.apis.results import prediction_line
+from mmground.benchmark.workload import CAPTIONS, Job, caption, photograph, training_file
+from mmground.catalog import BUNDLED
+from mmground.compat import allocator
+from mmground.errors import GroundingError
+from mmground.fast.hardware import describe_cpu
+from mmground.images import read_rgb
+
+_PEER_MIN_SIDE = 224  # it chooses its 900 queries among the cells of its maps
+
+
+def load(job: Job) -> tuple[Any, Config]:
+    """The model. A config without weights gets the same random ones in every process."""
+    if job.weights is not None or job.model in BUNDLED:
+        return load_model(job.model, job.weights, job.device, job.cfg_options)
+    device, cfg = choose_device(job.device), load_config(job.model, job.cfg_options)
+    torch.manual_seed(0)
+    return build_model(cfg).to(device), cfg
+
+
+class Subject:
+    """`facts` are what a reader needs to know beside the times."""
+
+    device: torch.device
+
+    def round(self) -> dict[str, float]:
+        raise NotImplementedError
+
+    def facts(self) -> dict[str, Any]:
+        return {}
+
+    def seconds(self, work: Callable[[], object]) -> float:
+        """The time of `work`, with what it has left the GPU to do."""
+        wait = torch.cuda.synchronize if self.device.type == "cuda" else lambda device: None
+        wait(self.device)
+        start = time.perf_counter()
+        work()
+        wait(self.device)
+        return time.perf_counter() - start
+
+    def hardware(self) -> str:
+        if self.device.type == "cuda":
+            return torch.cuda.get_device_name(self.device)
+        return f"{describe_cpu()}, {torch.get_num_threads()} threads" if self.device.type == "cpu" else str(self.device)
+
+
+class Plain(Subject):
+    """The fp32 model's `predict` on one prepared image and one text, with no cache and no tuned allocator."""
+
+    def __init__(self, job: Job) -> None:
+        self.model, cfg = load(job)
+        self.device = next(self.model.parameters()).device
+        self.image = ImagePreprocessor(cfg, self.model)(read_rgb(photograph(job.folder, 0)))
+        self.text = caption(0, job.words)
+
+    @torch.no_grad()
+    def round(self) -> dict[str, float]:
+        sample = DetDataSample(metainfo={**self.image.metainfo, "text": self.text})
+        return {"latency": self.seconds(lambda: self.model.predict(self.image.pixels, [sample]))}
+
+    def facts(self) -> dict[str, Any]:
+        return {"input_size": list(self.image.pixels.shape[:1:-1])}
+
+
+class Inferencer(Subject):
+    """What `mmground predict` does for a sample, from the image file to the line of JSON. No text repeats."""
+
+    def __init__(self, job: Job, fast: bool) -> None:
+        self.job = job
+        self.inferencer = GroundingInferencer.from_model(*load(job), fast=fast)
+        self.device = next(self.inferencer.model.parameters()).device
+
+    def round(self) -> dict[str, float]:
+        many = self.job.images
+        return {"one_text": self._each(many, 1), "five_texts": self._each(many, CAPTIONS), "latency": self._each(1, 1)}
+
+    def _each(self, images: int, texts: int) -> float:
+        self.inferencer.clear_caches()
+        photos = [Photo(str(photograph(self.job.folder, number))) for number in range(images)]
+        queries = [
+            Query(photos[number // texts], caption(number, self.job.words), metainfo={"img_id": number})
+            for number in range(images * texts)
+        ]
+        answers = self.inferencer.stream(queries, self.job.batch_size)
+        return self.seconds(lambda: [json.dumps(prediction_line(sample)) for _, sample in answers]) / len(queries)
+
+    def facts(self) -> dict[str, Any]:
+        choices = getattr(self.inferencer.stages, "choices", {})
+        paths = {name: {"path": choice.label, "agreement": choice.agreement} for name, choice in choices.items()}
+        return {"stages": paths} if paths else {}
+
+
+class Peer(Subject):
+    """The forward pass of transformers' Grounding DINO, at its default size with random weights."""
+
+    def __init__(self, job: Job, size: tuple[int, int]) -> None:
+        self.device = choose_device(job.device)
+        self.size = [max(side, _PEER_MIN_SIDE) for side in size]
+        config = AutoConfig.for_model("grounding-dino")
+        self.model = AutoModelForZeroShotObjectDetection.from_config(config).to(self.device).eval()
+        self.pixels = torch.randn(1, 3, *self.size[::-1], device=self.device)
+        start, full_stop, end = 101, 1012, 102  # in BERT's vocabulary
+        self.ids = torch.tensor([[start, *range(2000, 2000 + job.words), full_stop, end]], device=self.device)
+
+    @torch.no_grad()
+    def round(self) -> dict[str, float]:
+        return {"latency": self.seconds(lambda: self.model(pixel_values=self.pixels, input_ids=self.ids))}
+
+    def facts(self) -> dict[str, Any]:
+        return {"input_size": self.size}
+
+
+class Training(Subject):
+    """A step of the config's own loader, pipeline and optimiser, on raw images, and the wait for its batch."""
+
+    def __init__(self, job: Job, steps: int) -> None:
+        self.model, self.cfg = load(job)
+        self.device = next(self.model.parameters()).device
+        if not self.cfg.get("train_dataloader") or not self.cfg.get("optim_wrapper"):
+            raise GroundingError(f"{job.model}: a training step needs a `train_dataloader` and an `optim_wrapper`")
+        if self.device.type == "cpu":
+            allocator.keep_large_blocks()  # as the runner does
+        loader = dict(self.cfg.train_dataloader)
+        workers, self.batch_size = loader.get("num_workers", 0), loader.get("batch_size", 1)
+        samples = self.batch_size * (steps + 2 * workers)  # the workers read ahead to the last step
+        pipeline = innermost_dataset(self.cfg, "train_dataloader")["pipeline"]
+        loader["dataset"] = dict(type="GroundingDataset", ann_file=training_file(job, samples), pipeline=pipeline)
+        set_multi_processing(**self.cfg.get("env_cfg", {}).get("mp_cfg", {}))
+        with config_scope(self.cfg):
+            self.batches = iter(Runner.build_dataloader(loader, seed=0))
+            self.optimiser = build_optim_wrapper(self.model, self.cfg.optim_wrapper)
+        self.model.train()
+
+    def round(self) -> dict[str, float]:
+        batch: list[Any] = []
+        wait = self.seconds(lambda: batch.append(next(self.batches)))
+        return {"step": wait + self.seconds(lambda: self.model.train_step(batch[0], self.optimiser)), "wait": wait}
+
+    def facts(self) -> dict[str, Any]:
+        return {"batch_size": self.batch_size}

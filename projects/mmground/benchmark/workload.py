@@ -1,0 +1,61 @@
+"""What is measured, and the made-up samples that it is measured on."""
+
+import json
+import random
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from mmground.scenes import WORDS
+
+IMAGE_SIZE = (640, 480)
+CAPTIONS = 5  # of an image, as in Flickr30k
+
+
+@dataclass(frozen=True)
+class Job:
+    """A model, and how to run it. `folder` takes the samples."""
+
+    model: str
+    folder: Path
+    weights: str | None = None
+    device: str | None = None
+    cfg_options: dict[str, Any] = field(default_factory=dict)
+    batch_size: int = 8
+    images: int = 8
+    words: int = 10
+
+
+def photograph(folder: Path, number: int) -> Path:
+    """A JPEG file with edges at every scale, which takes about as long to decode as a photograph."""
+    path = folder / f"{number}.jpg"
+    if not path.exists():
+        generator = np.random.default_rng(number)
+        pixels = np.full((*IMAGE_SIZE[::-1], 3), 115.0)
+        for cells in (2, 5, 13, 37, 101):
+            blocks = generator.normal(size=(cells, cells, 1)) + 0.5 * generator.normal(size=(cells, cells, 3))
+            rows, columns = (np.arange(side) * cells // side for side in IMAGE_SIZE[::-1])
+            pixels += 50 * cells**-0.3 * blocks[rows][:, columns]
+        Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(path, quality=90)
+    return path
+
+
+def caption(number: int, words: int) -> str:
+    return " ".join(random.Random(number).choices(WORDS, k=words))
+
+
+def training_file(job: Job, samples: int) -> Path:
+    """A data set with an image and a caption for each sample. Its first and its last word have a box each."""
+    lines = []
+    for number in range(samples):
+        text = caption(number, job.words)
+        spans = {(0, len(text.split()[0])): [90, 70, 380, 330], (text.rfind(" ") + 1, len(text)): [270, 190, 520, 420]}
+        phrases = [{"spans": [span], "boxes": [box]} for span, box in spans.items()]
+        record = {"id": number, "image": photograph(job.folder, number).name, "text": text, "phrases": phrases}
+        lines.append(json.dumps(record) + "\n")
+    path = job.folder / "train.jsonl"
+    path.write_text("".join(lines), encoding="utf-8")
+    return path

@@ -1,0 +1,65 @@
+"""`mmground benchmark`: latency, throughput and peak memory, each fast path in turns with the plain model."""
+
+import argparse
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from mmground.benchmark import parts
+from mmground.benchmark.report import LINES
+from mmground.benchmark.workload import Job
+from mmground.catalog import BUNDLED, DEFAULT_MODEL, resolve_model
+from mmground.cli.data_options import printable
+from mmground.cli.model_options import add_batch_size, parse_cfg_options, positive_integer
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "The samples are made up, so no data set is needed. Keep the machine otherwise idle."
+    names = f"a config, or a bundled model: {', '.join(BUNDLED)} (default: %(default)s)"
+    parser.add_argument("--model", default=DEFAULT_MODEL, metavar="M", help=names)
+    parser.add_argument("--weights", metavar="F", help="a .pth or .safetensors file (default for a config: random)")
+    parser.add_argument("--device", help="such as cpu or cuda:1 (default: the GPU where there is one)")
+    parser.add_argument("--cfg-options", nargs="+", default=[], metavar="KEY=VALUE", help="changes to the config")
+    parser.add_argument("--parts", nargs="+", choices=LINES, default=list(LINES), help="what to measure (default: all)")
+    parser.add_argument("--no-peer", action="store_true", help="leave out Grounding DINO")
+    counts = {
+        "--rounds": (5, "timed turns of each path, after one that warms up"),
+        "--images": (8, "images in a turn that measures throughput"),
+        "--words": (10, "words in a text"),
+        "--cmap-samples": (1000, "samples to score, with 100 boxes each"),
+    }
+    for flag, (default, meaning) in counts.items():
+        meaning = f"{meaning} (default: {default})"
+        parser.add_argument(flag, type=positive_integer, default=default, metavar="N", help=meaning)
+    add_batch_size(parser)
+    parser.add_argument("--json", action="store_true", help="print the results as one JSON object")
+
+
+def run(args: argparse.Namespace) -> int:
+    results: dict[str, Any] = {"rounds": args.rounds}
+    heading = f"Medians of {args.rounds} rounds, with the least and the greatest"
+    if set(args.parts) != {"cmap"}:
+        has_weights = resolve_model(args.model, args.weights)[1]  # a wrong path shows before the slow imports
+        weights = args.weights or ("bundled" if has_weights else "random")
+        results |= {"model": args.model, "weights": weights, "words": args.words, "batch_size": args.batch_size}
+        heading += f"; {args.model} with {weights} weights, texts of {args.words} words"
+    options = parse_cfg_options(args.cfg_options) if args.cfg_options else {}
+    if not args.json:
+        print(printable(heading), flush=True)
+    with tempfile.TemporaryDirectory(prefix="mmground-benchmark-") as folder:
+        job = Job(
+            args.model, Path(folder), args.weights, args.device, options, args.batch_size, args.images, args.words
+        )
+        measure = {
+            "inference": lambda: parts.inference(job, args.rounds, not args.no_peer),
+            "training": lambda: parts.training(job, args.rounds),
+            "cmap": lambda: parts.cmap(args.cmap_samples, args.rounds),
+        }
+        for part in dict.fromkeys(args.parts):
+            results[part] = measure[part]()
+            if not args.json:
+                print("", *LINES[part](results[part]), sep="\n", flush=True)
+    if args.json:
+        print(json.dumps(results))
+    return 0

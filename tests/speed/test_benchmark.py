@@ -1,0 +1,55 @@
+"""The benchmark's arithmetic and its output. No test depends on how long anything takes."""
+
+import json
+
+import pytest
+
+from mmground.benchmark.report import LINES
+from mmground.benchmark.turns import ratios, spread, take_turns
+from mmground.cli import main
+
+
+def test_subjects_take_turns_and_the_warm_up_is_left_out():
+    calls = []
+
+    def subject(name):
+        calls.append(name)
+        return {"time": len(calls)}
+
+    times = take_turns({name: lambda name=name: subject(name) for name in "ab"}, 3)
+    assert calls == list("abababab")
+    assert times == {"a": {"time": [3, 5, 7]}, "b": {"time": [4, 6, 8]}}
+    assert spread([3, 9, 4], 10) == {"median": 40, "min": 30, "max": 90}
+    assert ratios([10, 40, 9], [5, 10, 3]) == {"median": 3, "min": 2, "max": 4}
+
+
+def test_every_part_is_measured(capfd):
+    small = ["--rounds", "1", "--images", "2", "--cmap-samples", "5", "--cfg-options", "train_dataloader.batch_size=4"]
+    assert main(["benchmark", "--model", "resc_shapes", "--no-peer", "--json", *small]) == 0
+    results = json.loads(capfd.readouterr().out)
+    inference = results["inference"]
+    assert (results["weights"], list(inference)) == ("random", ["plain", "default", "fast"])
+    assert inference["plain"]["input_size"] == [64, 64]
+    assert list(inference["fast"]["stages"]) == ["image", "text", "head"]
+    five, plain = inference["fast"]["five_texts"], inference["plain"]["latency"]
+    assert five["speedup"]["median"] == pytest.approx(plain["ms"]["median"] / five["ms"]["median"])
+    assert five["samples_per_second"]["median"] == pytest.approx(1000 / five["ms"]["median"])
+    assert results["training"]["batch_size"] == 4
+    assert 0 < results["training"]["waiting_share"]["median"] < 1
+    assert results["training"]["peak_memory_mb"] > 100
+    assert results["cmap"]["boxes"] == 500
+    text = "\n".join(line for part, lines in LINES.items() for line in lines(results[part]))
+    assert all(words in text for words in ("5 texts an image", "Waiting for data", "pycocotools"))
+
+
+def test_bad_input_gets_one_message(capfd):
+    assert main(["benchmark", "--model", "resc_shapes", "--weights", "missing.pth"]) == 2
+    assert main(["benchmark", "--model", "resc_shapes", "--device", "abacus"]) == 2
+    errors = capfd.readouterr().err
+    assert "missing.pth" in errors and "abacus" in errors and "Traceback" not in errors
+
+
+@pytest.mark.slow
+def test_the_peer_is_timed(capfd):
+    assert main(["benchmark", "--model", "resc_shapes", "--parts", "inference", "--rounds", "1", "--images", "1"]) == 0
+    assert "Grounding DINO: random weights, forward pass at 224x224" in capfd.readouterr().out
