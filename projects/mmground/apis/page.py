@@ -61,9 +61,10 @@ def build_page(models: Sequence[str], load: Callable[[str], GroundingInferencer]
                 threshold = gr.Slider(0, 1, first_threshold, step=0.01, label="Threshold")
                 button = gr.Button("Find", variant="primary")
             with gr.Column(scale=3):
-                picture = gr.Image(label="Answer", format="png", interactive=False, show_label=False, elem_id="answer")
+                plain: dict[str, Any] = {"format": "png", "show_label": False, "buttons": ["download", "fullscreen"]}
+                picture = gr.Image(label="Answer", interactive=False, elem_id="answer", **plain)
                 boxes = gr.Textbox(label="Score, box and phrase", interactive=False, max_lines=12)
-                rounds = gr.Image(label="Rounds", format="png", show_label=False, visible=False, elem_id="rounds")
+                rounds = gr.Image(label="Rounds", visible=False, elem_id="rounds", **plain)
 
         one_at_a_time: dict[str, Any] = {"concurrency_id": "model", "concurrency_limit": 1}
         inputs, outputs = [model, image, text, phrases, threshold], [picture, boxes, rounds]
