@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from numbers import Integral, Real
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from PIL import Image
@@ -17,7 +17,7 @@ from mmground.formats.limits import MAX_CAPTION_CHARACTERS
 from mmground.images import check_size, floats_to_bytes, image_digest, read_rgb, to_rgb
 from mmground.spans import Span, check_spans, find_phrase
 
-ImageLike = str | os.PathLike[str] | np.ndarray | Image.Image
+ImageLike: TypeAlias = str | os.PathLike[str] | np.ndarray | Image.Image
 IMAGE_SUFFIXES = (".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp")
 
 
