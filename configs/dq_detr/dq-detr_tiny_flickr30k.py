@@ -8,7 +8,7 @@ _base_ = [
 
 model = dict(feature_augment=dict(type="MirrorFeatures"))
 train_dataloader = dict(batch_size=50)
-train_cfg = dict(max_epochs=6)
+train_cfg = dict(max_epochs=5)
 optim_wrapper = dict(optimizer=dict(type="MuonAdamW", lr=3e-3, weight_decay=0.1))
 val_evaluator = [dict(type="CMAPMetric"), dict(type="PhraseRecallMetric")]
 test_evaluator = val_evaluator

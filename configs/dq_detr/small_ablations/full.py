@@ -2,4 +2,4 @@
 _base_ = "../dq-detr_tiny_flickr30k.py"
 
 train_cfg = dict(max_epochs=1)
-train_dataloader = dict(dataset=dict(indices=12_000))
+train_dataloader = dict(batch_size=25, dataset=dict(indices=5000))
