@@ -1,0 +1,121 @@
+"""The scripts as a user starts them, on a few scenes."""
+
+import os
+import pickle
+import re
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+
+from mmground import scenes
+from mmground.weights import read_checkpoint
+
+FEW = (
+    "train_dataloader.dataset.num_images=23",  # two ranks get unequal shares of this,
+    "val_dataloader.dataset.num_images=3",
+    "test_dataloader.dataset.indices=27",  # and of this
+    "test_dataloader.dataset.num_images=7",
+    "train_dataloader.batch_size=8",
+)
+MIM = (sys.executable, "-m", "mim")
+
+
+def run(folder, *command):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    env = {**os.environ, "PORT": str(port), "PYTHON": sys.executable, "OMP_NUM_THREADS": "1"}
+    result = subprocess.run(list(map(str, command)), cwd=folder, env=env, capture_output=True, text=True, timeout=900)
+    assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-5000:]
+    return result.stdout
+
+
+def scores(log):
+    line = [line for line in log.splitlines() if "Epoch(test)" in line][-1]
+    return {name: float(value) for name, value in re.findall(r"(\S+): ([\d.]+)", line) if "time" not in name}
+
+
+@pytest.mark.parametrize("model", ["dq-detr", pytest.param("resc", marks=pytest.mark.slow)])
+def test_two_ranks_train_and_score_as_one_process_does(repo, tmp_path, model):
+    config, weights = repo / f"configs/demo/{model}_shapes.py", tmp_path / "run/epoch_3.pth"
+    options = ("--work-dir", "run", "--cfg-options", *FEW)
+    log = run(tmp_path, repo / "tools/dist_train.sh", config, 2, *options, "train_cfg.max_epochs=3")
+    assert "GPU number: 2" in log
+    assert "find_unused_parameters" not in log
+
+    alone = run(tmp_path, *MIM, "test", "mmdet", config, "--checkpoint", weights, "--gpus", 0, *options)
+    shared = run(
+        tmp_path,
+        repo / "tools/dist_test.sh",
+        config,
+        weights,
+        2,
+        "--out",
+        "all.pkl",
+        *options,
+        "test_dataloader.batch_size=5",
+    )
+    assert scores(alone) == scores(shared)
+    assert any(0 < value < 100 for value in scores(alone).values())
+    dumped = pickle.loads((tmp_path / "all.pkl").read_bytes())
+    assert len({sample["img_id"] for sample in dumped if "gt_instances" in sample}) == len(dumped) == 27
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["dq-detr", "resc"])
+def test_a_killed_run_resumes_to_the_weights_of_a_whole_one(repo, tmp_path, model):
+    config, options = repo / f"configs/demo/{model}_shapes.py", ("--cfg-options", *FEW, "train_cfg.max_epochs=6")
+    train = (*MIM, "train", "mmdet", str(config), "--gpus", "0", "--work-dir", "killed")
+    env = {**os.environ, "OMP_NUM_THREADS": "1"}
+    with subprocess.Popen([*train, *options], cwd=tmp_path, env=env, start_new_session=True) as process:
+        while process.poll() is None and not (tmp_path / "killed/epoch_2.pth").exists():
+            time.sleep(0.02)
+        os.killpg(process.pid, signal.SIGKILL)
+    assert not (tmp_path / "killed/epoch_6.pth").exists()
+
+    assert re.search(r"resumed epoch: [1-5]", run(tmp_path, *train, "--resume", *options))
+    run(tmp_path, sys.executable, repo / "tools/train.py", config, "--work-dir", "whole", *options)
+    resumed, whole = (read_checkpoint(tmp_path / f"{name}/epoch_6.pth")["state_dict"] for name in ("killed", "whole"))
+    torch.testing.assert_close(resumed, whole)
+
+
+@pytest.mark.slow
+def test_a_missing_image_in_a_worker_ends_two_ranks_with_one_message(repo, tmp_path):
+    folder = tmp_path / "data/shapes/referring_train_23x64px"
+    scenes.generate(folder, 23, 0, "referring")
+    (folder / "00004.png").unlink()
+    command = (repo / "tools/dist_train.sh", "resc_shapes", 2, "--cfg-options", *FEW, "train_dataloader.num_workers=1")
+    with pytest.raises(AssertionError, match=r"mmground: sample '00004-\d': \S+00004.png: the image does not exist"):
+        run(tmp_path, *command)
+
+
+def test_a_missing_checkpoint_is_one_message(repo, tmp_path):
+    (tmp_path / "config.py").write_text("model = dict()")
+    command = [sys.executable, repo / "tools/test.py", "config.py", "absent.pth"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (result.returncode, "Traceback" in result.stderr) == (2, False)
+    assert result.stderr.splitlines()[-1] == "mmground: absent.pth: the weights file does not exist"
+
+
+@pytest.mark.parametrize(
+    ("script", "arguments", "expected"),
+    [
+        (
+            "slurm_train.sh",
+            ["gpu", "job", "a b.py", "out", "--amp"],
+            "train.py|a b.py|--work-dir|out|--launcher|slurm|--amp|",
+        ),
+        ("slurm_test.sh", ["gpu", "job", "a b.py", "w.pth"], "test.py|a b.py|w.pth|--launcher|slurm|"),
+        ("dist_train.sh", ["a b.py", "4"], "--nnodes=2|--node_rank=1|--nproc_per_node=4|--master_addr=head|"),
+    ],
+)
+def test_the_launch_scripts_pass_their_arguments_whole(repo, tmp_path, script, arguments, expected):
+    (tmp_path / "srun").write_text("#!/bin/sh\nprintf '%s|' \"$@\"\n")
+    (tmp_path / "srun").chmod(0o755)
+    env = dict(PATH=f"{tmp_path}:{os.environ['PATH']}", PYTHON="srun", NNODES="2", NODE_RANK="1", MASTER_ADDR="head")
+    assert expected in subprocess.check_output([repo / "tools" / script, *arguments], env=env, text=True)
