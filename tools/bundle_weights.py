@@ -17,8 +17,9 @@ def main() -> None:
     args = parser.parse_args()
     left_out = tuple(Config.fromfile(args.config).get("weight_keys", {}).get("missing", ()))
     state = read_checkpoint(args.checkpoint)["state_dict"]
+    trained = {key: value.contiguous() for key, value in state.items() if not key.startswith(left_out)}
     with atomic_path(args.out) as path:
-        path.write_bytes(save({key: value.contiguous() for key, value in state.items() if not key.startswith(left_out)}))
+        path.write_bytes(save(trained))
 
 
 if __name__ == "__main__":

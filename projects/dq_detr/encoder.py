@@ -1,6 +1,7 @@
 """The encoder that reads image and text tokens as one sequence."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from mmdet.models.layers import SinePositionalEncoding
@@ -87,7 +88,7 @@ class JointEncoder(nn.Module):
         super().__init__()
         self.text_input = TextInput(text_dims, embed_dims, text_dropout, text_kernel_size)
         self.position = SinePositionalEncoding(embed_dims // 2, normalize=True)
-        self.layers = nn.ModuleList(
+        self.layers: Any = nn.ModuleList(
             EncoderLayer(embed_dims, num_heads, feedforward_dims, dropout) for _ in range(num_layers)
         )
         self.with_cp = with_cp

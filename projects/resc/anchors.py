@@ -28,7 +28,7 @@ def query_sizes(records: Iterable[Record], keep_ratio: bool = True) -> np.ndarra
                 boxes[instance["bbox_label"]].append(instance["bbox"])
         if not boxes:
             continue
-        frame = (record.get("width"), record.get("height"))
+        frame = (record.get("width") or 0, record.get("height") or 0)
         frame = frame if all(frame) else image_size(record["img_path"])
         scale = REFERENCE_SIZE / np.array(max(frame) if keep_ratio else frame)
         sizes += [(np.max(group, 0)[2:] - np.min(group, 0)[:2]) * scale for group in boxes.values()]

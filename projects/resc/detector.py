@@ -1,6 +1,7 @@
 """The ReSC detector."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from mmdet.registry import MODELS
@@ -26,6 +27,8 @@ class ReSC(GroundingDetector):
     `test_cfg` may hold `boxes_per_query` (1), and `with_rounds`, which adds to `pred_instances` `word_attention`
     (N, rounds, T), `token_offsets` (N, T, 2) into the query in `label_names`, and `heat_maps` (N, rounds, H, W).
     """
+
+    init_cfg: Any
 
     def init_weights(self) -> None:
         """As in mmengine, but an `init_cfg` of type "Pretrained" is read safely and must fit; see `load_pretrained`."""

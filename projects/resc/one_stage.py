@@ -49,7 +49,7 @@ class OneStageHead(nn.Module):
             nn.BatchNorm1d(embed_dims),
             nn.ReLU(),
         )
-        self.fusions = nn.ModuleList(ConcatConvFusion(embed_dims, residual=False) for _ in range(num_levels))
+        self.fusions: Any = nn.ModuleList(ConcatConvFusion(embed_dims, residual=False) for _ in range(num_levels))
         self.outputs = nn.ModuleList(
             nn.Sequential(
                 conv_block(embed_dims, embed_dims, 3),

@@ -52,7 +52,7 @@ class RecursiveFusion(nn.Module):
         self.per_word = getattr(self.sub_query, "one_round_per_word", False)
         self.refine_last = refine_last or self.per_word
         count = 1 if self.per_word else num_rounds
-        self.fusions = nn.ModuleList(
+        self.fusions: Any = nn.ModuleList(
             MODELS.build({"type": "SubQueryModulation", **width, **(fusion or {})}) for _ in range(count)
         )
         self.refines = nn.ModuleList(

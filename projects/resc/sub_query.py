@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from mmdet.registry import MODELS
@@ -83,7 +84,7 @@ class SpatialSubQuery(SubQueryLearner):
     """Table 3, "spatial-independent": Eq. 1 for each cell, with that cell's feature in place of the pooled one."""
 
     def forward(self, state: RoundState) -> Tensor:
-        scorer = self.scorers[len(state.earlier)]
+        scorer = cast(WordScorer, self.scorers[len(state.earlier)])
         # W(v * s) = (W * s)v, which spares a tensor of cells x words x channels.
         hidden = torch.einsum("bchw,btdc->bhwtd", state.visual, state.words[:, :, None] * scorer.hidden.weight)
         if state.earlier:

@@ -16,10 +16,11 @@ from mmground.cache.pipeline import StoredImage, StoredPipeline, fixed_steps, fl
 from mmground.cache.store import FeatureStore, digest, encoder_key
 from mmground.errors import GroundingError
 from mmground.images import image_size
+from mmground.models import GroundingDetector
 from mmground.models.samples import sample_name
 
 
-def with_feature_cache(dataloader: dict[str, Any], model: nn.Module, cfg: Config) -> dict[str, Any]:
+def with_feature_cache(dataloader: dict[str, Any], model: GroundingDetector, cfg: Config) -> dict[str, Any]:
     """A copy of a data loader's config whose data set carries the outputs of the model's frozen encoders.
 
     The cache lies under `cfg.feature_cache["root"]`, and is filled first where it has gaps.
@@ -60,10 +61,12 @@ def _parts(dataset: Any) -> Iterator[Any]:
             yield from _parts(part)
 
 
-def _attach(dataset: Any, model: nn.Module, cfg: Config, frozen: list[str], root: Path) -> None:
+def _attach(dataset: Any, model: GroundingDetector, cfg: Config, frozen: list[str], root: Path) -> None:
     transforms = list(dataset.pipeline.transforms)
     steps = pixel_steps(transforms) if "backbone" in frozen else []
-    first_sample, queries, names = {}, {}, {}
+    first_sample: dict[str, Any] = {}
+    queries: dict[Any, list[str]] = {}
+    names: dict[str, str] = {}
     for index in range(len(dataset)):
         record = dataset.get_data_info(index)
         first_sample.setdefault(record["img_path"], record["img_id"])
@@ -72,7 +75,8 @@ def _attach(dataset: Any, model: nn.Module, cfg: Config, frozen: list[str], root
             queries[record["img_id"]] = model.queries(sample)
             names |= dict.fromkeys(queries[record["img_id"]], sample_name(sample))
 
-    image_store, text_store, images = None, None, {}
+    image_store = text_store = None
+    images: dict[str, StoredImage] = {}
     if "language_model" in frozen:
         text_store = FeatureStore(root / f"text-{encoder_key(model.language_model, cfg.model.language_model)}")
         texts = {text_key(text): (text, names[text]) for text in sorted(names, key=len)}  # little padding
@@ -89,7 +93,8 @@ def _image_jobs(first_sample: dict[str, Any], steps: list[Any]) -> tuple[dict[st
     """Key each photograph by its bytes and by the steps that prepare it."""
     variants = {flip: fixed_steps(steps, flip) for flip in ((False, True) if flips(steps) else (False,))}
     recipes = {flip: repr([(type(s).__name__, vars(s)) for s in fixed]).encode() for flip, fixed in variants.items()}
-    images, jobs = {}, {}
+    images = {}
+    jobs: dict[str, ImageJob] = {}
     for path, img_id in first_sample.items():
         try:
             width, height = image_size(path)

@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 import torch
 from mmcv.transforms import Compose
 from mmengine.dist import barrier, get_dist_info
-from torch import nn
 from tqdm import tqdm
 
 from mmground.cache.pipeline import Transform
 from mmground.cache.store import FeatureStore
+from mmground.models import GroundingDetector
 from mmground.transforms import LoadGroundingImage, PackGroundingInputs
 
 Job = TypeVar("Job")
@@ -50,7 +50,7 @@ def fill(
         barrier()
 
 
-def encode_images(model: nn.Module, store: FeatureStore, jobs: list[tuple[str, ImageJob]]) -> None:
+def encode_images(model: GroundingDetector, store: FeatureStore, jobs: list[tuple[str, ImageJob]]) -> None:
     """Store the backbone's maps, channels last. Only images of one size run together, so nothing is padded."""
     packed = []
     for key, job in jobs:
@@ -63,7 +63,7 @@ def encode_images(model: nn.Module, store: FeatureStore, jobs: list[tuple[str, I
             store.write(key, [level[row].permute(1, 2, 0) for level in maps], job.path)
 
 
-def encode_texts(model: nn.Module, store: FeatureStore, jobs: list[tuple[str, tuple[str, str]]]) -> None:
+def encode_texts(model: GroundingDetector, store: FeatureStore, jobs: list[tuple[str, tuple[str, str]]]) -> None:
     """Store the features of each (text, name of its sample), without padding."""
     texts, names = zip(*(job for _, job in jobs), strict=True)
     tokens = model.language_model.tokenizer(texts, names)

@@ -27,7 +27,7 @@ def pixel_steps(transforms: Sequence[Transform]) -> list[Transform]:
         isinstance(transforms[0], LoadGroundingImage) and isinstance(transforms[-1], PackDetInputs)
     ):
         raise GroundingError("feature_cache needs a pipeline from LoadGroundingImage to PackGroundingInputs")
-    steps = []
+    steps: list[Transform] = []
     for step in transforms[1:-1]:
         name = type(step).__name__
         if name in _LEAVE_PIXELS or not getattr(step, "changes_pixels", True):
@@ -114,7 +114,7 @@ def text_key(text: str) -> str:
     return digest(text.encode())
 
 
-def _without_filtering(step: Transform) -> Transform:
+def _without_filtering(step: Any) -> Transform:
     if isinstance(step, Resize):  # on a blank canvas only the size matters
         step = copy.copy(step)
         step.backend, step.interpolation = "cv2", "nearest"

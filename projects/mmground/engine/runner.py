@@ -35,6 +35,8 @@ class GroundingRunner(Runner):
     """
 
     _has_initial_weights = False
+    _train_dataloader: Any
+    _val_dataloader: Any
 
     @property
     def bare_model(self) -> nn.Module:

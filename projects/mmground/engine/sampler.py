@@ -17,7 +17,7 @@ from mmground.errors import GroundingError
 def image_groups(dataset: Any) -> list[list[int]]:
     """The sample indices of each image. A data set that cannot tell has one group for each sample."""
     if isinstance(dataset, ConcatDataset | RepeatDataset):
-        parts = dataset.datasets if isinstance(dataset, ConcatDataset) else [dataset.dataset] * dataset.times
+        parts: list[Any] = dataset.datasets if isinstance(dataset, ConcatDataset) else [dataset.dataset] * dataset.times
         starts = itertools.accumulate(map(len, parts), initial=0)
         return [
             [start + index for index in group]

@@ -51,7 +51,7 @@ class BoxKeepingAffine(BaseTransform):
         fill: Sequence[int] = MEAN_COLOUR,
     ) -> None:
         self.rotate = rotate
-        self.scale = tuple(scale)
+        self.scale = (scale[0], scale[1])
         self.shift = shift
         self.shear = shear
         self.min_visible = min_visible
