@@ -55,7 +55,9 @@ setup(
         "openxlab==0.0.11",  # openmim needs one; later ones downgrade setuptools, rich, filelock and requests
         "packaging",
         "pillow>=10.1",
+        "pycocotools",
         "regex",
+        "rich",
         "safetensors",
         "scipy",
         "setuptools<81",  # mim imports pkg_resources

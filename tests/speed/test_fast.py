@@ -1,5 +1,6 @@
 import json
 import os
+import sys
 
 import numpy as np
 import onnx
@@ -9,6 +10,7 @@ from torch import nn
 
 from mmground import scenes
 from mmground.cli import main
+from mmground.errors import GroundingError
 from mmground.export.sessions import Session
 from mmground.export.tracing import trace
 from mmground.fast import build_stages, hardware, paths, quantising, selection
@@ -189,6 +191,12 @@ def test_predict_fast_writes_what_predict_writes(build, saved, tmp_path, capsys)
     for key, tolerance in (("box", 0.02), ("score", 1e-4)):
         plain, fast = (np.array([[item[key] for item in line] for line in run]) for run in lines)
         assert np.abs(plain - fast).max() <= tolerance
+
+
+def test_a_missing_runtime_is_named(build, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    with pytest.raises(GroundingError, match="pip install onnxruntime"):
+        build_stages(build("resc")[0], fast=True)
 
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA GPU")

@@ -7,6 +7,7 @@ from mmground.catalog import BUNDLED, DEFAULT_MODEL, resolve_model
 from mmground.cli.data_options import printable
 from mmground.cli.model_options import logs_on_stderr, parse_cfg_options
 from mmground.errors import GroundingError
+from mmground.export import require_onnx
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,6 +25,7 @@ def run(args: argparse.Namespace) -> int:
     resolve_model(args.model, args.weights)  # a wrong path shows before the slow imports
     if args.out.is_file() or (args.out.suffix == ".onnx" and not args.out.is_dir()):
         raise GroundingError(f"{args.out}: --out names a folder, since an export has three files")
+    require_onnx("an export")
     with logs_on_stderr():
         from mmground.apis.loading import load_model
         from mmground.export.bundle import FILES, TOLERANCE, TRACED, export_model

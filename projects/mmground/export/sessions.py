@@ -29,6 +29,7 @@ class Session:
         source = model if isinstance(model, bytes) else os.fspath(model)
         self.runtime = onnxruntime.InferenceSession(source, options or session_options(), ["CPUExecutionProvider"])
         self.inputs = [value.name for value in self.runtime.get_inputs()]
+        self.runtime.disable_fallback()  # it would print to standard output, and try the same CPU again
         self.metadata = self.runtime.get_modelmeta().custom_metadata_map
 
     def __call__(self, inputs: Mapping[str, Tensor]) -> tuple[Tensor, ...]:

@@ -24,9 +24,10 @@ class Graph:
 
     model: onnx.ModelProto
     weights: dict[str, np.ndarray]
+    left_out: frozenset[str] = frozenset()  # weights that stay inputs for good
 
     def with_weights(self) -> onnx.ModelProto:
-        """A model that stands alone. Nodes and weights that no output needs are left out."""
+        """The model with its weights inside, and without the nodes and weights that no output needs."""
         model = onnx.ModelProto()
         model.CopyFrom(self.model)
         needed, nodes = {output.name for output in model.graph.output}, []
@@ -34,11 +35,12 @@ class Graph:
             if needed.intersection(node.output):
                 needed.update(names_read(node))
                 nodes.append(node)
+        inside = self.weights.keys() - (self.left_out & needed)
         del model.graph.node[:], model.graph.input[:]
         model.graph.node.extend(reversed(nodes))
-        model.graph.input.extend(value for value in self.model.graph.input if value.name not in self.weights)
+        model.graph.input.extend(value for value in self.model.graph.input if value.name not in inside)
         for name, array in self.weights.items():
-            if name in needed:
+            if name in needed and name in inside:
                 model.graph.initializer.append(numpy_helper.from_array(array, name))
         return model
 

@@ -1,6 +1,7 @@
 """Faster `Stages` for inference. They belong to an inferencer or a test loop; the model itself is never changed."""
 
 from mmground.compat import allocator
+from mmground.export import require_onnx
 from mmground.fast.folding import folded_stages
 from mmground.models import GroundingDetector, Stages
 
@@ -18,7 +19,8 @@ def build_stages(model: GroundingDetector, fast: bool = False) -> Stages:
     stages = folded_stages(model)
     if not fast:
         return stages
+    require_onnx("the fast path")
 
-    from mmground.fast.selection import FastStages  # imports ONNX Runtime
+    from mmground.fast.selection import FastStages
 
     return FastStages(stages)

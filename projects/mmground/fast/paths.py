@@ -12,7 +12,7 @@ from mmground.export.tracing import Graph, trace
 from mmground.fast import hardware
 from mmground.fast.attention import fuse_attention
 from mmground.fast.quantising import Quantiser
-from mmground.fast.runtime import RuntimeEngine
+from mmground.fast.runtime import RuntimeEngine, embedding_tables
 from mmground.fast.stage_calls import Engine, Inputs, StageCall, split_rows
 from mmground.fast.store import ModelStore
 
@@ -69,7 +69,10 @@ def trace_stage(call: StageCall) -> Graph:
     for name, value in inputs.items():
         free = {4: (2, 3), 3: (1,), 2: (1,), 1: ()}[value.dim()]  # a map's height and width, or a text's length
         axes[name].update({axis: f"{name}_{axis}" for axis in free})
-    return trace(call.stages.model, lambda *values: call(dict(zip(inputs, values, strict=True))), inputs, outputs, axes)
+    model = call.stages.model
+    graph = trace(model, lambda *values: call(dict(zip(inputs, values, strict=True))), inputs, outputs, axes)
+    graph.left_out = frozenset(embedding_tables(call))
+    return graph
 
 
 def _stored(store: ModelStore, call: StageCall, kind: str, make: Callable[[], bytes]) -> Iterator[Path]:

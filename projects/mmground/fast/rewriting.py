@@ -70,7 +70,7 @@ class Rewriter:
         model.graph.node.extend(self.nodes)
         if all(opset.domain != RUNTIME_DOMAIN for opset in model.opset_import):
             model.opset_import.append(helper.make_opsetid(RUNTIME_DOMAIN, 1))
-        return Graph(model, self.weights)
+        return Graph(model, self.weights, self.graph.left_out)
 
     def _weight(self, value: Any) -> str:
         name = self._new_name("weight")

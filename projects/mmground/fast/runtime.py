@@ -3,7 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from mmground.compat import allocator
 from mmground.export.sessions import Session, session_options
@@ -20,6 +20,13 @@ def _session(model: bytes, threads: int) -> Session:
     return Session(model, options)
 
 
+def embedding_tables(call: StageCall) -> dict[str, Tensor]:
+    """A text encoder's tables, by their names in a traced graph. Sessions read them in place, as they are large."""
+    modules = call.stages.model.language_model.named_modules(prefix="model.language_model")
+    tables = {f"{name}.weight": module.weight.detach() for name, module in modules if isinstance(module, nn.Embedding)}
+    return tables if call.name == "text" else {}
+
+
 class RuntimeEngine:
     """Runs a batch in small parts: side by side with a thread each, and what is left over on all threads.
 
@@ -32,12 +39,13 @@ class RuntimeEngine:
         self.wide = _session(model, self.threads)
         self.splits = call.name != "text"  # a text encoder's time goes into reading its weights
         self.narrow = _session(model, 1) if self.splits and self.threads > 1 else None
+        self.tables = embedding_tables(call)
         self.pool = ThreadPoolExecutor(self.threads)
         self.token_axes = _token_axes(call) if "one_row" in self.wide.metadata else None
 
     def __call__(self, inputs: Inputs) -> tuple[Tensor, ...]:
         if not self.splits:
-            return self.wide(inputs)
+            return self.wide({**self.tables, **inputs})
         parts = list(split_rows(inputs, self._rows_at_once(inputs)))
         shared = len(parts) - len(parts) % self.threads if self.narrow else 0
         results = list(self.pool.map(self._run, [self.narrow] * shared, parts))
@@ -49,7 +57,8 @@ class RuntimeEngine:
             return 1
         values = sum(value[0].numel() for value in inputs.values() if value.dim() == 4)
         rows = len(inputs["index"] if "index" in inputs else inputs["pixels"])
-        return max(1, min(_VALUES_AT_ONCE // values, -(-rows // self.threads)))
+        share = rows if rows < self.threads else -(-rows // self.threads)
+        return max(1, min(_VALUES_AT_ONCE // values, share))
 
     def _run(self, session: Session, part: Inputs) -> tuple[Tensor, ...]:
         if self.token_axes is None:
