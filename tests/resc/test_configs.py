@@ -107,7 +107,7 @@ def test_every_refcocog_row_is_answered_and_the_cuts_are_logged(repo, real_data,
         (tmp_path / name).symlink_to(tmp_path / "a.png")
     config = Config.fromfile(FOLDER / "resc_base_refcocog-umd.py")
     demo = Config.fromfile(repo / "configs/demo/resc_shapes.py").model
-    config.model.update(backbone=demo.backbone, neck=demo.neck, init_cfg=None)
+    config.model.backbone, config.model.neck, config.model.init_cfg = demo.backbone, demo.neck, None
     config.model.language_model.update(pretrained=False, config=SMALL_BERT)
     config.model.bbox_head.update(embed_dims=48, text_dims=24)
     dataset = datasets(config.test_dataloader)[0]

@@ -72,7 +72,7 @@ def test_wrong_keys_are_refused_by_name(blank_state):
     assert str(refusal.value) == (
         "x.pth: the keys do not fit ReSC-Base. "
         "2 missing: textmodel.encoder.layer.3.output.dense.bias, film.modulesdict.film2.conv1.bias; "
-        "2 unknown: global_out.stray, visumodel.module_list.105.extra; "
+        "2 unknown: visumodel.module_list.105.extra, global_out.stray; "
         "1 misshapen: fcn_out.1.weight is (256, 45, 1, 1), not (45, 256, 1, 1)"
     )
 
