@@ -113,7 +113,8 @@ def test_every_refcocog_row_is_answered_and_the_cuts_are_logged(repo, real_data,
     dataset = datasets(config.test_dataloader)[0]
     dataset.update(ann_file=str(split), images=str(tmp_path))
     dataset.pipeline[1].size = 32
-    config.test_dataloader.update(dataset=dataset, num_workers=0, batch_size=50)
+    config.test_dataloader.dataset = dataset
+    config.test_dataloader.update(num_workers=0, batch_size=50)
     config.test_evaluator[0].outfile = str(tmp_path / "answers.jsonl")
     config.work_dir = str(tmp_path / "run")
     RUNNERS.build(config).test()
