@@ -1,4 +1,4 @@
-# A small ReSC that learns generated scenes from scratch in a few minutes on a CPU. Nothing is downloaded.
+# A small ReSC that learns generated scenes from scratch in a minute or two on a CPU. Nothing is downloaded.
 _base_ = ["../_base_/datasets/shapes.py", "../_base_/schedules/short.py", "../_base_/default_runtime.py"]
 custom_imports = dict(imports=["resc"])
 
