@@ -8,7 +8,7 @@ mkdir -p "$out"
 
 echo "== The bundled model on NASA's portrait of Eileen Collins (public domain)"
 photograph=$(python -c "import skimage.data; print(skimage.data.data_dir)")/astronaut.png
-if ! mmground infer "$photograph" "A woman in an orange suit sits next to a flag and a helmet." --out-dir "$out/photograph"; then
+if ! mmground infer "$photograph" "A smiling woman in an orange suit sits behind a black helmet." --out-dir "$out/photograph"; then
     echo "That step downloads two encoders from the Hugging Face hub. The rest needs no download." >&2
 fi
 

@@ -13,4 +13,4 @@ optim_wrapper = dict(optimizer=dict(type="MuonAdamW", lr=3e-3, weight_decay=0.1)
 val_evaluator = [dict(type="CMAPMetric"), dict(type="PhraseRecallMetric")]
 test_evaluator = val_evaluator
 randomness = dict(seed=0)
-score_threshold = 0.5
+score_threshold = 0.45
