@@ -131,7 +131,9 @@ def grounding_dino():
         dn_cfg={"group_cfg": {"dynamic": True, "num_dn_queries": 10}},
         test_cfg={"max_per_img": 20},
     )
-    return MODELS.build(config).eval()
+    model = MODELS.build(config).eval()
+    torch.nn.init.normal_(model.level_embed)  # mmdet leaves it as uninitialised memory until init_weights
+    return model
 
 
 def test_mmdets_grounding_dino_runs_on_our_dataset_and_metrics(folder, capsys):
