@@ -59,7 +59,8 @@ class Quantiser(Rewriter):
                 layers[node.output[0]] = weight
             if is_inner or weight is not None:
                 feeds_layer.update(names_read(node))
-        return layers if sum(weight.size for weight in layers.values()) >= MIN_STAGE_WEIGHTS else {}
+        least = MIN_STAGE_WEIGHTS * (20 if self.stage == "text" else 1)  # a text has few tokens to gain on
+        return layers if sum(weight.size for weight in layers.values()) >= least else {}
 
     def _suits(self, node: onnx.NodeProto, weight: np.ndarray) -> bool:
         if node.op_type == "MatMul":
