@@ -48,7 +48,8 @@ def folded_stages(model: GroundingDetector) -> FoldedStages:
     """Fold a copy of `model`. If that changes the outputs on a made-up sample, the copy is left as it was."""
     stages = FoldedStages(shallow_copy(model), torch.contiguous_format)
     pixels = probe_pixels(1, *_PROBE_SIZE).to(next(model.parameters()))
-    tokens, expected = probe_tokens(model, (3,)), []
+    tokens = probe_tokens(model, (3,))
+    expected: list[Tensor] = []
 
     def run() -> tuple[Tensor, ...]:
         return run_stages(stages, pixels, tokens, torch.zeros(1, dtype=torch.long))
@@ -94,16 +95,15 @@ def conv_norm_pairs(model: nn.Module, run: Callable[[], object]) -> list[tuple[n
         for hook in hooks:
             hook.remove()
     only: dict[Any, Any] = {module: met[0] for module, met in partners.items() if len(set(met)) == 1}
-    return [(conv, norm) for conv, norm in only.items() if isinstance(conv, nn.Conv2d) and only.get(norm) is conv]
+    convs = [module for module in only if isinstance(module, nn.Conv2d)]
+    return [(conv, only[conv]) for conv in convs if only.get(only[conv]) is conv]
 
 
 def fold(model: nn.Module, pairs: list[tuple[nn.Conv2d, nn.BatchNorm2d]]) -> None:
     """Give each convolution new tensors that include its norm, and take the norm out."""
     for conv, norm in pairs:
-        statistics: Any = (norm.running_mean, norm.running_var)
-        conv.weight, conv.bias = fuse_conv_bn_weights(
-            conv.weight, conv.bias, *statistics, norm.eps, norm.weight, norm.bias
-        )
+        statistics: Any = (norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias)
+        conv.weight, conv.bias = fuse_conv_bn_weights(conv.weight, conv.bias, *statistics)
     folded = {norm for _, norm in pairs}
     for parent in list(model.modules()):
         for name, child in list(parent.named_children()):

@@ -51,7 +51,8 @@ class Quantiser(Rewriter):
 
     def _layers(self, op_type: str) -> dict[str, np.ndarray]:
         """The weights of the chosen nodes, by their output. The last layer before an output keeps its precision."""
-        layers, feeds_layer = {}, set()
+        layers = {}
+        feeds_layer: set[str] = set()
         for node in reversed(self.old):
             weight = self.constant(node.input[1]) if node.op_type in ("Conv", "MatMul") else None
             is_inner = feeds_layer.intersection(node.output)
@@ -163,12 +164,12 @@ class Quantiser(Rewriter):
                 bias, output = other, total.output[0]
         if not self.per_token:
             rounded, scale = round_weights(weight.T, self.limit)
-            inputs = (source, rounded.T, scale, "", bias)
+            inputs: tuple[object, ...] = (source, rounded.T, scale, "", bias)
             return self.add("DynamicQuantizeMatMul", *inputs, output=output, domain=RUNTIME_DOMAIN)
         tokens, sizes, balance = self._token_bytes(source)
         rounded, scale = round_weights(weight.T * balance, 127)
         bias = bias + (weight.T - rounded * scale[:, None] / balance) @ self.ranges[source].mean
-        zeros = np.zeros_like(scale, np.int8)
+        zeros: np.ndarray = np.zeros_like(scale, np.int8)
         if self.limit < 127:  # unsigned weights take a kernel that is a little slower, and cannot saturate
             rounded, zeros = ((values.astype(np.int16) + 128).astype(np.uint8) for values in (rounded, zeros))
         inputs = (tokens, rounded.T, np.float32(1 / 127), scale, np.uint8(128), zeros)
