@@ -9,7 +9,7 @@ from mmdet.registry import RUNNERS
 from mmengine.config import Config
 from mmengine.model import is_model_wrapper
 from mmengine.optim import OptimWrapper
-from mmengine.runner import BaseLoop, EpochBasedTrainLoop, Runner, find_latest_checkpoint
+from mmengine.runner import BaseLoop, EpochBasedTrainLoop, Runner, find_latest_checkpoint, set_random_seed
 from torch import nn
 from torch.utils.checkpoint import checkpoint as recompute
 
@@ -31,6 +31,7 @@ class GroundingRunner(Runner):
     - `auto_scale_lr` counts gradient accumulation, and a total batch other than its `base_batch_size` is reported.
     - `activation_checkpointing` also trains layers whose inputs are frozen.
     - With `feature_cache` in the config, training and validation read the frozen encoders' stored outputs.
+    - Each epoch seeds its random draws anew, so a resumed run draws what a whole one would.
     - A script that meets bad input ends with one message and status 2.
     """
 
@@ -72,6 +73,12 @@ class GroundingRunner(Runner):
             module = self.bare_model.get_submodule(name)
             module.forward = functools.partial(recompute, module.forward, use_reentrant=False)
         return super().train()
+
+    def call_hook(self, fn_name: str, **kwargs: Any) -> None:
+        if fn_name == "before_train_epoch" and self.epoch:
+            by_rank = self._randomness_cfg.get("diff_rank_seed", False)
+            set_random_seed((self.seed + self.epoch * self.world_size) % 2**31, diff_rank_seed=by_rank)
+        super().call_hook(fn_name, **kwargs)
 
     def _find_start(self) -> None:
         """Settle what a bare `--resume` starts from."""
