@@ -37,7 +37,7 @@ setup(
     python_requires=">=3.10",
     package_dir={"": "projects"},
     packages=find_packages("projects"),
-    package_data={"mmground": ["bundled/*", "py.typed"]},
+    package_data={"mmground": ["bundled/*", "compat/moved.json", "py.typed"]},
     # "../purelib" is site-packages, for a wheel and for an editable install alike.
     data_files=[("../purelib", ["projects/mmground.pth"])],
     cmdclass={"build_py": BuildWithConfigs},
@@ -69,7 +69,7 @@ setup(
     extras_require={
         "demo": ["gradio>=6"],
         "spacy": ["spacy"],
-        "dev": ["mypy", "playwright", "pytest", "ruff", "scikit-image"],
+        "dev": ["gradio>=6", "import-linter", "mypy", "playwright", "pytest", "ruff", "scikit-image"],
     },
     classifiers=[
         "Programming Language :: Python :: 3",

@@ -6,7 +6,7 @@ from mmengine.config import Config
 from safetensors.torch import save
 
 from mmground.files import atomic_path
-from mmground.weights import read_checkpoint
+from mmground.models.weights import read_checkpoint
 
 
 def main() -> None:

@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
-# Set up .venv, then run ruff, mypy and pytest. Arguments go to pytest.
+# Set up .venv, then run ruff, import-linter, mypy and pytest. Arguments go to pytest.
 set -euo pipefail
 source "$(dirname "$0")/setup_venv.sh"
 
 python -m ruff check .
 python -m ruff format --check .
+lint-imports --no-cache
 python -m mypy
 python -m pytest "$@"

@@ -3,8 +3,8 @@
 from mmengine.evaluator import DumpResults
 from mmengine.registry import RUNNERS
 
-from mmground.catalog import weights_path
-from mmground.scripts import load_config, parser_for
+from mmground.bundled.catalog import weights_path
+from mmground.cli.scripts import load_config, parser_for
 
 
 def main() -> None:

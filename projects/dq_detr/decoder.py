@@ -1,13 +1,16 @@
-"""The decoder layer of the paper's Figure 4."""
+"""The decoder layer of the paper's Figure 4, and the paper's ways to attend and to refine a box."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+from mmdet.models.layers import inverse_sigmoid
+from mmdet.registry import MODELS
 from torch import Tensor, nn
 
-from dq_detr.box_context import gaussian_bias
-from dq_detr.layers import AddNorm, Attention, FeedForward, mlp, projection, sine_code
 from dq_detr.memory import Memory
+from dq_detr.queries import Queries
+from mmground.models.layers import AddNorm, Attention, FeedForward, mlp, projection, sine_code
 
 
 @dataclass
@@ -20,13 +23,24 @@ class Placement:
     may_attend: Tensor | None  # (B, 1, L, L) the self-attention's mask
 
 
+def named_part(given: dict[str, Any] | None, papers: str, switch: bool | None, other: str) -> dict[str, Any]:
+    """The config of a part. A switch overrules it, so that a config can turn off what it inherits."""
+    if switch is not None:
+        return {"type": other if switch else papers}
+    return given or {"type": papers}
+
+
 def visible_keys(memory: Memory, sees_text: Tensor) -> Tensor:
     """(B, 1, L, S + T). The text mask hides text keys only, so that no row is ever empty."""
     return torch.cat([memory.is_image[:, None].expand(-1, sees_text.shape[1], -1), sees_text], -1)[:, None]
 
 
+@MODELS.register_module()
 class AnchorAttention(Attention):
-    """DAB-DETR's cross-attention: each head compares content with content and position with position."""
+    """DAB-DETR's cross-attention: each head compares content with content and position with position.
+
+    Another way to attend takes the same arguments and gives `read`, from (B, L, C) queries to their update.
+    """
 
     def __init__(self, embed_dims: int, num_heads: int, dropout: float, is_first: bool) -> None:
         super().__init__(embed_dims, num_heads, dropout)
@@ -61,33 +75,40 @@ class AnchorAttention(Attention):
         )
 
 
-class GaussianAttention(Attention):
-    """A cheaper cross-attention, beyond the paper: content only, with a Gaussian bias around the anchor."""
+@MODELS.register_module()
+class LogitRefinement(nn.Module):
+    """DAB-DETR's update of an anchor, in logit space. Each layer has its own; another way to refine is a subclass."""
 
-    def read(self, queries: Tensor, placement: Placement, memory: Memory) -> Tensor:
-        text = memory.texts.features
-        key = torch.cat([memory.images.per_text(self.k_proj(memory.tokens)), self.k_proj(text)], 1)
-        value = torch.cat([memory.images.per_text(self.v_proj(memory.tokens)), self.v_proj(text)], 1)
-        query = self.heads(self.q_proj(queries + placement.position))
-        near = gaussian_bias(placement.anchors.detach(), memory.layout_per_text(memory.centres), self.num_heads)
-        if memory.images.is_padding is not None:
-            near = near.masked_fill(~memory.is_image[:, None, None], -torch.inf)
-        words = torch.where(placement.sees_text, 0.0, -torch.inf)[:, None].expand(-1, self.num_heads, -1, -1)
-        return self.attend(query, self.heads(key), self.heads(value), torch.cat([near, words], -1).to(query.dtype))
+    def __init__(self, embed_dims: int) -> None:
+        super().__init__()
+
+    def look(self, content: Tensor, anchors: Tensor, queries: Queries, memory: Memory) -> Tensor:
+        """The (B, M, Q, C) content with whatever it should know of its anchors before the layer."""
+        return content
+
+    def move(self, anchors: Tensor, change: Tensor) -> Tensor:
+        """The boxes that the box network's (B, Q, 4) output stands for."""
+        return (inverse_sigmoid(anchors) + change).sigmoid()
 
 
 class DecoderLayer(nn.Module):
     """Self-attention, mask-guided cross-attention and a feed-forward network, shared by both kinds of query."""
 
     def __init__(
-        self, embed_dims: int, num_heads: int, feedforward_dims: int, dropout: float, is_first: bool, gaussian: bool
+        self,
+        embed_dims: int,
+        num_heads: int,
+        feedforward_dims: int,
+        dropout: float,
+        is_first: bool,
+        gaussian: bool = False,
+        attention: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
         self.self_attention = Attention(embed_dims, num_heads, dropout)
-        self.cross_attention = (
-            GaussianAttention(embed_dims, num_heads, dropout)
-            if gaussian
-            else AnchorAttention(embed_dims, num_heads, dropout, is_first)
+        sizes = {"embed_dims": embed_dims, "num_heads": num_heads, "dropout": dropout, "is_first": is_first}
+        self.cross_attention = MODELS.build(
+            sizes | named_part(attention, "AnchorAttention", gaussian or None, "GaussianAttention")
         )
         self.add_self = AddNorm(embed_dims, dropout)
         self.add_cross = AddNorm(embed_dims, dropout)

@@ -1,7 +1,9 @@
 """Object detection as grounding: the caption is a list of class names, and each name is a phrase."""
 
 from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import torch
 from mmdet.structures import DetDataSample
@@ -11,9 +13,9 @@ from torch import Tensor
 from dq_detr.postprocess import to_pixels
 from mmground.errors import GroundingError
 from mmground.models.features import phrase_token_masks
-from mmground.models.samples import sample_name
+from mmground.models.samples import given_phrases, sample_name
 from mmground.models.tokenization import TextTokenizer
-from mmground.spans import phrase_text
+from mmground.spans import Phrase, phrase_text
 
 
 @dataclass
@@ -21,28 +23,33 @@ class ClassCaption:
     """A run of classes, from class `first` on, that fits the text encoder."""
 
     text: str
-    phrases: list[list[list[int]]]
+    phrases: Sequence[Phrase]
     first: int
 
 
 def split_classes(sample: DetDataSample, tokenizer: TextTokenizer) -> list[ClassCaption]:
     """Divide a sample's caption between class names, into as few captions as the token limit allows."""
-    phrases = sample.get("tokens_positive")
+    phrases = given_phrases(sample)
     if not phrases:
         raise GroundingError(f"{sample_name(sample)}: detection needs the class names as given phrases")
+    if not (captions := _split(sample.text, tuple(tuple(map(tuple, spans)) for spans in phrases), tokenizer)):
+        raise GroundingError(f"{sample_name(sample)}: a long list of classes must name them in the phrases' order")
+    return captions
+
+
+@lru_cache(maxsize=4)  # a data set has one caption, and each sample asks for its parts twice
+def _split(text: str, phrases: tuple[Phrase, ...], tokenizer: TextTokenizer) -> list[ClassCaption]:
     starts = [min(start for start, _ in spans) for spans in phrases]
     ends = [max(end for _, end in spans) for spans in phrases]
-    if tokenizer.count(sample.text) <= tokenizer.max_tokens:
-        return [ClassCaption(sample.text, phrases, 0)]
-    if starts != sorted(starts):
-        raise GroundingError(f"{sample_name(sample)}: a long list of classes must name them in the phrases' order")
+    if tokenizer.count(text) <= tokenizer.max_tokens:
+        return [ClassCaption(text, phrases, 0)]
     captions, first = [], 0
-    while first < len(phrases):
+    while first < len(phrases) and starts == sorted(starts):
         origin = starts[first]
-        stop = bisect_right(ends, tokenizer.max_tokens, first, key=lambda end: tokenizer.count(sample.text[origin:end]))
+        stop = bisect_right(ends, tokenizer.max_tokens, first, key=lambda end: tokenizer.count(text[origin:end]))
         stop = max(stop, first + 1)  # a name that is too long by itself is refused by the tokenizer
         shifted = [[[start - origin, end - origin] for start, end in spans] for spans in phrases[first:stop]]
-        captions.append(ClassCaption(sample.text[origin : ends[stop - 1]], shifted, first))
+        captions.append(ClassCaption(text[origin : ends[stop - 1]], shifted, first))
         first = stop
     return captions
 

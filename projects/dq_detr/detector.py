@@ -47,7 +47,7 @@ class DQDETR(GroundingDetector):
 
     def queries(self, sample: DetDataSample) -> list[str]:
         if self.detects:
-            return [caption.text for caption in split_classes(sample, self.language_model.tokenizer)]
+            return [caption.text for caption in split_classes(sample, self.tokenizer)]
         return [sample.text]
 
     def ground(self, images: ImageFeatures, texts: TextFeatures) -> tuple[Tensor, Tensor]:
@@ -61,12 +61,11 @@ class DQDETR(GroundingDetector):
             batch_data_samples = [
                 caption_sample(sample, caption)
                 for sample in batch_data_samples
-                for caption in split_classes(sample, self.language_model.tokenizer)
+                for caption in split_classes(sample, self.tokenizer)
             ]
         return self.bbox_head.loss(*self.encoder(images, texts), batch_data_samples)
 
     def named_outputs(self, outputs: tuple[Tensor, ...], texts: TextFeatures) -> dict[str, Tensor]:
-        """What an ONNX export returns for the outputs of `ground`."""
         boxes, probabilities = outputs
         return {
             "boxes": bbox_cxcywh_to_xyxy(boxes),
@@ -80,6 +79,6 @@ class DQDETR(GroundingDetector):
         if not self.detects:
             return extract_instances(boxes[0], probabilities[0], texts.offsets[0], sample, self.bbox_head.mask_ratio)
         sample.set_metainfo({"uses_given_phrases": True})
-        captions = split_classes(sample, self.language_model.tokenizer)
+        captions = split_classes(sample, self.tokenizer)
         limit = self.test_cfg.get("max_per_img", 100)
         return detect_instances(boxes, probabilities, texts.offsets, captions, sample, limit)

@@ -5,27 +5,24 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from mmdet.models.layers import inverse_sigmoid
 from mmdet.registry import MODELS
 from mmdet.structures import DetDataSample
 from mmengine.model import BaseModule
 from mmengine.structures import InstanceData
 from torch import Tensor, nn
 
-from dq_detr.box_context import BoxSampler
-from dq_detr.decoder import DecoderLayer, Placement
+from dq_detr.decoder import DecoderLayer, Placement, named_part
 from dq_detr.denoising import Denoising
-from dq_detr.layers import mlp, run_layer, sine_code
 from dq_detr.losses import Criterion
 from dq_detr.matcher import Matcher, denoising_matches
 from dq_detr.memory import Memory
 from dq_detr.phrases import PhrasePredictor, phrase_mask
 from dq_detr.postprocess import extract_instances
-from dq_detr.queries import LearnedQueries, Queries, random_anchors
+from dq_detr.queries import Queries, random_anchors
 from dq_detr.targets import build_targets
-from dq_detr.text_queries import Reading, TextQueries
 from mmground.errors import GroundingError
 from mmground.models import ImageFeatures, TextFeatures
+from mmground.models.layers import mlp, run_layer, sine_code
 from mmground.models.samples import restore_boxes
 
 
@@ -43,9 +40,8 @@ class DualQueryHead(BaseModule):
         denoising: Arguments of `Denoising`; None or no groups turn it off.
         matcher, criterion: Arguments of `Matcher` and `Criterion`.
         with_cp: Recompute each layer in the backward pass.
-        text_queries: Beyond the paper: start the queries from the text; see `TextQueries`.
-        gaussian_attention: Beyond the paper; see `GaussianAttention`.
-        box_sampling: Beyond the paper: each layer reads a `BoxSampler` and moves boxes relative to their size.
+        start, attention, refine: How queries start, attend and refine their box; the defaults are the paper's.
+        switches: `text_queries`, `gaussian_attention` and `box_sampling` choose those three by True or False.
     """
 
     def __init__(
@@ -66,21 +62,29 @@ class DualQueryHead(BaseModule):
         matcher: dict[str, Any] | None = None,
         criterion: dict[str, Any] | None = None,
         with_cp: bool = False,
-        text_queries: bool = False,
-        gaussian_attention: bool = False,
-        box_sampling: bool = False,
+        start: dict[str, Any] | None = None,
+        attention: dict[str, Any] | None = None,
+        refine: dict[str, Any] | None = None,
         init_cfg: dict[str, Any] | None = None,
+        **switches: bool,
     ) -> None:
         super().__init__(init_cfg)
         if not 0 < mask_ratio <= 1:
             raise GroundingError(f"DualQueryHead: mask_ratio lies above 0 and up to 1, not at {mask_ratio}")
+        start = named_part(start, "LearnedQueries", switches.pop("text_queries", None), "TextQueries")
+        attention = named_part(
+            attention, "AnchorAttention", switches.pop("gaussian_attention", None), "GaussianAttention"
+        )
+        refine = named_part(refine, "LogitRefinement", switches.pop("box_sampling", None), "BoxSampler")
+        if switches:
+            raise TypeError(f"DualQueryHead got an unexpected keyword argument {next(iter(switches))!r}")
         members = 2 if dual_queries else 1
         self.embed_dims = embed_dims
         self.num_queries = num_queries
         self.mask_ratio = mask_ratio
         self.mask_attention = mask_attention
         self.with_cp = with_cp
-        self.start = (TextQueries if text_queries else LearnedQueries)(embed_dims, num_queries, members)
+        self.start = MODELS.build(dict(embed_dims=embed_dims, num_queries=num_queries, num_members=members, **start))
         self.modality = nn.Parameter(torch.randn(2, 1, embed_dims)) if dual_queries else None
         unshared = dual_queries and not share_positions
         self.own_anchor_logits = nn.Parameter(random_anchors(num_queries)) if unshared else None
@@ -88,10 +92,10 @@ class DualQueryHead(BaseModule):
         self.denoising = Denoising(embed_dims, members, **(denoising or {})) if with_denoising else None
         self.anchor_position = mlp(2 * embed_dims, embed_dims, embed_dims)
         self.layers = nn.ModuleList(
-            DecoderLayer(embed_dims, num_heads, feedforward_dims, dropout, number == 0, gaussian_attention)
+            DecoderLayer(embed_dims, num_heads, feedforward_dims, dropout, number == 0, attention=attention)
             for number in range(num_layers)
         )
-        self.samplers = nn.ModuleList(BoxSampler(embed_dims) for _ in range(num_layers if box_sampling else 0))
+        self.samplers: Any = nn.ModuleList(MODELS.build({"embed_dims": embed_dims, **refine}) for _ in self.layers)
         self.norm = nn.LayerNorm(embed_dims)
         self.box = mlp(embed_dims, embed_dims, embed_dims, 4, start_small=True)
         self.phrase = PhrasePredictor(embed_dims, phrase_dims, temperature)
@@ -129,9 +133,7 @@ class DualQueryHead(BaseModule):
             for name, values in sums.items()
             for prefix, value in zip(prefixes, (values / targets.count).unbind(), strict=True)
         }
-        if reading is not None and isinstance(self.start, TextQueries):
-            losses |= self.start.loss(memory, reading, targets)
-        return losses
+        return losses | self.start.loss(memory, reading, targets)
 
     def predict(
         self,
@@ -150,10 +152,10 @@ class DualQueryHead(BaseModule):
             results.append(instances)
         return results
 
-    def start_queries(self, memory: Memory) -> tuple[Queries, Reading | None]:
-        """The first layer's input, and the reading of the text that it came from, if any."""
-        reading = self.start.read(memory) if isinstance(self.start, TextQueries) else None
-        queries = self.start(memory) if reading is None else self.start(memory, reading)
+    def start_queries(self, memory: Memory) -> tuple[Queries, Any]:
+        """The first layer's input, and what `start` read for it."""
+        reading = self.start.read(memory)
+        queries = self.start(memory, reading)
         if self.own_anchor_logits is not None:
             queries = replace(queries, own_anchors=self.own_anchor_logits.sigmoid().expand_as(queries.anchors))
         return queries, reading
@@ -161,21 +163,20 @@ class DualQueryHead(BaseModule):
     def run_decoder(
         self, queries: Queries, memory: Memory, every_layer: bool = True
     ) -> tuple[list[Tensor], list[Tensor]]:
-        """Each layer's boxes and phrase log-probabilities; without `every_layer`, only the phrases that are needed."""
+        """Figure 4. Each layer's boxes and phrase log-probabilities; without `every_layer`, only the phrases needed."""
         texts, anchors = memory.texts, queries.anchors
         content = queries.content if self.modality is None else queries.content + self.modality
         keys = self.phrase.keys(texts.features)
         text_mask = texts.is_token[:, None].expand(-1, anchors.shape[1], -1)  # the first layer sees every token
         all_boxes, all_phrases = [], []
-        for number, layer in enumerate(self.layers):
-            if self.samplers:
-                content = self._add_samples(content, self.samplers[number], anchors, queries, memory)
+        for layer, refinement in zip(self.layers, self.samplers, strict=True):
+            content = refinement.look(content, anchors, queries, memory)
             placement = self.place(queries, anchors, text_mask, texts.is_token)
             content = run_layer(layer, self.with_cp, content.flatten(1, 2), placement, memory).reshape(content.shape)
             output = self.norm(content)
-            all_boxes.append(self._refine(anchors, self.box(output[:, 0]).float()))
+            all_boxes.append(refinement.move(anchors, self.box(output[:, 0]).float()))
             anchors = all_boxes[-1].detach().clamp(1e-3, 1)
-            if every_layer or self.mask_attention or number == len(self.layers) - 1:
+            if every_layer or self.mask_attention or layer is self.layers[-1]:
                 all_phrases.append(self.phrase(output[:, -1], keys, texts.is_token, queries.phrase_prior))
             if self.mask_attention:
                 text_mask = phrase_mask(all_phrases[-1].exp(), texts.is_word, self.mask_ratio)
@@ -193,15 +194,3 @@ class DualQueryHead(BaseModule):
             text_mask = torch.cat([is_token[:, None].expand_as(text_mask), text_mask], 1)
         may_attend = None if queries.may_attend is None else queries.may_attend.repeat(1, members, members)[:, None]
         return Placement(anchors, position, text_mask, may_attend)
-
-    def _refine(self, anchors: Tensor, change: Tensor) -> Tensor:
-        if not self.samplers:
-            return (inverse_sigmoid(anchors) + change).sigmoid()
-        size = anchors[..., 2:]
-        return torch.cat([anchors[..., :2] + 0.2 * change[..., :2] * size, size * (0.3 * change[..., 2:]).exp()], -1)
-
-    @staticmethod
-    def _add_samples(content: Tensor, sampler: nn.Module, anchors: Tensor, queries: Queries, memory: Memory) -> Tensor:
-        if queries.own_anchors is None:
-            return content + sampler(content.mean(1), anchors, memory)[:, None]
-        return torch.stack([content[:, 0] + sampler(content[:, 0], anchors, memory), content[:, 1]], 1)

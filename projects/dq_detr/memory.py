@@ -6,28 +6,8 @@ import torch
 from torch import Tensor
 
 from mmground.models import ImageFeatures, TextFeatures
-
-
-def flatten_maps(maps: tuple[Tensor, ...]) -> Tensor:
-    """(N, C, H, W) maps as (N, S, C) tokens, level after level."""
-    tokens = [level.flatten(2).transpose(1, 2) for level in maps]
-    return tokens[0] if len(tokens) == 1 else torch.cat(tokens, 1)
-
-
-def unflatten_maps(tokens: Tensor, like: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    """The reverse of `flatten_maps`."""
-    maps, start = [], 0
-    for level in like:
-        height, width = level.shape[-2:]
-        part = tokens if len(like) == 1 else tokens[:, start : start + height * width]
-        maps.append(part.reshape(tokens.shape[0], height, width, tokens.shape[2]).permute(0, 3, 1, 2))
-        start = start + height * width
-    return tuple(maps)
-
-
-def padding_masks(images: ImageFeatures) -> tuple[Tensor, ...]:
-    """Each level's padding; (1, H, W) and all False when nothing is padded."""
-    return images.is_padding or tuple(torch.zeros_like(level[:1, 0], dtype=torch.bool) for level in images.maps)
+from mmground.models.features import flatten_maps, padding_masks
+from mmground.models.features import unflatten_maps as unflatten_maps
 
 
 def cell_centres(is_padding: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from dq_detr.phrases import masks_to_spans, phrase_mask
 from dq_detr.targets import sample_token_masks
+from mmground.models.samples import given_phrases
 from mmground.spans import phrase_text
 
 
@@ -32,7 +33,7 @@ def extract_instances(
         spans=spans,
         label_names=[phrase_text(sample.text, phrase) for phrase in spans],
     )
-    if sample.get("tokens_positive"):
+    if given_phrases(sample):
         tokens = torch.from_numpy(sample_token_masks(sample, offsets.numpy()))
         instances.phrase_scores = (probabilities[:, None, :-1] * tokens).amax(-1)
         instances.labels = instances.phrase_scores.argmax(1)

@@ -1,11 +1,14 @@
 """The decoder's queries, and the paper's way to start them."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+from mmdet.registry import MODELS
 from torch import Tensor, nn
 
 from dq_detr.memory import Memory
+from dq_detr.targets import Targets
 
 
 @dataclass
@@ -19,7 +22,18 @@ class Queries:
     phrase_prior: Tensor | None = None  # (B, Q, T) added to the phrase logits
 
 
-class LearnedQueries(nn.Module):
+class QueryStart(nn.Module):
+    """How queries start: `forward(memory, reading)` gives them. It is built with `LearnedQueries`' arguments."""
+
+    def read(self, memory: Memory) -> Any:
+        """Whatever both `forward` and `loss` need."""
+
+    def loss(self, memory: Memory, reading: Any, targets: Targets) -> dict[str, Tensor]:
+        return {}
+
+
+@MODELS.register_module()
+class LearnedQueries(QueryStart):
     """Content vectors and anchor boxes that are the same for every input."""
 
     def __init__(self, embed_dims: int, num_queries: int, num_members: int) -> None:
@@ -27,7 +41,7 @@ class LearnedQueries(nn.Module):
         self.content = nn.Parameter(0.02 * torch.randn(num_members, num_queries, embed_dims))
         self.anchor_logits = nn.Parameter(random_anchors(num_queries))
 
-    def forward(self, memory: Memory) -> Queries:
+    def forward(self, memory: Memory, reading: None = None) -> Queries:
         batch = memory.texts.features.shape[0]
         return Queries(self.content.expand(batch, -1, -1, -1), self.anchor_logits.sigmoid().expand(batch, -1, -1))
 

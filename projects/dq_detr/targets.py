@@ -13,7 +13,7 @@ from torch import Tensor
 from mmground.errors import GroundingError
 from mmground.models import TextFeatures
 from mmground.models.features import phrase_token_masks
-from mmground.models.samples import sample_name
+from mmground.models.samples import given_phrases, sample_name
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Targets:
 
 def sample_token_masks(sample: DetDataSample, offsets: np.ndarray) -> np.ndarray:
     """(P, T) tokens of a sample's phrases. A span that the caption does not hold is an error."""
-    phrases = sample.get("tokens_positive") or []
+    phrases = given_phrases(sample) or [[(0, len(sample.text))]]  # a bare text is one referring expression
     for number, spans in enumerate(phrases):
         for start, end in spans:
             if not 0 <= start < end <= len(sample.text):
@@ -48,7 +48,7 @@ def build_targets(samples: Sequence[DetDataSample], texts: TextFeatures) -> Targ
     device = texts.features.device
     masks = [sample_token_masks(sample, row) for sample, row in zip(samples, texts.offsets.numpy(), strict=True)]
     for sample, mask in zip(samples, masks, strict=True):
-        if not mask.any(1).all() or (len(sample.gt_instances.labels) and not len(mask)):
+        if not mask.any(1).all():
             raise GroundingError(f"{sample_name(sample)}: a phrase covers no token of the caption")
     sizes = [len(sample.gt_instances.labels) for sample in samples]
     rows = np.repeat(np.arange(len(samples)), sizes)

@@ -18,25 +18,21 @@ _RENAMES = (
     (r"^model\.(encoder\.layers\.\d+)\.final_layer_norm\.", r"\1.ffn.add.norm."),
 )
 _FILLED = ("backbone.", "neck.", "encoder.layers.")
+_SPARE = ("k_proj.bias", "num_batches_tracked")  # the first cancels in the softmax, and the second is no weight
 
 
 def load_detr(model: nn.Module, name: str) -> None:
     """Load a transformers DETR, by its name on the hub or from a folder. Every weight of the three parts must fit."""
     path = Path(name, "model.safetensors") if Path(name).is_dir() else hf_hub_download(name, "model.safetensors")
-    source = {}
-    for key, value in load_file(path).items():
-        for pattern, replacement in _RENAMES:
-            key = re.sub(pattern, replacement, key)
-        # A key's bias cancels in the softmax, and the count of batches is not a weight.
-        if key.startswith(_FILLED) and not key.endswith(("k_proj.bias", "num_batches_tracked")):
-            source[key] = value
-    wanted = {
-        key: value
-        for key, value in model.state_dict().items()
-        if key.startswith(_FILLED) and not key.endswith("num_batches_tracked")
-    }
+    theirs = load_file(path)
+    for pattern, replacement in _RENAMES:
+        theirs = {re.sub(pattern, replacement, key): value for key, value in theirs.items()}
+    source, wanted = (
+        {key: value for key, value in state.items() if key.startswith(_FILLED) and not key.endswith(_SPARE)}
+        for state in (theirs, model.state_dict())
+    )
     for key in sorted(wanted.keys() | source.keys()):
-        if key not in source or key not in wanted or source[key].shape != wanted[key].shape:
-            theirs, ours = (tuple(side[key].shape) if key in side else "absent" for side in (source, wanted))
-            raise GroundingError(f"{name}: {key} does not fit: {theirs} there, {ours} in the config's model")
+        there, here = (tuple(side[key].shape) if key in side else "absent" for side in (source, wanted))
+        if there != here:
+            raise GroundingError(f"{name}: {key} does not fit: {there} there, {here} in the config's model")
     model.load_state_dict(source, strict=False)

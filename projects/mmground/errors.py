@@ -1,5 +1,30 @@
-"""The one exception that stands for a user's mistake."""
+"""The one exception that stands for a user's mistake, and how a script ends on it."""
+
+import os
+import sys
+from collections.abc import Callable
+from functools import partial
+from types import TracebackType
 
 
 class GroundingError(ValueError):
     """Bad input. The message names the file, the record and the cause; commands exit with 2."""
+
+
+def _one_message(previous: Callable[..., object], kind: type, error: BaseException, trace: TracebackType) -> None:
+    if not isinstance(error, GroundingError) or hasattr(sys, "ps1") or os.environ.get("MMGROUND_TRACEBACK"):
+        previous(kind, error, trace)
+        return
+    # A data loader's worker sends its whole traceback as the message.
+    message = str(error).rpartition(f"{GroundingError.__module__}.{GroundingError.__name__}: ")[2]
+    print(f"mmground: {message.strip()}", file=sys.stderr, flush=True)
+    raise SystemExit(2)
+
+
+def report_errors_briefly() -> None:
+    """From now on an uncaught `GroundingError` prints its message and exits with 2.
+
+    Callers can still catch it, and setting MMGROUND_TRACEBACK=1 keeps the traceback.
+    """
+    if getattr(sys.excepthook, "func", None) is not _one_message:
+        sys.excepthook = partial(_one_message, sys.excepthook)

@@ -57,6 +57,12 @@ def check_size(width: int, height: int, name: object) -> None:
         raise GroundingError(f"{name}: the image is empty ({width}x{height})")
 
 
+def check_stated_size(stated: tuple[int | None, int | None], width: int, height: int, name: object) -> None:
+    """Refuse an image whose annotations were made for another (width, height)."""
+    if (size := f"{stated[0] or width}x{stated[1] or height}") != f"{width}x{height}":
+        raise GroundingError(f"{name} is {width}x{height} after EXIF rotation, but its boxes are given for {size}")
+
+
 def image_size(path: str | os.PathLike[str]) -> tuple[int, int]:
     """(width, height) after EXIF rotation, read from the header."""
     with _opened(path) as image:
@@ -74,6 +80,11 @@ def image_digest(path: str | os.PathLike[str]) -> str:
         while block := file.read(1 << 20):
             digest.update(block)
     return digest.hexdigest()
+
+
+def pixel_digest(pixels: np.ndarray) -> str:
+    """A hash of an array's shape and values."""
+    return hashlib.sha256(repr(pixels.shape).encode() + pixels.tobytes()).hexdigest()
 
 
 def to_rgb(image: Image.Image, name: object = "the image") -> np.ndarray:

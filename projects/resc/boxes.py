@@ -122,6 +122,7 @@ def _squash_offsets(raw: Tensor) -> Tensor:
 
 
 @TASK_UTILS.register_module()
+@dataclass(eq=False)
 class DenseBoxes:
     """Every cell inside a box learns that box, and the cells vote. Not in the paper; it trains in fewer steps.
 
@@ -136,20 +137,11 @@ class DenseBoxes:
     """
 
     num_slots = 1
-
-    def __init__(
-        self,
-        l1_weight: float = 5,
-        giou_weight: float = 3,
-        spread: float = 0.3,
-        iou_power: float = 2,
-        voters: int = 96,
-    ) -> None:
-        self.l1_weight = l1_weight
-        self.giou_weight = giou_weight
-        self.spread = spread
-        self.iou_power = iou_power
-        self.voters = voters
+    l1_weight: float = 5
+    giou_weight: float = 3
+    spread: float = 0.3
+    iou_power: float = 2
+    voters: int = 96
 
     def loss(self, maps: Sequence[Tensor], boxes: Tensor) -> BoxLosses:
         raw, points = flatten_slots(maps), _points(maps)

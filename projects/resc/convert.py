@@ -13,10 +13,10 @@ from mmengine.config import Config
 from mmengine.registry import DefaultScope
 from torch import Tensor
 
-from mmground.catalog import config_path
+from mmground.bundled.catalog import config_path
 from mmground.errors import GroundingError
 from mmground.files import atomic_path
-from mmground.weights import read_checkpoint
+from mmground.models.weights import read_checkpoint
 
 _BATCH_NORM = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
 _YOLO_OUTPUTS = (81, 93, 105)  # plain convolutions, each after one more block that only it reads

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from mmground.errors import GroundingError
 from mmground.models import GroundingDetector, ImageFeatures, TextFeatures
-from mmground.models.samples import sample_name
+from mmground.models.samples import given_phrases, sample_name
 from mmground.spans import check_spans, phrase_text, snap_to_words
 from resc.pretrained import load_pretrained
-from resc.targets import given_phrases, query_targets
+from resc.targets import query_targets
 
 
 @MODELS.register_module()
@@ -84,7 +84,6 @@ class ReSC(GroundingDetector):
         return {name: (values * weights).sum() for name, values in losses.items()}
 
     def named_outputs(self, outputs: tuple[Tensor, ...], texts: TextFeatures) -> dict[str, Tensor]:
-        """What an ONNX export returns for the outputs of `ground`."""
         levels = self.bbox_head.num_levels
         boxes, scores = self.bbox_head.boxes.decode(outputs[:levels], self.test_cfg.get("boxes_per_query", 1))
         maps = {f"head_map_{level}": outputs[level] for level in range(levels)}

@@ -6,11 +6,11 @@ from typing import Any
 from mmdet.registry import DATA_SAMPLERS, HOOKS
 from mmengine.dist import all_gather_object, get_world_size
 from mmengine.hooks import Hook
-from mmengine.model import is_model_wrapper
 from mmengine.runner import Runner
 from torch.utils.data import BatchSampler, Sampler
 
 from mmground.errors import GroundingError
+from mmground.models.weights import unwrapped
 
 
 @DATA_SAMPLERS.register_module()
@@ -37,18 +37,14 @@ class CutQueriesHook(Hook):
     def _after_iter(
         self, runner: Runner, batch_idx: int, data_batch: Any = None, outputs: Any = None, mode: str = "train"
     ) -> None:
-        model = _bare_model(runner)
+        model = unwrapped(runner.model)
         queries: Sequence[str] = [text for sample in data_batch["data_samples"] for text in model.queries(sample)]
-        backend = model.language_model.tokenizer.backend
+        backend = model.tokenizer.backend
         self.counts[mode][0] += sum(bool(backend.encode(text).overflowing) for text in queries)
         self.counts[mode][1] += len(queries)
 
     def _after_epoch(self, runner: Runner, mode: str = "train") -> None:
         cut, total = map(sum, zip(*all_gather_object(self.counts[mode]), strict=True))
         self.counts[mode] = [0, 0]
-        limit = _bare_model(runner).language_model.tokenizer.max_tokens
+        limit = unwrapped(runner.model).tokenizer.max_tokens
         runner.logger.info(f"{cut} of {total} {mode} queries were cut to {limit} tokens, special tokens included")
-
-
-def _bare_model(runner: Runner) -> Any:
-    return runner.model.module if is_model_wrapper(runner.model) else runner.model

@@ -7,6 +7,9 @@ from mmcv.cnn import ConvModule
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from mmground.models.features import per_text as per_text
+from mmground.models.layers import attend, split_heads
+
 COORDINATE_CHANNELS = 8
 
 
@@ -73,11 +76,6 @@ def modulated_norm(maps: Tensor, gamma: Tensor, beta: Tensor) -> Tensor:
     return F.instance_norm(maps) * gamma + beta
 
 
-def per_text(values: Tensor, image_index: Tensor | None) -> Tensor:
-    """Spread a tensor with a row for each image to a row for each text."""
-    return values if image_index is None else values.contiguous().index_select(0, image_index)
-
-
 class SelfAttentionLayer(nn.Module):
     """A pre-norm transformer layer over (B, L, C), without dropout."""
 
@@ -94,11 +92,8 @@ class SelfAttentionLayer(nn.Module):
         )
 
     def forward(self, tokens: Tensor) -> Tensor:
-        batch, length, dims = tokens.shape
-        heads = self.qkv(tokens).reshape(batch, length, 3, self.num_heads, dims // self.num_heads)
-        query, key, value = (part.transpose(1, 2) for part in heads.unbind(2))
-        attended = F.scaled_dot_product_attention(query, key, value)
-        tokens = tokens + self.out(attended.transpose(1, 2).reshape(batch, length, dims))
+        heads = (split_heads(part, self.num_heads) for part in self.qkv(tokens).chunk(3, -1))
+        tokens = tokens + self.out(attend(*heads))
         return tokens + self.ffn(tokens)
 
 

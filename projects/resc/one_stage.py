@@ -11,7 +11,7 @@ from mmground.errors import GroundingError
 from mmground.models import ImageFeatures, TextFeatures
 from resc.fusion import ConcatConvFusion
 from resc.head import HeadOutput, cell_logits
-from resc.layers import conv_block, per_text
+from resc.layers import conv_block
 
 
 @MODELS.register_module()
@@ -71,7 +71,7 @@ class OneStageHead(nn.Module):
         query = F.normalize(query, dim=-1, eps=1e-6)[:, None, None]
         maps = []
         for level, fusion, output in zip(images.maps, self.fusions, self.outputs, strict=True):
-            maps.append(output(fusion(level, per_text(fusion.prepare(level), images.index), query)))
+            maps.append(output(fusion(level, images.per_text(fusion.prepare(level)), query)))
         return HeadOutput(maps, weights, [cell_logits(maps[0])] if with_rounds else [])
 
     def loss(self, images: ImageFeatures, texts: TextFeatures, boxes: Tensor) -> dict[str, Tensor]:

@@ -8,7 +8,7 @@ from mmengine.dist import barrier, get_local_rank
 from torch import nn
 
 from mmground.errors import GroundingError
-from mmground.weights import load_state, read_checkpoint
+from mmground.models.weights import load_state, read_checkpoint
 
 _NOT_IN_YOLO = ("neck.mapping.", "language_model.", "bbox_head.")
 _PAST_THE_TAP = ("neck.detect", "neck.conv", "bbox_head.convs_")

@@ -8,7 +8,7 @@ from mmdet.registry import MODELS
 from torch import Tensor, nn
 
 from mmground.errors import GroundingError
-from resc.layers import per_text
+from mmground.models.features import per_text
 from resc.sub_query import RoundState
 
 
@@ -69,14 +69,14 @@ class RecursiveFusion(nn.Module):
             image_index: (B,) the image of each text; None when text i belongs to image i.
         """
         if self.per_word:
-            return self._word_by_word(per_text(visual, image_index), words, is_word)
+            return self._word_by_word(per_text(visual.contiguous(), image_index), words, is_word)
         weights: list[Tensor] = []
         maps = []
         visual = visual.contiguous()
         for step, fusion in enumerate(self.fusions):
             prepared = fusion.prepare(visual)
             if step == 0:
-                visual, prepared = per_text(visual, image_index), per_text(prepared, image_index)
+                visual, prepared = per_text(visual, image_index), per_text(prepared.contiguous(), image_index)
             weights.append(self.sub_query(RoundState(words, is_word, visual, list(weights))))
             fused = fusion(visual, prepared, sub_query_feature(weights[-1], words))
             visual = self.refines[step](fused) if step < len(self.refines) else fused

@@ -11,8 +11,7 @@ from mmdet.structures.bbox import get_box_tensor
 from torch import Tensor
 
 from mmground.errors import GroundingError
-from mmground.models.samples import sample_name
-from mmground.spans import Phrase
+from mmground.models.samples import given_phrases, sample_name
 
 
 @dataclass
@@ -22,12 +21,6 @@ class QueryTargets:
     rows: Tensor  # (R,) their rows among all queries
     boxes: Tensor  # (R, 4) xyxy in input pixels
     weights: Tensor  # (R,) each one's share of the queries with a box; 0 when there is none
-
-
-def given_phrases(sample: DetDataSample) -> Sequence[Phrase]:
-    """A sample's phrases; none for a bare text, which mmdet marks with -1."""
-    phrases = sample.get("tokens_positive")
-    return () if phrases is None or isinstance(phrases, int) else phrases
 
 
 def query_targets(

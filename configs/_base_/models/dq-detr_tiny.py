@@ -31,9 +31,9 @@ model = dict(
         dropout=0.0,
         mask_ratio=0.4,
         denoising=dict(num_groups=0),
-        text_queries=True,
-        gaussian_attention=True,
-        box_sampling=True,
+        start=dict(type="TextQueries"),
+        attention=dict(type="GaussianAttention"),
+        refine=dict(type="BoxSampler"),
         matcher=dict(phrase_weight=6.0, sum_tokens=True),
         criterion=dict(
             iou_weight=3.0, phrase_weight=2.0, no_phrase_weight=0.6, phrase_reduction="mean", full_quality_iou=0.75

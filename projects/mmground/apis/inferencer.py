@@ -12,19 +12,20 @@ from mmengine.config import Config
 from mmengine.infer import BaseInferencer
 from tqdm import tqdm
 
-from mmground.apis.answering import Answerer
-from mmground.apis.inputs import Query, check_threshold, make_queries
 from mmground.apis.loading import PathLike, load_model
-from mmground.apis.preprocessing import ImagePreprocessor
 from mmground.apis.results import describe, draw_answer
-from mmground.catalog import DEFAULT_MODEL
+from mmground.bundled.catalog import DEFAULT_MODEL
 from mmground.errors import GroundingError
-from mmground.fast import build_stages
 from mmground.models import GroundingDetector, Stages
 from mmground.pictures import DEFAULT_THRESHOLD, draw_rounds, picture_name, save_picture
+from mmground.runtime.answering import MEMO_BYTES, Answerer
+from mmground.runtime.fast import build_stages
+from mmground.runtime.folding import shallow_copy
+from mmground.runtime.preprocessing import ImagePreprocessor
+from mmground.runtime.queries import Query, check_threshold, make_queries
 from mmground.visualization.findings import rounds_of
 
-CACHE_BYTES = 32 * 2**20
+CACHE_BYTES = MEMO_BYTES
 
 
 class GroundingInferencer(BaseInferencer):
@@ -84,6 +85,7 @@ class GroundingInferencer(BaseInferencer):
         self.stages: Stages | None = None
         if isinstance(model, GroundingDetector):
             if rounds:
+                model = shallow_copy(model)  # the caller's own stays as it is
                 model.test_cfg = {**model.test_cfg, "with_rounds": True}
             self.stages = build_stages(model, fast)
         elif fast:

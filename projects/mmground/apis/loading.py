@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from mmengine.config import Config
 from mmengine.model import revert_sync_batchnorm
-from mmengine.registry import MODELS, DefaultScope
+from mmengine.registry import MODELS
 from mmengine.utils import import_modules_from_strings
 
 import mmground.register  # noqa: F401
-from mmground.catalog import BUNDLED, config_path, resolve_model, weights_path
+from mmground.bundled.catalog import BUNDLED, config_path, resolve_model, weights_path
 from mmground.errors import GroundingError
 from mmground.models.pretrained import HFEncoder
-from mmground.weights import load_state, read_checkpoint
+from mmground.models.weights import load_state, read_checkpoint
+from mmground.runtime.preprocessing import config_scope
 
 PathLike = str | os.PathLike[str]
 
@@ -44,11 +45,6 @@ def load_config(model: PathLike | Config, cfg_options: Mapping[str, Any] | None 
 def resolve_config(model: PathLike) -> str:
     """The config file of a model, whether or not its weights are at hand."""
     return str(config_path(str(model)) if model in BUNDLED else resolve_model(model)[0])
-
-
-def config_scope(cfg: Config) -> Any:
-    """A context in which the config's `type` names are looked up in its own scope."""
-    return DefaultScope.overwrite_default_scope(cfg.get("default_scope") or "mmdet")
 
 
 def choose_device(device: str | torch.device | None = None) -> torch.device:
@@ -86,7 +82,7 @@ def load_model(
 
     Args:
         model: A bundled model, a config file, the name of a shipped config, or a `Config`.
-        weights: A .pth or .safetensors file, or a bundled model. Only a bundled model can do without.
+        weights: A .pth or .safetensors file, or a bundled model. Not needed where the model brings its own.
         device: The default is the GPU where there is one.
         cfg_options: Changes to the config, such as `{"model.test_cfg.boxes_per_query": 10}`.
     """
@@ -94,10 +90,13 @@ def load_model(
         name, path = model.filename or "the config", None if weights is None else weights_path(weights)
     else:
         name, path = model, resolve_model(model, weights)[1]
+    target, cfg = choose_device(device), load_config(model, cfg_options)
     if path is None:
-        raise GroundingError(f"{name}: a config has no weights of its own; give a checkpoint with --weights")
-    target = choose_device(device)
-    cfg = load_config(model, cfg_options)
+        with config_scope(cfg), MODELS.switch_scope_and_registry(None) as registry:
+            kind = (cfg.get("model") or {}).get("type", "")
+            if not getattr(registry.get(kind) if isinstance(kind, str) else kind, "comes_trained", False):
+                raise GroundingError(f"{name}: a config has no weights of its own; give a checkpoint with --weights")
+        return build_model(cfg).to(target), cfg
     state = read_checkpoint(path)["state_dict"]
     network = build_model(cfg)
     declared = cfg.get("weight_keys") or {}

@@ -5,17 +5,17 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-import torch
 from tqdm import tqdm
 
-from mmground.apis.answering import image_key
 from mmground.apis.inferencer import GroundingInferencer
-from mmground.apis.inputs import Photo, Query
 from mmground.apis.loading import PathLike
-from mmground.apis.preprocessing import image_transforms
 from mmground.apis.progress import partial_file
 from mmground.apis.results import prediction_line
 from mmground.formats import Records
+from mmground.models.weights import weights_digest
+from mmground.runtime.answering import image_key
+from mmground.runtime.preprocessing import image_transforms
+from mmground.runtime.queries import Photo, Query
 
 
 def predict_records(
@@ -61,7 +61,4 @@ def query_key(query: Query) -> str:
 def model_key(inferencer: GroundingInferencer) -> str:
     """A hash of the weights, of the configs of the model and its preprocessing, and of `fast`."""
     settings = (inferencer.cfg.model, image_transforms(inferencer.cfg), inferencer.fast)
-    digest = hashlib.sha256(ascii(settings).encode())
-    for tensor in inferencer.model.state_dict().values():
-        digest.update(tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()
+    return weights_digest(inferencer.model, ascii(settings))

@@ -9,10 +9,10 @@ from mmdet.structures.bbox import get_box_tensor
 from mmengine.dataset import Compose
 
 from mmground.apis.loading import PathLike, config_scope, load_config
-from mmground.apis.preprocessing import innermost_dataset, step_name
 from mmground.errors import GroundingError
 from mmground.formats import Record
 from mmground.pictures import Panel, draw_panels
+from mmground.runtime.preprocessing import innermost_dataset, step_name
 from mmground.visualization.findings import ground_truth
 
 

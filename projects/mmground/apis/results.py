@@ -6,6 +6,7 @@ import numpy as np
 from mmdet.structures import DetDataSample
 
 from mmground.formats.predictions import Predictions, to_line
+from mmground.models.samples import given_phrases
 from mmground.pictures import Finding, draw_panels, prediction_panel
 from mmground.spans import phrase_text
 from mmground.visualization.findings import extracted, grounded
@@ -32,7 +33,7 @@ def describe(sample: DetDataSample, threshold: float | None, default: float) -> 
     result.update(text=sample.text, **line)
     if threshold is not None:
         result["predictions"] = [item for item in line["predictions"] if item["score"] >= threshold]
-    if sample.get("tokens_positive"):
+    if given_phrases(sample):
         result["phrases"] = [
             {
                 "phrase": phrase_text(sample.text, spans),
@@ -47,7 +48,7 @@ def describe(sample: DetDataSample, threshold: float | None, default: float) -> 
 
 def shown_findings(sample: DetDataSample, threshold: float | None, default: float) -> list[Finding]:
     """The boxes of the given phrases, or else those of the phrases that the model found."""
-    if sample.get("tokens_positive"):
+    if given_phrases(sample):
         return [found for group in _of_given_phrases(sample, threshold, default) for found in group]
     return extracted(sample, default if threshold is None else threshold)
 

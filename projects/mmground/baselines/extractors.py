@@ -5,10 +5,10 @@ from pathlib import Path
 
 from mmground.errors import GroundingError
 from mmground.formats import Record, Records, fields
-from mmground.formats.jsonl import phrase_spans
+from mmground.formats.jsonl import read_phrase
 from mmground.formats.limits import MAX_PHRASES, check_limit
 from mmground.formats.text_files import json_lines
-from mmground.spans import Phrase, check_spans
+from mmground.spans import Phrase
 
 Extractor = Callable[[Record], list[Phrase]]
 SPACY_MODEL = "en_core_web_sm"
@@ -50,16 +50,8 @@ def file_extractor(path: Path, records: Records) -> Extractor:
                 raise GroundingError(f"the id {key!r} is {'repeated' if key in found else 'not in the data set'}")
             phrases = fields.as_list(fields.required(line, "phrases"), '"phrases"')
             check_limit(len(phrases), MAX_PHRASES, "phrases in a sample")
-            found[key] = [_spans(phrase, texts[key]) for phrase in phrases]
+            found[key] = [read_phrase(phrase, texts[key]) for phrase in phrases]
     for key in texts:
         if key not in found:
             raise GroundingError(f'{path}: sample {key!r} has no line; write "phrases": [] where none were found')
     return lambda record: found[str(record["img_id"])]
-
-
-def _spans(phrase: object, text: str) -> Phrase:
-    spans = phrase_spans({"text": phrase} if isinstance(phrase, str) else fields.as_object(phrase, "a phrase"), text)
-    if isinstance(spans, str):
-        raise GroundingError(spans)
-    check_spans(text, spans)
-    return spans

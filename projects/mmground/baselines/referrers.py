@@ -34,7 +34,7 @@ def gold_rec(record: Record, phrases: list[Phrase]) -> Predictions:
 
 def referred(inferencer: "GroundingInferencer", samples: Iterable[Extracted], batch_size: int) -> Iterator[Predictions]:
     """A model's best box and its score for each phrase, which it reads alone, without the caption."""
-    from mmground.apis.inputs import Photo, Query  # imports torch, which GoldREC does without
+    from mmground.runtime.queries import Photo, Query  # imports torch, which GoldREC does without
 
     remaining = iter(samples)
     while chunk := list(islice(remaining, _SAMPLES_AT_ONCE)):

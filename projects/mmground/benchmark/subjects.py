@@ -1,6 +1,8 @@
 """The things that are timed. Each lives in a process of its own, and gives a round's times in seconds."""
 
+import importlib
 import json
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -14,16 +16,16 @@ from mmengine.utils.dl_utils import set_multi_processing
 from transformers import AutoConfig, AutoModelForZeroShotObjectDetection
 
 from mmground.apis.inferencer import GroundingInferencer
-from mmground.apis.inputs import Photo, Query
 from mmground.apis.loading import build_model, choose_device, config_scope, load_config, load_model
-from mmground.apis.preprocessing import ImagePreprocessor, innermost_dataset
 from mmground.apis.results import prediction_line
 from mmground.benchmark.workload import CAPTIONS, Job, caption, photograph, training_file
-from mmground.catalog import BUNDLED
+from mmground.bundled.catalog import BUNDLED
 from mmground.compat import allocator
 from mmground.errors import GroundingError
-from mmground.fast.hardware import describe_cpu
 from mmground.images import read_rgb
+from mmground.runtime.fast.hardware import describe_cpu
+from mmground.runtime.preprocessing import ImagePreprocessor, innermost_dataset
+from mmground.runtime.queries import Photo, Query
 
 _PEER_MIN_SIDE = 224  # it chooses its 900 queries among the cells of its maps
 
@@ -57,10 +59,16 @@ class Subject:
         wait(self.device)
         return time.perf_counter() - start
 
-    def hardware(self) -> str:
+    def all_facts(self) -> dict[str, Any]:
+        hardware = f"{describe_cpu()}, {torch.get_num_threads()} threads" if self.device.type == "cpu" else self.device
+        facts = {**self.facts(), "hardware": str(hardware), "peak_memory_mb": None}
+        if sys.platform != "win32":
+            peak = (resource := importlib.import_module("resource")).getrusage(resource.RUSAGE_SELF).ru_maxrss
+            facts["peak_memory_mb"] = peak * (1 if sys.platform == "darwin" else 1024) / 1e6
         if self.device.type == "cuda":
-            return torch.cuda.get_device_name(self.device)
-        return f"{describe_cpu()}, {torch.get_num_threads()} threads" if self.device.type == "cpu" else str(self.device)
+            facts["hardware"] = torch.cuda.get_device_name(self.device)
+            facts["peak_gpu_memory_mb"] = torch.cuda.max_memory_allocated(self.device) / 1e6
+        return facts
 
 
 class Plain(Subject):
@@ -86,6 +94,7 @@ class Inferencer(Subject):
 
     def __init__(self, job: Job, fast: bool) -> None:
         self.job = job
+        allocator.keep_large_blocks()  # as the commands do
         self.inferencer = GroundingInferencer.from_model(*load(job), fast=fast)
         self.device = next(self.inferencer.model.parameters()).device
 

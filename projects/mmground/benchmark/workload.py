@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from mmground.scenes import WORDS
+from mmground.pictures.scenes import WORDS
 
 IMAGE_SIZE = (640, 480)
 CAPTIONS = 5  # of an image, as in Flickr30k

@@ -3,11 +3,11 @@
 import argparse
 import importlib
 import json
-import sys
 from pathlib import Path
 
+from mmground.cli.data_options import read_noting
 from mmground.errors import GroundingError
-from mmground.formats import read_records
+from mmground.formats.fields import located
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,15 +23,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.seed < 0:
         raise GroundingError(f"--seed must not be negative, as {args.seed} is")
-    records = read_records(args.data, args.split, args.images)
-    for note in records.notes:
-        print(note, file=sys.stderr)
+    records = read_noting(args.data, args.split, args.images)
     fitting = importlib.import_module("resc.anchors")
     sizes = fitting.query_sizes(records, keep_ratio=not args.squeeze)
-    try:
+    with located(str(args.data)):
         anchors = fitting.fit_anchors(sizes, args.count, args.seed).round(1).clip(min=0.1)
-    except GroundingError as error:
-        raise GroundingError(f"{args.data}: {error}") from None
     mean_iou = float(fitting.best_ious(sizes, anchors)[0].mean())
     pairs, side = [tuple(anchor) for anchor in anchors.tolist()], fitting.REFERENCE_SIZE
     if args.json:

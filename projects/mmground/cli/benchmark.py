@@ -9,18 +9,14 @@ from typing import Any
 from mmground.benchmark import parts
 from mmground.benchmark.report import LINES
 from mmground.benchmark.workload import Job
-from mmground.catalog import BUNDLED, DEFAULT_MODEL, resolve_model
+from mmground.bundled.catalog import resolve_model
 from mmground.cli.data_options import printable
-from mmground.cli.model_options import add_batch_size, parse_cfg_options, positive_integer
+from mmground.cli.model_options import add_batch_size, add_model_arguments, parse_cfg_options, positive_integer
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "The samples are made up, so no data set is needed. Keep the machine otherwise idle."
-    names = f"a config, or a bundled model: {', '.join(BUNDLED)} (default: %(default)s)"
-    parser.add_argument("--model", default=DEFAULT_MODEL, metavar="M", help=names)
-    parser.add_argument("--weights", metavar="F", help="a .pth or .safetensors file (default for a config: random)")
-    parser.add_argument("--device", help="such as cpu or cuda:1 (default: the GPU where there is one)")
-    parser.add_argument("--cfg-options", nargs="+", default=[], metavar="KEY=VALUE", help="changes to the config")
+    parser.epilog = "The samples are made up, so no data set is needed. A config without --weights gets random ones."
+    add_model_arguments(parser, without="--fast")
     parser.add_argument("--parts", nargs="+", choices=LINES, default=list(LINES), help="what to measure (default: all)")
     parser.add_argument("--no-peer", action="store_true", help="leave out Grounding DINO")
     counts = {

@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from mmground.apis.inputs import Photo, check_threshold
 from mmground.cli import data_options
 from mmground.cli.model_options import logs_on_stderr, parse_cfg_options
 from mmground.errors import GroundingError
@@ -24,6 +23,7 @@ from mmground.pictures import (
     prediction_panel,
     save_picture,
 )
+from mmground.runtime.queries import Photo, check_threshold
 
 DEFAULT_LIMIT = 50
 

@@ -6,7 +6,7 @@ import os
 import shutil
 from pathlib import Path
 
-from mmground import catalog
+from mmground.bundled import catalog
 from mmground.errors import GroundingError
 from mmground.files import atomic_path
 

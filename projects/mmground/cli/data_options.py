@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from mmground.errors import GroundingError
 from mmground.formats import Records, read_records
@@ -46,9 +47,16 @@ def image_folders(args: argparse.Namespace) -> ImageFolders:
     return dict(value.split("=", 1) for value in given) or None
 
 
+def read_noting(*args: Any, **options: Any) -> Records:
+    """`read_records`, with its notes on standard error."""
+    records = read_records(*args, **options)
+    sys.stderr.writelines(f"{note}\n" for note in records.notes)
+    return records
+
+
 def read_viewed(args: argparse.Namespace) -> Records:
-    """The records that both sets of arguments describe. Notes go to standard error."""
-    records = read_records(
+    """The records that both sets of arguments describe."""
+    return read_noting(
         args.data,
         args.split,
         image_folders(args),
@@ -58,9 +66,6 @@ def read_viewed(args: argparse.Namespace) -> Records:
         exclude_images=args.exclude_images,
         skip_bad_samples=args.skip_bad_samples,
     )
-    for note in records.notes:
-        print(note, file=sys.stderr)
-    return records
 
 
 def refuse_overwriting(output: Path, inputs: Iterable[Path | None]) -> None:

@@ -4,7 +4,7 @@ import argparse
 import importlib.util
 import os
 
-from mmground.catalog import BUNDLED, DEFAULT_MODEL
+from mmground.bundled.catalog import BUNDLED, DEFAULT_MODEL
 from mmground.cli.model_options import add_model_arguments, load_inferencer
 from mmground.errors import GroundingError
 
@@ -23,7 +23,7 @@ def run(args: argparse.Namespace) -> int:
         raise GroundingError(f"--port is a number from 1 to 65535, not {args.port}")
     os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
 
-    from mmground.apis.page import build_page, serve
+    from mmground.cli.page import build_page, serve
 
     models = [args.model or DEFAULT_MODEL] if args.model or args.weights else list(BUNDLED)
     page = build_page(models, lambda model: load_inferencer(args, model, rounds=True))

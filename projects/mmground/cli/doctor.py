@@ -10,7 +10,8 @@ import warnings
 from dataclasses import asdict
 from typing import Any
 
-from mmground import __version__, diagnosis
+from mmground import __version__
+from mmground.cli import stack_checks
 
 _REMEDIES = {
     "missing_ops": "stands in for mmcv's compiled ops",
@@ -35,18 +36,18 @@ def run(args: argparse.Namespace) -> int:
 
 def examine() -> dict[str, Any]:
     """The whole report. The device and the remedies are known only when the stack imports."""
-    versions = diagnosis.installed_versions()
-    problems = diagnosis.version_problems(versions)
+    versions = stack_checks.installed_versions()
+    problems = stack_checks.version_problems(versions)
     device, remedies = None, {}
-    if failure := diagnosis.first_import_problem():
+    if failure := stack_checks.first_import_problem():
         problems = problems or [failure]  # a known clash explains the failure better
     else:
         device = importlib.import_module("mmengine.device").get_device()
-        remedies = diagnosis.active_remedies()
-    if remedies.get("missing_ops") and (late := diagnosis.start_up_problem()):
+        remedies = stack_checks.active_remedies()
+    if remedies.get("missing_ops") and (late := stack_checks.start_up_problem()):
         problems.append(late)
     return {
-        "stack": diagnosis.stack_name(versions),
+        "stack": stack_checks.stack_name(versions),
         "versions": {"mmground": __version__, "python": platform.python_version(), **versions},
         "device": device,
         "remedies": remedies,

@@ -3,19 +3,16 @@
 import argparse
 from pathlib import Path
 
-from mmground.catalog import BUNDLED, DEFAULT_MODEL, resolve_model
+from mmground.bundled.catalog import resolve_model
 from mmground.cli.data_options import printable
-from mmground.cli.model_options import logs_on_stderr, parse_cfg_options
+from mmground.cli.model_options import add_model_arguments, logs_on_stderr, parse_cfg_options
 from mmground.errors import GroundingError
-from mmground.export import require_onnx
+from mmground.runtime import require_onnx
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Nothing is written unless the ONNX model matches PyTorch at sizes other than the traced one."
-    names = f"a config, or a bundled model: {', '.join(BUNDLED)} (default: %(default)s)"
-    parser.add_argument("--model", default=DEFAULT_MODEL, metavar="M", help=names)
-    parser.add_argument("--weights", metavar="F", help="a .pth or .safetensors file; a config needs one")
-    parser.add_argument("--cfg-options", nargs="+", default=[], metavar="KEY=VALUE", help="changes to the config")
+    add_model_arguments(parser, without="--device --fast")
     files = "the folder for model.onnx, tokenizer.json and preprocessing.json"
     parser.add_argument("--out", "--out-dir", type=Path, required=True, metavar="DIR", help=files)
     parser.add_argument("--overwrite", action="store_true", help="replace those files where they exist")

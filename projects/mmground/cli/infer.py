@@ -7,10 +7,10 @@ import unicodedata
 from pathlib import Path
 from typing import Any
 
-from mmground.apis.inputs import check_threshold, list_images, make_queries
-from mmground.apis.summary import summarise
 from mmground.cli.model_options import add_batch_size, add_model_arguments, load_inferencer, logs_on_stderr
+from mmground.cli.summary import summarise
 from mmground.errors import GroundingError
+from mmground.runtime.queries import check_threshold, list_images, make_queries
 
 DEFAULT_FOLDER = "outputs"
 

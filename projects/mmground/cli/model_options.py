@@ -6,23 +6,25 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import TYPE_CHECKING, Any
 
-from mmground.catalog import BUNDLED, DEFAULT_MODEL, resolve_model
+from mmground.bundled.catalog import BUNDLED, DEFAULT_MODEL, resolve_model
 from mmground.cli.data_options import positive_integer
+from mmground.compat import allocator
 from mmground.errors import GroundingError
 
 if TYPE_CHECKING:
     from mmground.apis.inferencer import GroundingInferencer
 
 
-def add_model_arguments(parser: argparse.ArgumentParser, default: str | None = DEFAULT_MODEL) -> None:
+def add_model_arguments(parser: Any, default: str | None = DEFAULT_MODEL, without: str = "") -> None:
+    """`without` names the ones among --device and --fast that the command lacks."""
     group = parser.add_argument_group("model")
     names = f"a config, or a bundled model: {', '.join(BUNDLED)}"
-    group.add_argument(
-        "--model", default=default, metavar="M", help=names + (" (default: %(default)s)" * bool(default))
-    )
+    group.add_argument("--model", default=default, metavar="M", help=names + f" (default: {default})" * bool(default))
     group.add_argument("--weights", metavar="F", help="a .pth or .safetensors file; a config needs one")
-    group.add_argument("--device", help="such as cpu or cuda:1 (default: the GPU where there is one)")
-    group.add_argument("--fast", action="store_true", help="take this hardware's fastest path; may lower the precision")
+    if "--device" not in without:
+        group.add_argument("--device", help="such as cpu or cuda:1 (default: the GPU where there is one)")
+    if "--fast" not in without:
+        group.add_argument("--fast", action="store_true", help="take the fastest path, which may lower the precision")
     group.add_argument("--cfg-options", nargs="+", default=[], metavar="KEY=VALUE", help="changes to the config")
 
 
@@ -59,6 +61,7 @@ def load_inferencer(args: argparse.Namespace, model: str | None = None, **option
 
     from mmground.apis.inferencer import GroundingInferencer
 
+    allocator.keep_large_blocks()
     if not sys.stderr.isatty():
         logging.disable_progress_bar()
     cfg_options = parse_cfg_options(args.cfg_options)

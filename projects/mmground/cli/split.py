@@ -4,8 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from mmground.cli.data_options import add_source_arguments, image_folders
-from mmground.formats import read_records
+from mmground.cli.data_options import add_source_arguments, image_folders, read_noting
 from mmground.formats.splitting import assign_splits, write_splits
 
 
@@ -18,9 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    records = read_records(args.data, args.split, image_folders(args))
-    for note in records.notes:
-        print(note, file=sys.stderr)
+    records = read_noting(args.data, args.split, image_folders(args))
     shares = {"val": args.val, "test": args.test}
     splits = assign_splits(records, shares, args.seed)
     written = write_splits(records, splits, args.out_dir)

@@ -10,6 +10,7 @@ import platform
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_MAX = -4
 _KEPT_BYTES = 1 << 30
+is_tuned = False
 
 
 def is_needed() -> bool:
@@ -22,7 +23,8 @@ def is_needed() -> bool:
 
 def keep_large_blocks() -> bool:
     """Tune the allocator of this process, and say whether it took the settings."""
-    if not is_needed():
-        return False
-    mallopt = ctypes.CDLL(None).mallopt
-    return bool(mallopt(_M_MMAP_MAX, 0) and mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES))
+    global is_tuned
+    if is_needed():
+        mallopt = ctypes.CDLL(None).mallopt
+        is_tuned = bool(mallopt(_M_MMAP_MAX, 0) and mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES))
+    return is_tuned

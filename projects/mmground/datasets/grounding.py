@@ -57,17 +57,9 @@ class GroundingDataset(BaseDetDataset):
             images = {name: os.path.join(root, folder) for name, folder in images.items()}
         elif images is not None:
             images = os.path.join(root, images)
-        self.read_options: dict[str, Any] = {
-            "split": split,
-            "images": images,
-            "view": view,
-            "boxes": boxes,
-            "whole_caption": whole_caption,
-            "exclude_images": _under_root(exclude_images, root),
-            "dataset_name": dataset_name,
-            "skip_bad_samples": skip_bad_samples,
-            "shuffle_images": shuffle_images,
-        }
+        self.read_options: dict[str, Any] = dict(split=split, images=images, view=view, boxes=boxes)
+        self.read_options.update(whole_caption=whole_caption, dataset_name=dataset_name, shuffle_images=shuffle_images)
+        self.read_options.update(exclude_images=_under_root(exclude_images, root), skip_bad_samples=skip_bad_samples)
         self._image_numbers = np.zeros(0, np.int64)
         super().__init__(ann_file=os.fspath(ann_file or ""), data_root=root, data_prefix={}, **kwargs)
 

@@ -5,23 +5,23 @@ from typing import Any
 
 from mmdet.registry import DATASETS
 
-from mmground import scenes
 from mmground.datasets.grounding import GroundingDataset
 from mmground.errors import GroundingError
+from mmground.pictures import scenes
 
 _SEEDS = {"train": 0, "val": 1, "test": 2}
 
 
 @DATASETS.register_module()
 class ShapesDataset(GroundingDataset):
-    """The scenes of `mmground.scenes`, written on first use to a folder under `data_root`.
+    """The scenes of `mmground.pictures.scenes`, written on first use to a folder under `data_root`.
 
     Ranks that start together write the same bytes, each file in one step, so they need no lock.
 
     Args:
         split: "train", "val" or "test", each with scenes of its own.
         num_images: How many scenes; each has four captions.
-        kind, size: As in `mmground.scenes.generate`.
+        kind, size: As in `mmground.pictures.scenes.generate`.
         kwargs: As in `GroundingDataset`; `shuffle_images=0` gives the captions the wrong pictures, as a control.
     """
 

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from mmdet.registry import HOOKS
 from mmengine.hooks import Hook
-from mmengine.model import is_model_wrapper
 from mmengine.runner import Runner
 from torch import Tensor, nn
 
 from mmground.errors import GroundingError
+from mmground.models.weights import unwrapped
 
 
 def trained_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -49,7 +49,7 @@ class StepEMAHook(Hook):
         self._resumed = checkpoint.get("ema")
 
     def before_train(self, runner: Runner) -> None:
-        self._live = trained_tensors(runner.model.module if is_model_wrapper(runner.model) else runner.model)
+        self._live = trained_tensors(unwrapped(runner.model))
         self._average = {name: tensor.clone() for name, tensor in self._live.items()}
         if self._resumed is not None and runner.iter > 0:  # a run from `load_from` starts at the average
             self.updates = self._resumed["updates"]
@@ -75,8 +75,7 @@ class StepEMAHook(Hook):
             checkpoint["ema"] = {"updates": self.updates, "raw": {name: state[name] for name in self._average}}
             # A module that is registered twice has its tensors under two keys.
             by_address = {self._live[name].data_ptr(): mean.cpu() for name, mean in self._average.items()}
-            model = runner.model.module if is_model_wrapper(runner.model) else runner.model
-            for name, tensor in model.state_dict().items():
+            for name, tensor in unwrapped(runner.model).state_dict().items():
                 state[name] = by_address.get(tensor.data_ptr(), state[name])
 
     def after_train(self, runner: Runner) -> None:

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 from mmdet.registry import OPTIM_WRAPPER_CONSTRUCTORS, OPTIM_WRAPPERS, OPTIMIZERS
-from mmengine.model import is_model_wrapper
 from mmengine.optim import OptimWrapper
 from mmengine.utils import digit_version
 from torch import nn
 
 from mmground.errors import GroundingError
+from mmground.models.weights import unwrapped
 
 DEFAULT_GROUP = "default"
 
@@ -68,8 +68,7 @@ class GroupOptimWrapperConstructor:
             )
 
     def __call__(self, model: nn.Module) -> OptimWrapper:
-        model = model.module if is_model_wrapper(model) else model  # type: ignore[assignment]
-        groups = parameter_groups(model, self.rates, self.decay_vectors)
+        groups = parameter_groups(unwrapped(model), self.rates, self.decay_vectors)
         cfg = {**self.optimizer_cfg, "params": groups}
         if cfg["type"] in ("Adam", "AdamW") and not {"fused", "foreach"} & cfg.keys():
             device = groups[0]["params"][0].device.type

@@ -1,7 +1,7 @@
 """The runner that every config names, so that what must hold in every run also holds under mmdet's own scripts."""
 
 import functools
-import importlib
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,12 @@ from mmengine.runner import BaseLoop, EpochBasedTrainLoop, Runner, find_latest_c
 from torch import nn
 from torch.utils.checkpoint import checkpoint as recompute
 
-from mmground.catalog import weights_path
+from mmground.bundled.catalog import weights_path
 from mmground.compat import allocator, cpu_ranks
+from mmground.engine import feature_cache
 from mmground.engine.schedule import GroupLR
-from mmground.errors import GroundingError
-from mmground.messages import report_errors_briefly
-from mmground.weights import load_state, load_weights, read_checkpoint
+from mmground.errors import GroundingError, report_errors_briefly
+from mmground.models.weights import load_state, load_weights, read_checkpoint, unwrapped
 
 
 @RUNNERS.register_module()
@@ -32,7 +32,8 @@ class GroundingRunner(Runner):
     - `activation_checkpointing` also trains layers whose inputs are frozen.
     - With `feature_cache` in the config, training and validation read the frozen encoders' stored outputs.
     - Each epoch seeds its random draws anew, so a resumed run draws what a whole one would.
-    - A script that meets bad input ends with one message and status 2.
+    - Under mmdet's scripts or ours, bad input ends the run with one message and status 2, and a CPU run tunes the
+      allocator. Another program opts in with `env_cfg.owns_process=True`.
     """
 
     _has_initial_weights = False
@@ -42,14 +43,16 @@ class GroundingRunner(Runner):
     @property
     def bare_model(self) -> nn.Module:
         """The model without its distributed wrapper."""
-        return self.model.module if is_model_wrapper(self.model) else self.model
+        return unwrapped(self.model)
 
     def setup_env(self, env_cfg: dict[str, Any]) -> None:
         cpu_ranks.start(self.launcher, env_cfg.get("dist_cfg", {}).get("timeout"))
         super().setup_env(env_cfg)
-        if cpu_ranks.is_needed():
-            allocator.keep_large_blocks()
-        report_errors_briefly()  # after the process group, whose own exception hook would swallow the message
+        script = Path(getattr(sys.modules["__main__"], "__file__", "")).absolute()
+        if env_cfg.get("owns_process", script.match("tools/train.py") or script.match("tools/test.py")):
+            if cpu_ranks.is_needed():
+                allocator.keep_large_blocks()
+            report_errors_briefly()  # after the process group, whose own exception hook would swallow the message
 
     def wrap_model(self, model_wrapper_cfg: dict[str, Any] | None, model: nn.Module) -> nn.Module:
         if self.distributed and not is_model_wrapper(model):
@@ -114,7 +117,7 @@ class GroundingRunner(Runner):
             self._init_model_weights()
             if self._load_from is not None and not self._has_loaded:
                 load_weights(self.bare_model, weights_path(self._load_from), **self._weight_keys())
-        return importlib.import_module("mmground.cache").with_feature_cache(dataloader, self.bare_model, self.cfg)
+        return feature_cache.with_feature_cache(dataloader, self.bare_model, self.cfg)
 
     def build_optim_wrapper(self, optim_wrapper: Any) -> OptimWrapper:
         if isinstance(optim_wrapper, dict) and optim_wrapper.get("type") == "AmpOptimWrapper" and cpu_ranks.is_needed():

@@ -1,71 +1,55 @@
 """A test loop that encodes each image and each text once."""
 
-from collections import deque
-from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from mmdet.registry import LOOPS
-from mmengine.model import BaseModel, is_model_wrapper
+from mmengine.model import BaseModel
 from mmengine.runner import TestLoop, autocast
-from torch import Tensor
 
-from mmground.apis.caches import RememberedTexts
-from mmground.fast import build_stages
-from mmground.models import GroundingDetector, Stages
-
-_TEXT_BYTES = 32 * 2**20
-_RECENT_IMAGES = 8
-
-
-class RecentImages(RememberedTexts):
-    """Also keeps the last image of each recent call, since an image's captions may go on in the next batch."""
-
-    def __init__(self, stages: Stages, capacity: int) -> None:
-        super().__init__(stages, capacity)
-        self.recent: deque[tuple[Tensor, tuple[Tensor, ...]]] = deque(maxlen=_RECENT_IMAGES)
-
-    def extract_feat(self, batch_inputs: Tensor) -> tuple[Tensor, ...]:
-        known = next((maps for pixels, maps in reversed(self.recent) if torch.equal(pixels, batch_inputs[0])), None)
-        if known is None:
-            maps = self.stages.extract_feat(batch_inputs)
-        elif len(batch_inputs) == 1:
-            maps = known
-        else:
-            others = self.stages.extract_feat(batch_inputs[1:])
-            maps = tuple(torch.cat(levels) for levels in zip(known, others, strict=True))
-        self.recent.append((batch_inputs[-1].clone(), tuple(level[-1:].clone() for level in maps)))
-        return maps
+from mmground.images import pixel_digest
+from mmground.models import GroundingDetector
+from mmground.models.weights import unwrapped
+from mmground.runtime.answering import Answerer
+from mmground.runtime.fast import build_stages
+from mmground.runtime.memo import RememberedTexts as RecentImages  # noqa: F401 (a released name)
+from mmground.runtime.preprocessing import PreparedImage
 
 
 @LOOPS.register_module()
 class GroundingTestLoop(TestLoop):
-    """mmengine's `TestLoop` over a folded copy of the model, with bounded caches of recent images and texts.
+    """mmengine's `TestLoop` over a folded copy of the model, on the path that an inferencer takes.
 
     The copy is made at a run's first batch, after hooks such as EMA have swapped the weights, and ends with the run.
     Any other model, and one with a `predict` or a `test_step` of its own, runs as under `TestLoop`.
     """
 
-    _stages: Stages | None = None
+    _answerer: Answerer | None = None
 
     def run(self) -> dict[str, Any]:
         try:
             return super().run()
         finally:
-            self._stages = None
+            self._answerer = None
 
     @torch.no_grad()
-    def run_iter(self, idx: int, data_batch: Sequence[dict[str, Any]]) -> None:
-        model = self.runner.model.module if is_model_wrapper(self.runner.model) else self.runner.model
-        if not _takes_stages(model):
+    def run_iter(self, idx: int, data_batch: Any) -> None:
+        model = unwrapped(self.runner.model)
+        if not _takes_stages(model) or "stored_features" in data_batch["data_samples"][0]:
             super().run_iter(idx, data_batch)
             return
         self.runner.call_hook("before_test_iter", batch_idx=idx, data_batch=data_batch)
-        if self._stages is None:
-            self._stages = RecentImages(build_stages(model), _TEXT_BYTES)
+        self._answerer = self._answerer or Answerer(model, None, build_stages(model))
+        keys = [pixel_digest(pixels.cpu().numpy()) for pixels in data_batch["inputs"]]
         with autocast(enabled=self.fp16):
             batch = model.data_preprocessor(data_batch, False)
-            outputs = model.predict(batch["inputs"], batch["data_samples"], stages=self._stages)
+            samples = batch["data_samples"]
+            images = {
+                key: partial(PreparedImage, pixels[None, :, : sample.img_shape[0], : sample.img_shape[1]], {})
+                for key, pixels, sample in zip(keys, batch["inputs"], samples, strict=True)
+            }
+            outputs = self._answerer.ground(samples, keys, self._answerer.encode(images))
         self.evaluator.process(data_samples=outputs, data_batch=data_batch)
         self.runner.call_hook("after_test_iter", batch_idx=idx, data_batch=data_batch, outputs=outputs)
 

@@ -1,11 +1,3 @@
 """Writing models as ONNX. `mmground.export.bundle.export_model` is the entry."""
 
-import importlib.util
-
-from mmground.errors import GroundingError
-
-
-def require_onnx(purpose: str) -> None:
-    """An install without dependencies, as on the classic stack, may lack the two packages."""
-    if missing := [name for name in ("onnx", "onnxruntime") if importlib.util.find_spec(name) is None]:
-        raise GroundingError(f"{purpose} needs {' and '.join(missing)}: pip install {' '.join(missing)}")
+from mmground.runtime import require_onnx as require_onnx

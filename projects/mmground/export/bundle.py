@@ -14,12 +14,12 @@ from torch import Tensor
 
 from mmground.errors import GroundingError
 from mmground.export.preprocessing import describe_preprocessing, tokenizer_json
-from mmground.export.sessions import RUNTIME_ERRORS, Session
-from mmground.export.tracing import trace
-from mmground.fast.folding import folded_stages, shallow_copy
-from mmground.fast.probes import probe_pixels, probe_tokens
 from mmground.files import atomic_path
-from mmground.models import GroundingDetector, ImageFeatures, TextFeatures
+from mmground.models import GroundingDetector, ImageFeatures, Tokens
+from mmground.models.probes import probe_pixels, probe_tokens
+from mmground.runtime.folding import folded_stages, shallow_copy
+from mmground.runtime.sessions import RUNTIME_ERRORS, Session
+from mmground.runtime.tracing import trace
 
 FILES = ("model.onnx", "tokenizer.json", "preprocessing.json")
 TOLERANCE = 1e-3
@@ -79,7 +79,7 @@ def export_model(model: Any, cfg: Config, folder: str | os.PathLike[str]) -> lis
 def made_up_inputs(model: GroundingDetector, sizes: Sizes, seed: int = 0) -> dict[str, Tensor]:
     tokens = probe_tokens(model, sizes.words, seed)
     return {
-        "pixels": probe_pixels(sizes.images, sizes.height, sizes.width, seed),
+        "pixels": probe_pixels(sizes.images, *model.probe_size(sizes.height, sizes.width), seed),
         "image_index": torch.arange(len(sizes.words)) % sizes.images,
         "input_ids": tokens.ids,
         "is_token": tokens.is_token,
@@ -91,13 +91,10 @@ def made_up_inputs(model: GroundingDetector, sizes: Sizes, seed: int = 0) -> dic
 def answer(
     model: GroundingDetector, pixels: Tensor, image_index: Tensor, input_ids: Tensor, is_token: Tensor, is_word: Tensor
 ) -> dict[str, Tensor]:
-    """What the ONNX model computes. A detector names and decodes its outputs in `named_outputs`, if it has that."""
-    offsets = torch.zeros((*input_ids.shape, 2), dtype=torch.long)  # read only by `decode`
-    texts = TextFeatures(model.language_model(input_ids, is_token), is_token, is_word, offsets)
-    outputs = model.ground(ImageFeatures(model.extract_feat(pixels), index=image_index), texts)
-    if hasattr(model, "named_outputs"):
-        return model.named_outputs(outputs, texts)
-    return {f"output_{number}": output for number, output in enumerate(outputs)}
+    """What the ONNX model computes."""
+    tokens = Tokens.traced(input_ids, is_token, is_word)
+    texts = tokens.encoded(model.encode_tokens(tokens))
+    return model.named_outputs(model.ground(ImageFeatures(model.extract_feat(pixels), index=image_index), texts), texts)
 
 
 def _onnx_model(model: GroundingDetector) -> bytes:

@@ -8,10 +8,10 @@ from mmdet.datasets.transforms import PackDetInputs, Resize
 from mmengine.config import Config
 from tokenizers import Tokenizer
 
-from mmground.apis.preprocessing import ImagePreprocessor
 from mmground.errors import GroundingError
 from mmground.models import GroundingDetector
 from mmground.pictures import DEFAULT_THRESHOLD
+from mmground.runtime.preprocessing import ImagePreprocessor
 from mmground.transforms.letterbox import Letterbox
 
 FORMAT_VERSION = 1
@@ -29,7 +29,7 @@ def describe_preprocessing(model: GroundingDetector, cfg: Config) -> dict[str, A
         "channel_order": "rgb" if normaliser._channel_conversion else "bgr",
         "mean": _numbers(normaliser.mean) if normalises else [0.0] * 3,
         "std": _numbers(normaliser.std) if normalises else [1.0] * 3,
-        "max_tokens": model.language_model.tokenizer.max_tokens,
+        "max_tokens": model.tokenizer.max_tokens,
         "score_threshold": cfg.get("score_threshold", DEFAULT_THRESHOLD),
     }
 
@@ -57,7 +57,7 @@ def _resize(steps: Sequence[Any], name: str) -> dict[str, Any] | None:
 
 def tokenizer_json(model: GroundingDetector) -> str:
     """The tokenizer in the format of the `tokenizers` library, set to pad a batch."""
-    tokenizer = model.language_model.tokenizer
+    tokenizer = model.tokenizer
     backend = Tokenizer.from_str(tokenizer.backend.to_str())
     backend.enable_padding(pad_id=tokenizer.pad_id, pad_token=backend.id_to_token(tokenizer.pad_id))
     return backend.to_str()

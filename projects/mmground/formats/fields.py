@@ -31,7 +31,7 @@ def required(parent: Any, key: str) -> Any:
 
 
 def as_object(value: Any, name: str) -> Mapping[str, Any]:
-    if not isinstance(value, dict):
+    if not isinstance(value, Mapping):
         raise wrong(name, "an object", value)
     return value
 

@@ -11,7 +11,7 @@ from mmground.formats import fields
 from mmground.formats.limits import MAX_BOXES, MAX_PHRASES, check_limit
 from mmground.formats.records import Entry, Record, Source, boxes_by_phrase, check_counts, instance, make_record
 from mmground.formats.text_files import json_lines
-from mmground.spans import find_phrase, phrase_text
+from mmground.spans import check_spans, find_phrase, phrase_text
 
 _CARRIED = ("source_image_id", "sentence_id", "dataset_name")
 
@@ -99,6 +99,15 @@ def phrase_spans(phrase: Mapping[str, Any], text: str) -> list[list[int]] | str:
         return [list(find_phrase(text, words, occurrence))]
     except GroundingError as error:
         return str(error)
+
+
+def read_phrase(phrase: Any, text: str) -> list[list[int]]:
+    """The checked spans of a phrase that is given as in a data file, or by its words alone."""
+    spans = phrase_spans({"text": phrase} if isinstance(phrase, str) else fields.as_object(phrase, "a phrase"), text)
+    if isinstance(spans, str):
+        raise GroundingError(spans)
+    check_spans(text, spans)
+    return spans
 
 
 def relative_image(record: Record, folder: Path) -> str:

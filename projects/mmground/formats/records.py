@@ -149,9 +149,14 @@ class Records(Sequence[Record]):
         return (self[row] for row in range(len(self)))
 
 
+def rows_by_key(keys: Iterable[Any]) -> dict[Any, list[int]]:
+    """Where each key stands, in the order of first appearance."""
+    groups: dict[Any, list[int]] = {}
+    for row, key in enumerate(keys):
+        groups.setdefault(key, []).append(row)
+    return groups
+
+
 def group_by_image(image_numbers: np.ndarray) -> list[list[int]]:
     """The indices of each image's samples, with the images in order of first appearance."""
-    groups: dict[int, list[int]] = {}
-    for index, number in enumerate(image_numbers.tolist()):
-        groups.setdefault(number, []).append(index)
-    return list(groups.values())
+    return list(rows_by_key(image_numbers.tolist()).values())

@@ -20,6 +20,7 @@ from mmground.errors import GroundingError
 from mmground.formats.fields import located
 from mmground.formats.predictions import Predictions, to_array, to_line, write_predictions
 from mmground.formats.records import whole_phrase
+from mmground.models.samples import given_phrases
 from mmground.scoring.samples import Sample, Truth, id_order
 
 
@@ -136,9 +137,7 @@ def _truth(sample_id: int | str, fields: Mapping[str, Any]) -> Truth:
         raise GroundingError("there is no ground truth; put LoadAnnotations into the pipeline, after the geometry")
     boxes = to_array(instances["bboxes"]).reshape(-1, 4)
     labels = np.zeros(len(boxes)) if instances.get("labels") is None else to_array(instances["labels"])
-    phrases = fields.get("tokens_positive")
-    if phrases is None or isinstance(phrases, int):  # mmdet marks a referring expression with -1
-        phrases = [whole_phrase(text)]
+    phrases = given_phrases(fields) or [whole_phrase(text)]
     if not np.isfinite(boxes).all():
         raise GroundingError("a ground-truth box is NaN or infinite")
     if ((labels < 0) | (labels >= len(phrases))).any():

@@ -1,9 +1,9 @@
 """The base of every detector that reads a caption."""
 
 from abc import abstractmethod
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -11,13 +11,15 @@ from mmdet.models.detectors import BaseDetector
 from mmdet.registry import MODELS
 from mmdet.structures import DetDataSample
 from mmengine.structures import InstanceData
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from mmground.errors import GroundingError
-from mmground.models.features import ImageFeatures, TextFeatures, Tokens
+from mmground.formats.records import rows_by_key
+from mmground.models.features import ImageFeatures, TextFeatures, Tokens, distinct
+from mmground.models.replay import intercepted, stored_images, stored_texts
 from mmground.models.samples import restore_boxes, sample_name
-from mmground.models.stored import stored_images, stored_texts
+from mmground.models.tokenization import TextTokenizer
 
 
 class Stages(Protocol):
@@ -37,9 +39,10 @@ class Stages(Protocol):
 
 
 class GroundingDetector(BaseDetector):
-    """Image encoder, text encoder and a head that joins them.
+    """Three stages, and `decode`. Training, the feature cache, inference and an export all run a network by them.
 
-    A subclass gives `ground`, `decode` and `loss`, and may ask several texts of one sample through `queries`.
+    A subclass gives `ground`, `decode` and `loss`, and may ask several texts of one sample through `queries`. One
+    without a `backbone` gives `extract_feat`, and one without a `language_model` gives `encode_tokens` and `tokenizer`.
 
     Args:
         backbone, neck: Give the image's feature maps. The feature cache stores the backbone's output.
@@ -48,11 +51,13 @@ class GroundingDetector(BaseDetector):
         feature_augment: Changes the backbone's maps in training; see `MirrorFeatures`.
     """
 
+    comes_trained = False  # True where building the detector loads all of its weights, so that it needs no file
+
     def __init__(
         self,
-        backbone: dict[str, Any],
-        language_model: dict[str, Any],
-        bbox_head: dict[str, Any],
+        backbone: dict[str, Any] | None = None,
+        language_model: dict[str, Any] | None = None,
+        bbox_head: dict[str, Any] | None = None,
         neck: dict[str, Any] | None = None,
         feature_augment: dict[str, Any] | None = None,
         train_cfg: dict[str, Any] | None = None,
@@ -61,20 +66,27 @@ class GroundingDetector(BaseDetector):
         init_cfg: dict[str, Any] | list[dict[str, Any]] | None = None,
     ) -> None:
         super().__init__(data_preprocessor=data_preprocessor, init_cfg=init_cfg)
-        self.backbone = MODELS.build(backbone)
-        self.neck = MODELS.build(neck) if neck else None
-        self.language_model = MODELS.build(language_model)
-        self.bbox_head = MODELS.build(bbox_head)
-        self.feature_augment = MODELS.build(feature_augment) if feature_augment else None
+        configs = (backbone, neck, language_model, bbox_head, feature_augment)
+        parts: list[Any] = [MODELS.build(cfg) if cfg else None for cfg in configs]
+        self.backbone, self.neck, self.language_model, self.bbox_head, self.feature_augment = parts
         self.train_cfg = train_cfg or {}
         self.test_cfg = test_cfg or {}
+
+    @property
+    def tokenizer(self) -> TextTokenizer:
+        return self.language_model.tokenizer
+
+    def probe_size(self, height: int, width: int) -> tuple[int, int]:
+        """The size of the made-up images that trace and check the model: one that it takes, near the one asked for."""
+        return height, width
 
     def queries(self, sample: DetDataSample) -> list[str]:
         """The texts that the network is asked for one sample, each in a row of its own."""
         return [sample.text]
 
     def extract_feat(self, batch_inputs: Tensor) -> tuple[Tensor, ...]:
-        return self._apply_neck(self.backbone(batch_inputs))
+        maps = self.backbone(batch_inputs)
+        return tuple(maps if self.neck is None else self.neck(maps))
 
     def encode_tokens(self, tokens: Tokens) -> Tensor:
         device = next(self.language_model.parameters()).device
@@ -88,6 +100,10 @@ class GroundingDetector(BaseDetector):
     def decode(self, outputs: tuple[Tensor, ...], texts: TextFeatures, sample: DetDataSample) -> InstanceData:
         """One sample's `pred_instances`, in the network's input pixels, from the rows of its queries on the host."""
 
+    def named_outputs(self, outputs: tuple[Tensor, ...], texts: TextFeatures) -> dict[str, Tensor]:
+        """What an ONNX export returns for the outputs of `ground`."""
+        return {f"output_{number}": output for number, output in enumerate(outputs)}
+
     def encode_texts(
         self, samples: Sequence[DetDataSample], stages: Stages | None = None
     ) -> tuple[TextFeatures | None, list[int]]:
@@ -97,14 +113,15 @@ class GroundingDetector(BaseDetector):
         names = {text: sample_name(s) for s, texts in zip(samples, queries, strict=True) for text in texts}
         if not names:
             return None, counts
-        tokens = self.language_model.tokenizer(list(names), list(names.values()))
-        features = stored_texts(samples, list(names), tokens, (stages or self).encode_tokens)
-        device = features.device
-        distinct = TextFeatures(features, tokens.is_token.to(device), tokens.is_word.to(device), tokens.offsets)
-        if len(names) == sum(counts):
-            return distinct, counts
-        row_of = {text: row for row, text in enumerate(names)}
-        return distinct[torch.tensor([row_of[text] for texts in queries for text in texts])], counts
+        tokens = self.tokenizer(list(names), list(names.values()))
+        stored = {text: row for s in samples if "stored_features" in s for text, row in s.stored_features.texts.items()}
+        if stored.keys() & names.keys():
+            with intercepted(self, "language_model", partial(stored_texts, list(map(stored.get, names)))):
+                features = tokens.encoded(self.encode_tokens(tokens))
+        else:
+            features = tokens.encoded((stages or self).encode_tokens(tokens))
+        index = distinct([text for texts in queries for text in texts])[1]
+        return features if index is None else features[index], counts
 
     def encode_images(
         self, batch_inputs: Tensor, samples: Sequence[DetDataSample], stages: Stages | None = None
@@ -114,19 +131,26 @@ class GroundingDetector(BaseDetector):
         Outside training, neighbours in the batch with the same pixels are encoded once. In training,
         `feature_augment` may move the samples' boxes.
         """
-        images = stored_images(samples)
-        if images is None and self.training:
-            images = _with_padding(self.backbone(batch_inputs), batch_inputs, samples)
-        elif images is None:
-            rows, index = _distinct_neighbours(batch_inputs, samples)
+        stored, augments = stored_images(samples), self.training and self.feature_augment is not None
+        if stored is None and not augments:
+            rows, index = distinct(range(len(samples))) if self.training else _distinct_images(batch_inputs, samples)
             pixels = batch_inputs if index is None else batch_inputs[rows]
             maps = (stages or self).extract_feat(pixels)
             return replace(_with_padding(maps, pixels, [samples[row] for row in rows]), index=index)
-        if self.training and self.feature_augment is not None:
-            images = self.feature_augment(images, samples)
-        maps = self._apply_neck(images.maps)
-        is_padding = images.is_padding and tuple(_resize_mask(images.is_padding[0], level) for level in maps)
-        return ImageFeatures(maps, is_padding, images.index)
+
+        def backbone(encoder: nn.Module, pixels: Tensor) -> tuple[Tensor, ...]:
+            nonlocal stored
+            stored = stored or _with_padding(encoder(pixels), batch_inputs, samples)
+            return (self.feature_augment(stored, samples) if augments else stored).maps
+
+        if stored is not None:  # blank pixels of the right size, which take no memory
+            size = (max(sample.img_shape[axis] for sample in samples) for axis in (0, 1))
+            batch_inputs = batch_inputs.new_zeros(()).expand(len(stored.maps[0]), 3, *size)
+        with intercepted(self, "backbone", backbone):
+            maps = self.extract_feat(batch_inputs)
+        assert stored is not None, "`feature_augment` needs an `extract_feat` that calls the backbone"
+        is_padding = stored.is_padding and tuple(_resize_mask(stored.is_padding[0], level) for level in maps)
+        return ImageFeatures(maps, is_padding, stored.index)
 
     def predict(
         self,
@@ -136,9 +160,7 @@ class GroundingDetector(BaseDetector):
         stages: Stages | None = None,
     ) -> list[DetDataSample]:
         """Fill each sample's `pred_instances`. Images of one size run together, so padding never changes a result."""
-        rows_by_size = defaultdict(list)
-        for row, sample in enumerate(batch_data_samples):
-            rows_by_size[tuple(sample.img_shape[:2])].append(row)
+        rows_by_size = rows_by_key(tuple(sample.img_shape[:2]) for sample in batch_data_samples)
         for (height, width), rows in rows_by_size.items():
             samples = [batch_data_samples[row] for row in rows]
             pixels = batch_inputs if len(rows_by_size) == 1 else batch_inputs[rows]
@@ -174,23 +196,18 @@ class GroundingDetector(BaseDetector):
             raise GroundingError(f"{type(self).__name__} needs data samples with a `text`")
         return self.ground(self.encode_images(batch_inputs, batch_data_samples).repeat(counts), texts)
 
-    def _apply_neck(self, maps: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        return tuple(maps if self.neck is None else self.neck(maps))
-
 
 def _image_shape(sample: DetDataSample, pixels: Tensor) -> tuple[int, ...]:
     return tuple(sample.get("img_shape", pixels.shape[-2:])[:2])
 
 
-def _distinct_neighbours(pixels: Tensor, samples: Sequence[DetDataSample]) -> tuple[list[int], Tensor | None]:
-    """The rows that start a run of equal images, and each row's run; None when all differ."""
-    rows, index = [0], [0]
+def _distinct_images(pixels: Tensor, samples: Sequence[DetDataSample]) -> tuple[list[int], Tensor | None]:
+    """`distinct`, keyed by the first row of each run of equal images. The pixels stay on their device."""
+    keys = [0]
     for row in range(1, len(samples)):
         same_shape = _image_shape(samples[row], pixels) == _image_shape(samples[row - 1], pixels)
-        if not (same_shape and torch.equal(pixels[row], pixels[row - 1])):
-            rows.append(row)
-        index.append(len(rows) - 1)
-    return rows, None if len(rows) == len(samples) else torch.tensor(index, device=pixels.device)
+        keys.append(keys[-1] if same_shape and torch.equal(pixels[row], pixels[row - 1]) else row)
+    return distinct(keys, pixels.device)
 
 
 def _with_padding(maps: Sequence[Tensor], pixels: Tensor, samples: Sequence[DetDataSample]) -> ImageFeatures:

@@ -1,6 +1,6 @@
 """What the encoders hand to a grounding head."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -17,6 +17,16 @@ class Tokens:
     is_word: Tensor  # (B, T) False on padding, special tokens and white space
     offsets: Tensor  # (B, T, 2) half-open character range of each token; (0, 0) where `is_word` is False
 
+    @classmethod
+    def traced(cls, ids: Tensor, is_token: Tensor, is_word: Tensor) -> "Tokens":
+        """Tokens inside an exported graph. They have no characters, which only `decode` reads."""
+        return cls(ids, is_token, is_word, torch.zeros((*ids.shape, 2), dtype=torch.long))
+
+    def encoded(self, features: Tensor) -> "TextFeatures":
+        """These tokens with their features."""
+        is_token, is_word, ids = (part.to(features.device) for part in (self.is_token, self.is_word, self.ids))
+        return TextFeatures(features, is_token, is_word, self.offsets, ids)
+
 
 @dataclass
 class TextFeatures:
@@ -26,10 +36,24 @@ class TextFeatures:
     is_token: Tensor  # (B, T)
     is_word: Tensor  # (B, T)
     offsets: Tensor  # (B, T, 2), on the host
+    ids: Tensor | None = None  # (B, T)
 
     def __getitem__(self, rows: slice | Tensor) -> "TextFeatures":
         host_rows = rows if isinstance(rows, slice) else rows.cpu()
-        return TextFeatures(self.features[rows], self.is_token[rows], self.is_word[rows], self.offsets[host_rows])
+        ids = None if self.ids is None else self.ids[rows]
+        return TextFeatures(self.features[rows], self.is_token[rows], self.is_word[rows], self.offsets[host_rows], ids)
+
+
+def per_text(values: Tensor, image_index: Tensor | None) -> Tensor:
+    """Spread a tensor with a row for each image to a row for each text."""
+    return values if image_index is None else values.index_select(0, image_index)
+
+
+def distinct(keys: Sequence[Hashable], device: torch.device | str = "cpu") -> tuple[list[int], Tensor | None]:
+    """The row where each key first stands, and each row's place among those; None when all keys differ."""
+    first: dict[Hashable, tuple[int, int]] = {}
+    index = [first.setdefault(key, (row, len(first)))[1] for row, key in enumerate(keys)]
+    return [row for row, _ in first.values()], None if len(first) == len(keys) else torch.tensor(index, device=device)
 
 
 @dataclass
@@ -41,8 +65,7 @@ class ImageFeatures:
     index: Tensor | None = None  # (B,) the image of each text; None when text i belongs to image i
 
     def per_text(self, values: Tensor) -> Tensor:
-        """Spread a tensor with a row for each image to a row for each text."""
-        return values if self.index is None else values.index_select(0, self.index)
+        return per_text(values, self.index)
 
     def repeat(self, counts: Sequence[int]) -> "ImageFeatures":
         """The same images, with row i of the batch asked `counts[i]` times."""
@@ -59,3 +82,25 @@ def phrase_token_masks(phrases: Sequence[Sequence[Sequence[int]]], offsets: np.n
         for start, end in spans:
             row |= (offsets[:, 0] < end) & (offsets[:, 1] > start)
     return masks
+
+
+def flatten_maps(maps: tuple[Tensor, ...]) -> Tensor:
+    """(N, C, H, W) maps as (N, S, C) tokens, level after level."""
+    tokens = [level.flatten(2).transpose(1, 2) for level in maps]
+    return tokens[0] if len(tokens) == 1 else torch.cat(tokens, 1)
+
+
+def unflatten_maps(tokens: Tensor, like: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """The reverse of `flatten_maps`."""
+    maps, start = [], 0
+    for level in like:
+        height, width = level.shape[-2:]
+        part = tokens if len(like) == 1 else tokens[:, start : start + height * width]
+        maps.append(part.reshape(tokens.shape[0], height, width, tokens.shape[2]).permute(0, 3, 1, 2))
+        start = start + height * width
+    return tuple(maps)
+
+
+def padding_masks(images: ImageFeatures) -> tuple[Tensor, ...]:
+    """Each level's padding; (1, H, W) and all False when nothing is padded."""
+    return images.is_padding or tuple(torch.zeros_like(level[:1, 0], dtype=torch.bool) for level in images.maps)

@@ -1,6 +1,7 @@
 """The random warp of YOLOv3 and ReSC."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import cv2
@@ -28,6 +29,7 @@ def _areas(boxes: np.ndarray) -> np.ndarray:
 
 
 @TRANSFORMS.register_module()
+@dataclass(eq=False)
 class BoxKeepingAffine(BaseTransform):
     """Rotate and scale about the centre, shift, then shear. The caption's objects stay in view.
 
@@ -41,21 +43,12 @@ class BoxKeepingAffine(BaseTransform):
         fill: The colour of what comes into view, in BGR.
     """
 
-    def __init__(
-        self,
-        rotate: float = 5,
-        scale: Sequence[float] = (0.9, 1.1),
-        shift: float = 0.1,
-        shear: float = 2,
-        min_visible: float = 0.25,
-        fill: Sequence[int] = MEAN_COLOUR,
-    ) -> None:
-        self.rotate = rotate
-        self.scale = (scale[0], scale[1])
-        self.shift = shift
-        self.shear = shear
-        self.min_visible = min_visible
-        self.fill = tuple(fill)
+    rotate: float = 5
+    scale: Sequence[float] = (0.9, 1.1)
+    shift: float = 0.1
+    shear: float = 2
+    min_visible: float = 0.25
+    fill: Sequence[int] = MEAN_COLOUR
 
     def _draw(self, width: int, height: int) -> tuple[np.ndarray, float]:
         degrees = np.random.uniform(-self.rotate, self.rotate)
@@ -79,7 +72,7 @@ class BoxKeepingAffine(BaseTransform):
         else:
             return results
         matrix[:2, 2] += matrix[:2, :2].sum(1) / 2 - 0.5  # OpenCV counts from a pixel's centre, boxes from its corner
-        results["img"] = cv2.warpAffine(results["img"], matrix[:2], (width, height), borderValue=self.fill)
+        results["img"] = cv2.warpAffine(results["img"], matrix[:2], (width, height), borderValue=tuple(self.fill))
         if has_boxes:
             results["gt_bboxes"] = HorizontalBoxes(visible.astype(np.float32))
         return results

@@ -8,8 +8,8 @@ from mmcv.transforms import BaseTransform
 from mmdet.datasets.transforms import PackDetInputs
 from mmdet.registry import TRANSFORMS
 
-from mmground.errors import GroundingError
-from mmground.images import read_rgb
+from mmground.formats.fields import located
+from mmground.images import check_stated_size, read_rgb
 
 META_KEYS = (
     *("img_id", "img_path", "ori_shape", "img_shape", "scale_factor", "pad_offset", "flip", "flip_direction"),
@@ -23,18 +23,11 @@ class LoadGroundingImage(BaseTransform):
     """Read `img_path` as a viewer shows it, into mmdet's BGR `img`. An `img` that is already there is kept."""
 
     def transform(self, results: dict[str, Any]) -> dict[str, Any]:
-        if results.get("img") is None:
-            try:
+        with located(f"sample {results.get('img_id')!r}"):
+            if results.get("img") is None:
                 results["img"] = np.ascontiguousarray(read_rgb(results["img_path"])[..., ::-1])
-            except GroundingError as error:
-                raise GroundingError(f"sample {results.get('img_id')!r}: {error}") from None
-        shape = results["img"].shape[:2]
-        stated = (results.get("height") or shape[0], results.get("width") or shape[1])
-        if stated != shape:
-            raise GroundingError(
-                f"sample {results.get('img_id')!r}: {results.get('img_path')} is {shape[1]}x{shape[0]} after EXIF "
-                f"rotation, but its boxes are given for {stated[1]}x{stated[0]}"
-            )
+            height, width = shape = results["img"].shape[:2]
+            check_stated_size((results.get("width"), results.get("height")), width, height, results.get("img_path"))
         results["img_shape"] = results["ori_shape"] = shape
         return results
 

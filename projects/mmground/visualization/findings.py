@@ -1,24 +1,17 @@
 """What a picture shows of a `DetDataSample`."""
 
-from collections.abc import Sequence
-
 import numpy as np
 from mmdet.structures import DetDataSample
 from mmdet.structures.bbox import get_box_tensor
 
 from mmground.errors import GroundingError
+from mmground.models.samples import given_phrases
 from mmground.pictures import Finding, Rounds
 from mmground.spans import Phrase, phrase_iou, word_indices, words
 
 
-def _phrases(sample: DetDataSample) -> Sequence[Phrase]:
-    """None for a bare text, which mmdet marks with -1."""
-    phrases = sample.get("tokens_positive")
-    return phrases if isinstance(phrases, (list, tuple)) else ()
-
-
 def _phrase(sample: DetDataSample, label: int) -> Phrase:
-    phrases = _phrases(sample)
+    phrases = given_phrases(sample)
     return phrases[label] if phrases else [(0, len(sample.text))]
 
 
@@ -31,7 +24,7 @@ def predicted_spans(sample: DetDataSample) -> list[Phrase]:
 def ground_truth(sample: DetDataSample) -> list[Finding]:
     """The sample's boxes, then its phrases that have none."""
     boxes, labels = get_box_tensor(sample.gt_instances.bboxes).tolist(), sample.gt_instances.labels.tolist()
-    unboxed = [spans for label, spans in enumerate(_phrases(sample)) if label not in labels]
+    unboxed = [spans for label, spans in enumerate(given_phrases(sample)) if label not in labels]
     return [Finding(_phrase(sample, label), box) for box, label in zip(boxes, labels, strict=True)] + [
         Finding(spans) for spans in unboxed
     ]
@@ -53,7 +46,7 @@ def grounded(sample: DetDataSample, threshold: float) -> list[list[Finding]]:
     instances = sample.pred_instances
     predictions = extracted(sample, threshold)
     groups = []
-    for label, phrase in enumerate(sample.tokens_positive):
+    for label, phrase in enumerate(given_phrases(sample)):
         own = [other for other in predictions if phrase_iou(sample.text, other.spans, phrase) >= 0.5]
         if "phrase_scores" in instances and len(instances):
             row = int(instances.phrase_scores[:, label].argmax())

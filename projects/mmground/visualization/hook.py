@@ -1,6 +1,7 @@
 """Pictures from validation and test runs."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from mmground.visualization.visualizer import draw_sample
 
 
 @HOOKS.register_module()
+@dataclass(eq=False)
 class CaptionVisualizationHook(Hook):
     """mmdet's `DetVisualizationHook` for captions: a picture for each sample, and not for each image.
 
@@ -29,24 +31,17 @@ class CaptionVisualizationHook(Hook):
             Without it, those of the first rank go to the visualiser's back ends.
     """
 
-    def __init__(
-        self,
-        draw: bool = False,
-        interval: int = 50,
-        score_thr: float | None = None,
-        show: bool = False,
-        wait_time: float = 0.0,
-        test_out_dir: str | None = None,
-    ) -> None:
-        if interval < 1:
-            raise GroundingError(f"CaptionVisualizationHook: interval must be at least 1, not {interval}")
-        self.draw = draw
-        self.interval = interval
-        self.score_thr = score_thr
-        self.show = show
-        self.wait_time = wait_time
-        self.test_out_dir = test_out_dir
-        self._count = 0
+    draw: bool = False
+    interval: int = 50
+    score_thr: float | None = None
+    show: bool = False
+    wait_time: float = 0.0
+    test_out_dir: str | None = None
+    _count = 0
+
+    def __post_init__(self) -> None:
+        if self.interval < 1:
+            raise GroundingError(f"CaptionVisualizationHook: interval must be at least 1, not {self.interval}")
 
     def after_val_iter(
         self, runner: Runner, batch_idx: int, data_batch: Any = None, outputs: Sequence[DetDataSample] = ()

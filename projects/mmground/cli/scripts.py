@@ -1,0 +1,36 @@
+"""What tools/train.py and tools/test.py share: mmdet's common arguments, and the config that they give."""
+
+import argparse
+import os
+from pathlib import Path
+
+from mmengine.config import Config, DictAction
+
+from mmground.bundled.catalog import resolve_model
+from mmground.errors import report_errors_briefly
+
+
+def parser_for(description: str) -> argparse.ArgumentParser:
+    """A parser with the config and the options of both scripts."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("config", help="a config file, or the name of a shipped config")
+    parser.add_argument("--work-dir", help="where logs and checkpoints go (default: work_dirs/CONFIG)")
+    parser.add_argument(
+        "--cfg-options", nargs="+", action=DictAction, help='override settings: key=value a.b=1 sizes="[(1,2),(3,4)]"'
+    )
+    parser.add_argument("--launcher", choices=["none", "pytorch", "slurm", "mpi"], default="none")
+    parser.add_argument("--local-rank", "--local_rank", type=int, default=0, help=argparse.SUPPRESS)
+    return parser
+
+
+def load_config(args: argparse.Namespace) -> Config:
+    """The config with the common options applied. From here on, bad input ends the script with one message."""
+    report_errors_briefly()
+    os.environ.setdefault("LOCAL_RANK", str(args.local_rank))
+    path, _ = resolve_model(args.config)
+    cfg = Config.fromfile(path)
+    cfg.merge_from_dict(args.cfg_options or {})
+    cfg.launcher = args.launcher
+    cfg.work_dir = args.work_dir or cfg.get("work_dir") or str(Path("work_dirs", path.stem))
+    cfg.setdefault("runner_type", "Runner")
+    return cfg

@@ -1,0 +1,114 @@
+"""From queries to instances, with each image and each text encoded once. Two images are equal when their keys are."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from mmdet.structures import DetDataSample
+from torch import Tensor
+
+from mmground.formats.fields import located
+from mmground.formats.records import rows_by_key
+from mmground.models import ImageFeatures, Stages
+from mmground.models.features import distinct
+from mmground.runtime.memo import Memo, RememberedTexts
+from mmground.runtime.preprocessing import PreparedImage
+from mmground.runtime.queries import Query
+
+MEMO_BYTES = 32 * 2**20
+_CPU_PIXELS_AT_ONCE = 600_000  # on a CPU a larger batch of images is no faster, and its activations take gigabytes
+
+
+@dataclass
+class EncodedImage:
+    maps: tuple[Tensor, ...]  # (1, C, H, W) for each level; the pixels, for a model without `Stages`
+    metainfo: dict[str, Any]
+
+
+def _named(query: Query) -> AbstractContextManager[None]:
+    return located(f"sample {query.metainfo['img_id']!r}") if "img_id" in query.metainfo else nullcontext()
+
+
+def image_key(query: Query) -> str:
+    """The hash of a query's image, or an error that names the sample."""
+    with _named(query):
+        return query.photo.key
+
+
+class Answerer:
+    """A model that remembers the features of recent images and of recent texts, up to `cache_bytes` of each.
+
+    Without `stages`, the model is any mmdet detector that reads `text`; only the preprocessing is then shared.
+    """
+
+    def __init__(self, model: Any, preprocessor: Any, stages: Stages | None, cache_bytes: int = MEMO_BYTES) -> None:
+        self.model = model
+        self.preprocessor = preprocessor
+        self.stages = None if stages is None else RememberedTexts(stages, cache_bytes)
+        self.images: Memo[EncodedImage] = Memo(cache_bytes)
+
+    def clear(self) -> None:
+        self.images.clear()
+        if self.stages is not None:
+            self.stages.cache.clear()
+
+    @torch.no_grad()
+    def __call__(self, queries: Sequence[Query]) -> list[DetDataSample]:
+        """A sample with `pred_instances` for each query."""
+        keys = [image_key(query) for query in queries]
+        encoded = self.encode({key: partial(self._prepare, query) for key, query in zip(keys, queries, strict=True)})
+        samples = [_sample(query, encoded[key]) for query, key in zip(queries, keys, strict=True)]
+        return self.ground(samples, keys, encoded)
+
+    def _prepare(self, query: Query) -> PreparedImage:
+        with _named(query):
+            return self.preprocessor(query.photo.rgb, query.photo.name)
+
+    def encode(self, images: Mapping[str, Callable[[], PreparedImage]]) -> dict[str, EncodedImage]:
+        """The maps of each key's image. Only those that are not remembered are prepared."""
+        encoded = {key: image for key in images if (image := self.images.get(key)) is not None}
+        new = [(key, prepare()) for key, prepare in images.items() if key not in encoded]
+        for size, rows in rows_by_key(prepared.pixels.shape[-2:] for _, prepared in new).items():
+            step = max(1, _CPU_PIXELS_AT_ONCE // size.numel()) if new[0][1].pixels.is_cpu else len(rows)
+            for start in range(0, len(rows), step):
+                chunk = [new[row] for row in rows[start : start + step]]
+                pixels = torch.cat([prepared.pixels for _, prepared in chunk])
+                maps = (pixels,) if self.stages is None else self.stages.extract_feat(pixels)
+                for row, (key, prepared) in enumerate(chunk):
+                    own = tuple(level[row : row + 1].clone() for level in maps)  # a view would keep the whole batch
+                    encoded[key] = EncodedImage(own, prepared.metainfo)
+        for key in images:  # in the batch's order: its last image, which the next batch may ask for, is the newest
+            self.images.put(key, encoded[key], sum(level.nbytes for level in encoded[key].maps))
+        return encoded
+
+    def ground(self, samples: list[Any], keys: list[str], encoded: dict[str, EncodedImage]) -> list[DetDataSample]:
+        """Answer samples, given the key of each one's image. Images of one size run together, so none is padded."""
+        answers = {}
+        for rows in rows_by_key(tuple(sample.img_shape[:2]) for sample in samples).values():
+            first, index = distinct([keys[row] for row in rows], encoded[keys[0]].maps[0].device)
+            maps = tuple(map(torch.cat, zip(*(encoded[keys[rows[row]]].maps for row in first), strict=True)))
+            images = ImageFeatures(maps, index=index)
+            group = [samples[row] for row in rows]
+            if self.stages is None:
+                group = self.model.predict(images.per_text(maps[0]), group)
+            else:
+                group = self.model.predict_encoded(images, group, stages=self.stages)
+            answers.update(zip(rows, group, strict=True))
+        return [answers[row] for row in range(len(samples))]
+
+
+def _sample(query: Query, image: EncodedImage) -> DetDataSample:
+    with _named(query):
+        query.photo.check_shape(*image.metainfo["ori_shape"][:2])
+    fields = {**image.metainfo, **query.metainfo, "text": query.text}
+    if query.photo.path is not None:
+        fields["img_path"] = query.photo.path
+    if query.phrases:
+        fields["tokens_positive"] = query.phrases
+    sample = DetDataSample()
+    for name, value in fields.items():  # `set_metainfo` would make a deep copy of every value
+        sample.set_field(value, name, field_type="metainfo")
+    return sample

@@ -1,0 +1,134 @@
+"""`fast=True`: each stage takes the fastest path that agrees with fp32 on its first samples."""
+
+import itertools
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from mmground.models import ImageFeatures, TextFeatures, Tokens
+from mmground.runtime.fast.backends import Backend, backends
+from mmground.runtime.fast.graph_folder import GraphFolder, model_key
+from mmground.runtime.fast.stage_calls import (
+    Engine,
+    GroundCall,
+    ImageCall,
+    Inputs,
+    StageCall,
+    TextCall,
+    ground_inputs,
+    text_inputs,
+)
+from mmground.runtime.folding import FoldedStages
+
+FLOORS = {"image": 0.8, "text": 0.9, "head": 0.9}  # of a path that lowers the precision
+EXACT_FLOOR = 0.999  # of one that does not
+PLAIN = "PyTorch fp32"
+
+
+def agreement(outputs: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    """1 - |output - expected| / |expected| in the Euclidean norm, for the worst output of the worst sample; from 0."""
+    if [output.shape for output in outputs] != [output.shape for output in expected]:
+        return 0.0
+    errors = []
+    for output, wanted in zip(outputs, expected, strict=True):
+        output, wanted = (values.double().reshape(len(values), -1) for values in (output, wanted))
+        errors.append((output - wanted).norm(dim=1) / wanted.norm(dim=1).clamp(min=1e-30))
+    return float((1 - torch.cat(errors)).nan_to_num(0).min().clamp(min=0))
+
+
+@dataclass
+class Choice:
+    """The path that a stage took, and why it did not take each faster one."""
+
+    engine: Engine
+    label: str = PLAIN
+    agreement: float = 1.0
+    refused: list[str] = field(default_factory=list)
+
+
+class FastStages:
+    """`Stages` that choose their paths at their first call, say so on standard error, and keep that in `choices`."""
+
+    def __init__(self, plain: FoldedStages) -> None:
+        self.plain = plain
+        self.choices: dict[str, Choice] = {}
+        self._on_trial: dict[str, Iterator[Backend]] = {}
+        self._device = next(plain.model.parameters()).device
+        self._folder = cache(lambda: GraphFolder(model_key(plain.model)))
+
+    def extract_feat(self, batch_inputs: Tensor) -> tuple[Tensor, ...]:
+        return self._run(ImageCall(self.plain), {"pixels": batch_inputs})
+
+    def encode_tokens(self, tokens: Tokens) -> Tensor:
+        inputs = {name: part.to(self._device) for name, part in text_inputs(tokens).items()}
+        return self._run(TextCall(self.plain), inputs)[0]
+
+    def ground(self, images: ImageFeatures, texts: TextFeatures) -> tuple[Tensor, ...]:
+        if images.is_padding is not None:  # a traced head takes whole images only
+            return self.plain.ground(images, texts)
+        return self._run(GroundCall(self.plain), ground_inputs(images, texts))
+
+    @torch.no_grad()
+    def _run(self, call: StageCall, inputs: Inputs) -> tuple[Tensor, ...]:
+        if call.name not in self.choices:
+            self.choices[call.name] = Choice(call)
+            self._choose(call, inputs, backends(call, inputs, self._folder), "first")
+        elif call.name in self._on_trial:
+            self._choose(call, inputs, self._on_trial.pop(call.name), "next")
+        choice = self.choices[call.name]
+        try:
+            return choice.engine(inputs)
+        except Exception as error:  # a trace or a compiler may fail on a shape that it has not met
+            if choice.label == PLAIN:
+                raise
+            outputs = call(inputs)
+            _say(f"{call.name}: these samples run in {PLAIN}, as {choice.label} {_failure(error)}")
+            return outputs
+
+    def _choose(self, call: StageCall, inputs: Inputs, remaining: Iterator[Backend], which: str) -> None:
+        """Take the first path that passes. One that was fitted to these samples must also pass on the next."""
+        expected, choice = call(inputs), self.choices[call.name]
+        choice.engine, choice.label, choice.agreement = call, PLAIN, 1.0
+
+        def refuse(reason: str) -> None:
+            choice.refused.append(reason)
+            _say(f"{call.name}: {reason}; stepping back")
+
+        for backend in remaining:
+            try:
+                engine = backend.build()
+                score = 1.0 if engine is None else agreement(engine(inputs), expected)
+            except Exception as error:  # exporters, compilers and runtimes each have their own kinds
+                refuse(f"{backend.label} {_failure(error)}")
+                continue
+            floor = EXACT_FLOOR if backend.is_exact else FLOORS[call.name]
+            compared = f"agreement with fp32 {score:.1%} on the {which} {len(expected[0])} (floor {floor:.1%})"
+            if score < floor:
+                refuse(f"{backend.label}, {compared}")
+                continue
+            try:
+                backend.keep()
+            except OSError as error:
+                _say(f"cannot write the cache, so the next run starts slowly too (MMGROUND_CACHE moves it): {error}")
+            if engine is not None:
+                choice.engine, choice.label, choice.agreement = engine, backend.label, score
+                if backend.is_fitted:
+                    again = Backend(backend.label, backend.is_exact, lambda built=engine: built)  # type: ignore[misc]
+                    self._on_trial[call.name] = itertools.chain([again], remaining)
+                _say(f"{call.name}: {backend.label}, {compared}")
+                return
+        _say(f"{call.name}: {PLAIN}")
+
+
+def _failure(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"failed: {first_line[:300] or type(error).__name__}"
+
+
+def _say(message: str) -> None:
+    tqdm.write(f"fast {message}", file=sys.stderr)

@@ -1,0 +1,79 @@
+"""A config's test-time preprocessing, for images that belong to no data set."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import cv2
+import numpy as np
+from mmdet.structures import DetDataSample
+from mmengine.config import Config
+from mmengine.dataset import Compose
+from mmengine.registry import DefaultScope
+from torch import Tensor
+
+from mmground.errors import GroundingError
+
+_LOADERS = ("LoadGroundingImage", "LoadImageFromFile", "LoadAnnotations")
+
+
+@dataclass
+class PreparedImage:
+    """An image as the network takes it."""
+
+    pixels: Tensor  # (1, 3, H, W), normalised and unpadded, on the model's device
+    metainfo: dict[str, Any]  # `ori_shape`, `img_shape`, `scale_factor` and `pad_offset`: the way back
+
+
+def config_scope(cfg: Config) -> Any:
+    """A context in which the config's `type` names are looked up in its own scope."""
+    return DefaultScope.overwrite_default_scope(cfg.get("default_scope") or "mmdet")
+
+
+def innermost_dataset(cfg: Config, loader: str = "test_dataloader") -> Any:
+    """The config of a loader's data set, inside any wrappers; of several, the first."""
+    dataset = (cfg.get(loader) or {}).get("dataset") or {}
+    while "dataset" in dataset or "datasets" in dataset:
+        dataset = dataset["dataset"] if "dataset" in dataset else dataset["datasets"][0]
+    return dataset
+
+
+def image_transforms(cfg: Config) -> list[Any]:
+    """The steps of the test pipeline, without those that read files or annotations."""
+    pipeline = innermost_dataset(cfg).get("pipeline") or cfg.get("test_pipeline")
+    if not pipeline:
+        raise GroundingError(f"{cfg.filename or 'the config'}: inference needs a `test_dataloader` or `test_pipeline`")
+    return [step for step in pipeline if step_name(step) not in _LOADERS]
+
+
+def step_name(step: Any) -> str:
+    """The class name of a pipeline's step, without a scope."""
+    kind = step["type"] if isinstance(step, Mapping) else type(step)
+    return getattr(kind, "__name__", kind).rpartition(".")[2]
+
+
+class ImagePreprocessor:
+    """The test pipeline and the model's data preprocessor. It never sees a caption, so one result serves them all."""
+
+    def __init__(self, cfg: Config, model: Any) -> None:
+        with config_scope(cfg):
+            self.pipeline = Compose(image_transforms(cfg))
+        self.data_preprocessor = model.data_preprocessor
+
+    def __call__(self, rgb: np.ndarray, name: str = "the image") -> PreparedImage:
+        """Prepare an (H, W, 3) uint8 array. `name` is for messages."""
+        shape = rgb.shape[:2]
+        try:
+            packed = self.pipeline(
+                {"img": cv2.cvtColor(rgb, cv2.COLOR_RGB2BGR), "img_shape": shape, "ori_shape": shape}
+            )
+        except KeyError as error:
+            raise GroundingError(f"the test pipeline reads {error}, but in inference it gets only the image") from error
+        except (ValueError, cv2.error) as error:  # such as a side that a resize rounds to nothing
+            cause = str(error).strip()
+            raise GroundingError(f"{name}: the test pipeline cannot take {shape[1]}x{shape[0]}: {cause}") from error
+        batch = self.data_preprocessor({"inputs": [packed["inputs"]], "data_samples": [packed["data_samples"]]}, False)
+        sample: DetDataSample = batch["data_samples"][0]
+        height, width = sample.img_shape[:2]
+        metainfo = {**sample.metainfo, "batch_input_shape": (height, width), "pad_shape": (height, width)}
+        return PreparedImage(batch["inputs"][..., :height, :width], metainfo)

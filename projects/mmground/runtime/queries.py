@@ -1,0 +1,173 @@
+"""From what a user passes to checked queries. Nothing here needs a model, so mistakes show before one is loaded."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from numbers import Integral, Real
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+from PIL import Image
+
+from mmground.errors import GroundingError
+from mmground.formats.jsonl import read_phrase
+from mmground.formats.limits import MAX_CAPTION_CHARACTERS
+from mmground.images import check_size, check_stated_size, floats_to_bytes, image_digest, pixel_digest, read_rgb, to_rgb
+from mmground.spans import Span
+
+ImageLike: TypeAlias = str | os.PathLike[str] | np.ndarray | Image.Image
+IMAGE_SUFFIXES = (".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp")
+
+
+class Photo:
+    """A file, an array or a PIL image, decoded when first needed and then kept.
+
+    Args:
+        channel_order: "rgb" or "bgr", for an array.
+        size: The (width, height) that annotations state; another one is an error.
+    """
+
+    def __init__(
+        self, source: ImageLike, channel_order: str = "rgb", size: tuple[int | None, int | None] = (None, None)
+    ) -> None:
+        if not isinstance(source, (str, os.PathLike, np.ndarray, Image.Image)):
+            raise GroundingError(f"an image is a path, a numpy array or a PIL image, not {type(source).__name__}")
+        if channel_order not in ("rgb", "bgr"):
+            raise GroundingError(f"channel_order is 'rgb' or 'bgr', not {channel_order!r}")
+        self.source = source
+        self.channel_order = channel_order
+        self.size = size
+        self.path = os.fspath(source) if isinstance(source, (str, os.PathLike)) else None
+        self.name = self.path or "the image"
+
+    @cached_property
+    def rgb(self) -> np.ndarray:
+        """(H, W, 3) uint8, as a viewer shows it."""
+        if isinstance(self.source, np.ndarray):
+            return _array_to_rgb(self.source, self.channel_order)
+        return to_rgb(self.source) if isinstance(self.source, Image.Image) else read_rgb(self.source)
+
+    @cached_property
+    def key(self) -> str:
+        """A hash of the content, so that a changed file or array is never taken for the old one."""
+        return pixel_digest(self.rgb) if self.path is None else image_digest(self.path)
+
+    def check_shape(self, height: int, width: int) -> None:
+        check_stated_size(self.size, width, height, self.name)
+
+
+def _array_to_rgb(array: np.ndarray, channel_order: str) -> np.ndarray:
+    if array.ndim == 2:
+        array = array[..., None]
+    if array.ndim != 3 or array.shape[2] not in (1, 3, 4):
+        raise GroundingError(f"an image array has the shape (H, W) or (H, W, 1, 3 or 4), not {array.shape}")
+    check_size(array.shape[1], array.shape[0], "the array")
+    if array.dtype == np.uint16:
+        array = (array >> 8).astype(np.uint8)
+    elif array.dtype.kind in "fb":
+        array = floats_to_bytes(array.astype(np.float32), "the array")
+    elif array.dtype != np.uint8:
+        raise GroundingError(f"an image array holds uint8, uint16, or floats from 0 to 1, not {array.dtype}")
+    if array.shape[2] == 1:
+        return array.repeat(3, 2)
+    if channel_order == "bgr":
+        array = array[..., [2, 1, 0, 3][: array.shape[2]]]
+    array = np.ascontiguousarray(array)
+    return array if array.shape[2] == 3 else to_rgb(Image.fromarray(array))
+
+
+@dataclass
+class Query:
+    """One image and one text. Without `phrases`, the model finds them."""
+
+    photo: Photo
+    text: str
+    phrases: Sequence[Sequence[Sequence[int]]] = ()
+    metainfo: dict[str, Any] = field(default_factory=dict)  # more for the `DetDataSample`, such as `img_id`
+
+
+def check_text(text: object) -> str:
+    if not isinstance(text, str):
+        raise GroundingError(f"a text is a string, not {type(text).__name__}")
+    if not text.strip():
+        raise GroundingError("the text is blank")
+    if len(text) > MAX_CAPTION_CHARACTERS:
+        raise GroundingError(f"the text has {len(text):,} characters, past the limit of {MAX_CAPTION_CHARACTERS:,}")
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise GroundingError(f"the text {text[:60]!r} is not valid Unicode; is the terminal set to UTF-8?") from None
+    return text
+
+
+def check_threshold(threshold: object) -> None:
+    if threshold is not None and not (isinstance(threshold, Real) and 0 <= float(threshold) <= 1):
+        raise GroundingError(f"the threshold is a score from 0 to 1, not {threshold!r}")
+
+
+def phrase_spans(text: str, phrase: Any) -> list[Span]:
+    """A phrase given by its words, by its spans, or as in the JSONL format."""
+    if not (_is_spans(phrase) or isinstance(phrase, (str, Mapping))):
+        raise GroundingError(f"a phrase is its words, a list of (start, end), or a dict with `text`, not {phrase!r}")
+    return [(start, end) for start, end in read_phrase({"spans": phrase} if _is_list(phrase) else phrase, text)]
+
+
+def _is_list(value: object) -> bool:
+    return isinstance(value, (list, tuple))
+
+
+def _is_spans(value: Any) -> bool:
+    def is_span(span: Any) -> bool:
+        return _is_list(span) and len(span) == 2 and all(isinstance(bound, Integral) for bound in span)
+
+    return _is_list(value) and len(value) > 0 and all(map(is_span, value))
+
+
+def list_images(inputs: Any) -> list[ImageLike]:
+    """One image, a list of them, an (N, H, W, C) array, or a folder's images by name."""
+    if isinstance(inputs, (str, os.PathLike)) and os.path.isdir(inputs):
+        files = sorted(path for path in Path(inputs).iterdir() if path.suffix.lower() in IMAGE_SUFFIXES)
+        images: list[ImageLike] = [path for path in files if path.is_file() and not path.name.startswith(".")]
+        if not images:
+            raise GroundingError(f"{inputs}: the folder holds no image ({' '.join(IMAGE_SUFFIXES)})")
+        return images
+    several = _is_list(inputs) or isinstance(inputs, Iterator) or (isinstance(inputs, np.ndarray) and inputs.ndim == 4)
+    return list(inputs) if several else [inputs]
+
+
+def _texts_of_each(texts: Any, count: int) -> list[list[str]]:
+    if not _is_list(texts):
+        return [[check_text(texts)]] * count
+    if count == 1 and not any(map(_is_list, texts)):
+        texts = [texts]
+    if len(texts) != count:
+        raise GroundingError(
+            f"{count} images came with {len(texts)} texts; give one text for all, or a text or a list for each image"
+        )
+    groups = [[check_text(text) for text in (entry if _is_list(entry) else [entry])] for entry in texts]
+    if not all(groups):
+        raise GroundingError("an image has no text: its list is empty")
+    return groups
+
+
+def _phrases_of_each(phrases: Any, texts: list[str]) -> list[list[list[Span]]]:
+    given = [] if phrases is None else list(phrases) if _is_list(phrases) else [phrases]
+    if not (given and all(entry is None or (_is_list(entry) and not _is_spans(entry)) for entry in given)):
+        given = [given] * len(texts)
+    if len(given) != len(texts):
+        raise GroundingError(f"{len(texts)} texts came with {len(given)} lists of phrases; give one list, or one each")
+    return [[phrase_spans(text, phrase) for phrase in own or ()] for text, own in zip(texts, given, strict=True)]
+
+
+def make_queries(inputs: Any, texts: Any, phrases: Any = None, channel_order: str = "rgb") -> Iterator[Query]:
+    """Pair images with texts as `GroundingInferencer` describes, checking every text and phrase at once.
+
+    The queries come one at a time, so that a decoded image is freed once its texts are answered.
+    """
+    images = list_images(inputs)
+    groups = _texts_of_each(texts, len(images))
+    given = iter(_phrases_of_each(phrases, [text for group in groups for text in group]))
+    photos = (Photo(image, channel_order) for image in images)
+    return (Query(photo, text, next(given)) for photo, group in zip(photos, groups, strict=True) for text in group)

@@ -1,0 +1,239 @@
+custom_imports = dict(imports=[
+    'resc',
+])
+default_hooks = dict(
+    checkpoint=dict(interval=1, max_keep_ckpts=2, type='CheckpointHook'),
+    logger=dict(interval=50, type='LoggerHook'),
+    param_scheduler=dict(type='ParamSchedulerHook'),
+    sampler_seed=dict(type='DistSamplerSeedHook'),
+    timer=dict(type='IterTimerHook'),
+    visualization=dict(type='CaptionVisualizationHook'))
+default_scope = 'mmdet'
+env_cfg = dict(
+    cudnn_benchmark=False,
+    dist_cfg=dict(backend='nccl'),
+    mp_cfg=dict(mp_start_method='fork', opencv_num_threads=0))
+load_from = None
+log_level = 'INFO'
+log_processor = dict(by_epoch=True, type='LogProcessor', window_size=50)
+model = dict(
+    backbone=dict(
+        config=dict(
+            depths=[
+                1,
+            ],
+            downsample_in_first_stage=True,
+            embedding_size=4,
+            hidden_sizes=[
+                8,
+            ],
+            layer_type='basic',
+            model_type='resnet'),
+        norm_eval=False,
+        type='HFBackbone'),
+    bbox_head=dict(
+        boxes=dict(
+            anchors=[
+                (
+                    48,
+                    48,
+                ),
+                (
+                    48,
+                    24,
+                ),
+                (
+                    24,
+                    48,
+                ),
+                (
+                    32,
+                    32,
+                ),
+                (
+                    32,
+                    16,
+                ),
+                (
+                    16,
+                    32,
+                ),
+                (
+                    18,
+                    18,
+                ),
+                (
+                    10,
+                    10,
+                ),
+                (
+                    5,
+                    5,
+                ),
+            ],
+            reference_size=64,
+            type='AnchorBoxes'),
+        embed_dims=8,
+        hidden_dims=8,
+        l2_normalize=False,
+        round_heads='detached',
+        rounds=dict(
+            num_rounds=3,
+            sub_query=dict(logit_scale=1.0, type='SubQueryLearner')),
+        text_dims=8,
+        text_dropout=0.0,
+        type='ReSCHead'),
+    data_preprocessor=dict(
+        bgr_to_rgb=True,
+        mean=[
+            64.0,
+            64.0,
+            64.0,
+        ],
+        std=[
+            64.0,
+            64.0,
+            64.0,
+        ],
+        type='DetDataPreprocessor'),
+    language_model=dict(
+        config=dict(
+            attention_probs_dropout_prob=0.0,
+            hidden_dropout_prob=0.0,
+            hidden_size=8,
+            intermediate_size=8,
+            max_position_embeddings=48,
+            model_type='bert',
+            num_attention_heads=2,
+            num_hidden_layers=1),
+        type='HFTextEncoder',
+        vocabulary=[
+            'red',
+            'green',
+            'blue',
+            'yellow',
+            'circle',
+            'square',
+            'triangle',
+            'the',
+            'one',
+            'on',
+            'left',
+            'right',
+            'of',
+        ]),
+    neck=dict(
+        in_channels=8, l2_normalize=False, out_channels=8, type='ReSCNeck'),
+    type='ReSC')
+optim_wrapper = dict(
+    clip_grad=dict(max_norm=1.0),
+    constructor='GroupOptimWrapperConstructor',
+    optimizer=dict(lr=0.004, type='MuonAdamW', weight_decay=0.05),
+    paramwise_cfg=dict(decay_vectors=False),
+    type='OptimWrapper')
+param_scheduler = dict(
+    by_epoch=False, default=dict(decay_start=0.4, warmup=0.03), type='GroupLR')
+randomness = dict(seed=0)
+resume = False
+runner_type = 'mmdet.GroundingRunner'
+score_threshold = 0.0
+test_cfg = dict(type='GroundingTestLoop')
+test_dataloader = dict(
+    batch_size=32,
+    dataset=dict(
+        kind='referring',
+        num_images=100,
+        pipeline=[
+            dict(type='LoadGroundingImage'),
+            dict(keep_ratio=False, scale=(
+                64,
+                64,
+            ), type='Resize'),
+            dict(type='LoadAnnotations'),
+            dict(type='PackGroundingInputs'),
+        ],
+        split='val',
+        test_mode=True,
+        type='ShapesDataset'),
+    num_workers=0,
+    sampler=dict(shuffle=False, type='ImageGroupSampler'))
+test_evaluator = [
+    dict(type='RefAccuracyMetric'),
+]
+test_pipeline = [
+    dict(type='LoadGroundingImage'),
+    dict(keep_ratio=False, scale=(
+        64,
+        64,
+    ), type='Resize'),
+    dict(type='LoadAnnotations'),
+    dict(type='PackGroundingInputs'),
+]
+train_cfg = dict(max_epochs=2, type='EpochBasedTrainLoop', val_interval=1)
+train_dataloader = dict(
+    batch_size=8,
+    dataset=dict(
+        kind='referring',
+        num_images=4,
+        pipeline=[
+            dict(type='LoadGroundingImage'),
+            dict(type='LoadAnnotations'),
+            dict(type='PackGroundingInputs'),
+        ],
+        split='train',
+        type='ShapesDataset'),
+    num_workers=0,
+    sampler=dict(shuffle=True, type='ImageGroupSampler'))
+train_pipeline = [
+    dict(type='LoadGroundingImage'),
+    dict(type='LoadAnnotations'),
+    dict(type='PackGroundingInputs'),
+]
+val_cfg = dict(type='ValLoop')
+val_dataloader = dict(
+    batch_size=32,
+    dataset=dict(
+        kind='referring',
+        num_images=2,
+        pipeline=[
+            dict(type='LoadGroundingImage'),
+            dict(keep_ratio=False, scale=(
+                64,
+                64,
+            ), type='Resize'),
+            dict(type='LoadAnnotations'),
+            dict(type='PackGroundingInputs'),
+        ],
+        split='val',
+        test_mode=True,
+        type='ShapesDataset'),
+    num_workers=0,
+    sampler=dict(shuffle=False, type='ImageGroupSampler'))
+val_evaluator = [
+    dict(type='RefAccuracyMetric'),
+]
+vis_backends = [
+    dict(type='LocalVisBackend'),
+]
+visualizer = dict(
+    name='visualizer',
+    type='GroundingVisualizer',
+    vis_backends=[
+        dict(type='LocalVisBackend'),
+    ])
+vocabulary = [
+    'red',
+    'green',
+    'blue',
+    'yellow',
+    'circle',
+    'square',
+    'triangle',
+    'the',
+    'one',
+    'on',
+    'left',
+    'right',
+    'of',
+]
+work_dir = 'resc'
