@@ -55,15 +55,15 @@ class DQDETR(GroundingDetector):
         return self.bbox_head(*self.encoder(images, texts))
 
     def loss(self, batch_inputs: Tensor, batch_data_samples: list[DetDataSample]) -> dict[str, Tensor]:
-        texts, counts = self.encode_texts(batch_data_samples)
-        images = self.encode_images(batch_inputs, batch_data_samples).repeat(counts)
-        if self.detects:
-            batch_data_samples = [
-                caption_sample(sample, caption)
-                for sample in batch_data_samples
-                for caption in split_classes(sample, self.tokenizer)
-            ]
-        return self.bbox_head.loss(*self.encoder(images, texts), batch_data_samples)
+        texts, counts = self.encode_lessons(batch_data_samples)
+        images = self.encode_images(batch_inputs, batch_data_samples)
+        rows = [row for sample in batch_data_samples for row in self.training_rows(sample)]  # with mirrored boxes
+        return self.bbox_head.loss(*self.encoder(images.repeat(counts), texts), rows)
+
+    def training_rows(self, sample: DetDataSample) -> list[DetDataSample]:
+        if not self.detects or sample.get("class_prompts"):
+            return super().training_rows(sample)
+        return [caption_sample(sample, caption) for caption in split_classes(sample, self.tokenizer)]
 
     def named_outputs(self, outputs: tuple[Tensor, ...], texts: TextFeatures) -> dict[str, Tensor]:
         boxes, probabilities = outputs

@@ -193,4 +193,6 @@ class DualQueryHead(BaseModule):
             position = self.anchor_position(sine_code(anchors, self.embed_dims // 2))
             text_mask = torch.cat([is_token[:, None].expand_as(text_mask), text_mask], 1)
         may_attend = None if queries.may_attend is None else queries.may_attend.repeat(1, members, members)[:, None]
+        if queries.pair_bias is not None:
+            may_attend = queries.pair_bias.repeat(1, 1, members, members)
         return Placement(anchors, position, text_mask, may_attend)

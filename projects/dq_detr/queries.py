@@ -20,6 +20,7 @@ class Queries:
     own_anchors: Tensor | None = None  # (B, Q, 4) the text queries' positions, when a pair does not share one
     may_attend: Tensor | None = None  # (B, Q, Q) True where the row's pair sees the column's; None when all do
     phrase_prior: Tensor | None = None  # (B, Q, T) added to the phrase logits
+    pair_bias: Tensor | None = None  # (B, heads, Q, Q) added to the self-attention's logits, in place of `may_attend`
 
 
 class QueryStart(nn.Module):

@@ -1,6 +1,6 @@
 # Flickr30k Entities for the small models, whose frozen encoders run once and fill the feature cache.
-# Any part of the data set works, in the official layout: docs/datasets.md.
-data_root = "data/flickr_subset"
+# They read the images that are also in Flickr8k, from the official folder or from a copy of only those.
+data_root = "data/flickr_subset" if __import__("os").path.isdir("data/flickr_subset") else "data/flickr30k"
 feature_cache = dict(root="data/feature_cache")
 
 resize = dict(type="Resize", scale=(224, 224), keep_ratio=False, backend="pillow", interpolation="bicubic")
@@ -22,12 +22,14 @@ train_dataloader = dict(
     batch_size=40,
     num_workers=0,
     sampler=dict(type="ImageGroupSampler", shuffle=True),
-    dataset=dict(type="GroundingDataset", data_root=data_root, split="train", pipeline=train_pipeline),
+    dataset=dict(type="GroundingDataset", data_root=data_root, split="flickr8k-train", pipeline=train_pipeline),
 )
 val_dataloader = dict(
     batch_size=40,
     num_workers=0,
     sampler=dict(type="ImageGroupSampler", shuffle=False),
-    dataset=dict(type="GroundingDataset", data_root=data_root, split="val", test_mode=True, pipeline=test_pipeline),
+    dataset=dict(
+        type="GroundingDataset", data_root=data_root, split="flickr8k-val", test_mode=True, pipeline=test_pipeline
+    ),
 )
 test_dataloader = val_dataloader

@@ -12,10 +12,17 @@ CONFIG_ROOT = _SHIPPED / "configs"
 TOOLS_ROOT = _SHIPPED / "tools"
 
 DEFAULT_MODEL = "dq-detr-tiny"
+OPEN_MODEL = "dq-detr-open"
 BUNDLED = {
+    OPEN_MODEL: "dq_detr/dq-detr_open.py",
     "dq-detr-tiny": "dq_detr/dq-detr_tiny_flickr30k.py",
     "resc-tiny": "resc/resc_tiny_flickr30k.py",
 }
+
+
+def bundled_file(name: str) -> Path:
+    """A file that ships beside the bundled weights."""
+    return _PACKAGE / "bundled" / name
 
 
 def config_names(bases: bool = False) -> list[str]:
@@ -40,7 +47,7 @@ def config_path(name: str) -> Path:
 
 def weights_path(weights: str | os.PathLike[str]) -> Path:
     """An existing weights file, given its path or the name of a bundled model."""
-    path = _PACKAGE / "bundled" / f"{weights}.safetensors" if weights in BUNDLED else Path(weights).expanduser()
+    path = bundled_file(f"{weights}.safetensors") if weights in BUNDLED else Path(weights).expanduser()
     if "://" in str(weights):
         raise GroundingError(f"{weights}: weights are read from a local file; download this one first")
     if not path.is_file():

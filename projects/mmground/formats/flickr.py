@@ -7,12 +7,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from xml.etree import ElementTree
 
+from mmground.bundled.catalog import bundled_file
 from mmground.errors import GroundingError
 from mmground.formats import fields
 from mmground.formats.records import Entry, Source, make_record
 from mmground.formats.text_files import decode, text_lines
 
 SPLITS = ("train", "val", "test")
+SUBSETS = ("flickr8k-train", "flickr8k-val")  # the images of those splits that are also in Flickr8k
 _MENTION = re.compile(r"\[/EN#(\d+)/(\S+)\s([^\[\]]*)\]")
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
@@ -76,7 +78,8 @@ def split_list(source: Source) -> Path | None:
         if len(present) > 1:
             raise GroundingError(f"{source.path}: choose a split (--split): {', '.join(present)}")
         return source.path / f"{present[0]}.txt" if present else None
-    for path in (source.path / f"{source.split}.txt", source.path / source.split):
+    shipped = [bundled_file(f"{source.split}.txt")] * (source.split in SUBSETS)
+    for path in (source.path / f"{source.split}.txt", source.path / source.split, *shipped):
         if path.is_file():
             return path
     known = ", ".join(sorted(path.stem for path in source.path.glob("*.txt"))) or "none"

@@ -5,7 +5,8 @@ from mmground.models.detector import GroundingDetector, Stages
 from mmground.models.feature_augment import MirrorFeatures
 from mmground.models.features import ImageFeatures, TextFeatures, Tokens
 from mmground.models.joint_encoder import JointEncoder
-from mmground.models.text_encoder import HFTextEncoder
+from mmground.models.owl import OwlPhraseEncoder, OwlProposer
+from mmground.models.text_encoder import HFTextEncoder, RetokenisedTextEncoder
 from mmground.models.tokenization import TextTokenizer
 
 __all__ = [
@@ -15,6 +16,9 @@ __all__ = [
     "ImageFeatures",
     "JointEncoder",
     "MirrorFeatures",
+    "OwlPhraseEncoder",
+    "OwlProposer",
+    "RetokenisedTextEncoder",
     "Stages",
     "TextFeatures",
     "TextTokenizer",

@@ -18,7 +18,7 @@ class HFBackbone(HFEncoder):
     give their stages.
 
     Args:
-        name, config, pretrained, frozen, with_cp: As in `HFEncoder`.
+        name, config, pretrained, frozen, with_cp, revision: As in `HFEncoder`.
         out_indices: Which hidden states to return; -1 is the model's final output.
         norm_eval: Keep the statistics of batch norm fixed in training.
     """
@@ -32,9 +32,10 @@ class HFBackbone(HFEncoder):
         with_cp: bool = False,
         out_indices: Sequence[int] = (-1,),
         norm_eval: bool = True,
+        revision: str | None = None,
     ) -> None:
         self.norm_eval = norm_eval
-        super().__init__(name, config, pretrained, frozen, with_cp)
+        super().__init__(name, config, pretrained, frozen, with_cp, revision)
         self.out_indices = tuple(out_indices)
         takes_any_size = "interpolate_pos_encoding" in inspect.signature(self.model.forward).parameters
         self._options = {"interpolate_pos_encoding": True} if takes_any_size else {}

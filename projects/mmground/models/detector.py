@@ -1,7 +1,7 @@
 """The base of every detector that reads a caption."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
@@ -16,10 +16,13 @@ from torch.nn import functional as F
 
 from mmground.errors import GroundingError
 from mmground.formats.records import rows_by_key
+from mmground.models.classes import class_instances, class_samples
 from mmground.models.features import ImageFeatures, TextFeatures, Tokens, distinct
-from mmground.models.replay import intercepted, stored_images, stored_texts
+from mmground.models.replay import encoder_output, intercepted, padded_images, stored_images, stored_texts
 from mmground.models.samples import restore_boxes, sample_name
 from mmground.models.tokenization import TextTokenizer
+
+_CELLS_AT_ONCE, _MIN_TEXTS_AT_ONCE = 100_000, 16
 
 
 class Stages(Protocol):
@@ -49,6 +52,7 @@ class GroundingDetector(BaseDetector):
         language_model: An `HFTextEncoder`.
         bbox_head: The head.
         feature_augment: Changes the backbone's maps in training; see `MirrorFeatures`.
+        text_neck: Follows the text encoder, as `neck` does the backbone; see `PhraseFinder`.
     """
 
     comes_trained = False  # True where building the detector loads all of its weights, so that it needs no file
@@ -64,11 +68,12 @@ class GroundingDetector(BaseDetector):
         test_cfg: dict[str, Any] | None = None,
         data_preprocessor: dict[str, Any] | None = None,
         init_cfg: dict[str, Any] | list[dict[str, Any]] | None = None,
+        text_neck: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(data_preprocessor=data_preprocessor, init_cfg=init_cfg)
-        configs = (backbone, neck, language_model, bbox_head, feature_augment)
+        configs = (backbone, neck, language_model, bbox_head, feature_augment, text_neck)
         parts: list[Any] = [MODELS.build(cfg) if cfg else None for cfg in configs]
-        self.backbone, self.neck, self.language_model, self.bbox_head, self.feature_augment = parts
+        self.backbone, self.neck, self.language_model, self.bbox_head, self.feature_augment, self.text_neck = parts
         self.train_cfg = train_cfg or {}
         self.test_cfg = test_cfg or {}
 
@@ -84,13 +89,24 @@ class GroundingDetector(BaseDetector):
         """The texts that the network is asked for one sample, each in a row of its own."""
         return [sample.text]
 
+    def texts_of(self, sample: DetDataSample) -> list[str]:
+        """`queries`, or a text for each class of a class list."""
+        if not sample.get("class_prompts"):
+            return self.queries(sample)
+        return [self.text_neck.class_text(prompt) if self.text_neck else prompt for prompt in sample.class_prompts]
+
+    def training_rows(self, sample: DetDataSample) -> list[DetDataSample]:
+        """A sample for each of `texts_of`, with that text, its phrases and their boxes."""
+        return class_samples(sample, self.texts_of(sample)) if sample.get("class_prompts") else [sample]
+
     def extract_feat(self, batch_inputs: Tensor) -> tuple[Tensor, ...]:
         maps = self.backbone(batch_inputs)
         return tuple(maps if self.neck is None else self.neck(maps))
 
     def encode_tokens(self, tokens: Tokens) -> Tensor:
         device = next(self.language_model.parameters()).device
-        return self.language_model(tokens.ids.to(device), tokens.is_token.to(device))
+        features = self.language_model(tokens.ids.to(device), tokens.is_token.to(device))
+        return features if self.text_neck is None else self.text_neck(tokens.encoded(features))
 
     @abstractmethod
     def ground(self, images: ImageFeatures, texts: TextFeatures) -> tuple[Tensor, ...]:
@@ -108,7 +124,7 @@ class GroundingDetector(BaseDetector):
         self, samples: Sequence[DetDataSample], stages: Stages | None = None
     ) -> tuple[TextFeatures | None, list[int]]:
         """The features of all queries, or None when there is none, and how many each sample has."""
-        queries = [self.queries(sample) for sample in samples]
+        queries = [self.texts_of(sample) for sample in samples]
         counts = [len(texts) for texts in queries]
         names = {text: sample_name(s) for s, texts in zip(samples, queries, strict=True) for text in texts}
         if not names:
@@ -123,6 +139,13 @@ class GroundingDetector(BaseDetector):
         index = distinct([text for texts in queries for text in texts])[1]
         return features if index is None else features[index], counts
 
+    def encode_lessons(self, samples: Sequence[DetDataSample]) -> tuple[Any, list[int]]:
+        """`encode_texts` for a loss. A text neck is told the true phrases."""
+        if self.text_neck is None:
+            return self.encode_texts(samples)
+        rows = [row for sample in samples for row in self.training_rows(sample)]
+        return self.text_neck.teach(partial(self.encode_texts, samples), rows)
+
     def encode_images(
         self, batch_inputs: Tensor, samples: Sequence[DetDataSample], stages: Stages | None = None
     ) -> ImageFeatures:
@@ -132,6 +155,8 @@ class GroundingDetector(BaseDetector):
         `feature_augment` may move the samples' boxes.
         """
         stored, augments = stored_images(samples), self.training and self.feature_augment is not None
+        if stored is None and not getattr(self.backbone, "takes_padding", True):
+            stored = _one_by_one(self, batch_inputs, samples)
         if stored is None and not augments:
             rows, index = distinct(range(len(samples))) if self.training else _distinct_images(batch_inputs, samples)
             pixels = batch_inputs if index is None else batch_inputs[rows]
@@ -175,14 +200,19 @@ class GroundingDetector(BaseDetector):
         texts, counts = self.encode_texts(samples, stages)
         if texts is None:
             raise GroundingError(f"{sample_name(samples[0])}: there is no text to ground")
-        outputs = [output.detach().cpu() for output in (stages or self).ground(images.repeat(counts), texts)]
+        outputs = _in_parts((stages or self).ground, images.repeat(counts), texts)
         outputs = [output.float() if output.is_floating_point() else output for output in outputs]
         texts = replace(texts, is_token=texts.is_token.cpu(), is_word=texts.is_word.cpu())
         start = 0
         for sample, count in zip(samples, counts, strict=True):
             rows = slice(start, start + count)
             start += count
-            instances = self.decode(tuple(output[rows] for output in outputs), texts[rows], sample)
+            own = tuple(output[rows] for output in outputs)
+            if sample.get("class_prompts"):
+                named = self.named_outputs(own, texts[rows])
+                instances = class_instances(named["boxes"], named["scores"], sample)
+            else:
+                instances = self.decode(own, texts[rows], sample)
             if rescale:
                 instances.bboxes = restore_boxes(instances.bboxes, sample)
             sample.pred_instances = instances
@@ -195,6 +225,28 @@ class GroundingDetector(BaseDetector):
         if texts is None or batch_data_samples is None:
             raise GroundingError(f"{type(self).__name__} needs data samples with a `text`")
         return self.ground(self.encode_images(batch_inputs, batch_data_samples).repeat(counts), texts)
+
+
+def _in_parts(ground: Callable[..., Any], images: ImageFeatures, texts: TextFeatures) -> list[Tensor]:
+    """The outputs on the host. A long class list runs a part at a time, which bounds its memory."""
+    count, cells = len(texts.features), sum(level[0, 0].numel() for level in images.maps)
+    step = max(_MIN_TEXTS_AT_ONCE, _CELLS_AT_ONCE // cells)
+    if count <= step or images.index is None:
+        return [output.detach().cpu() for output in ground(images, texts)]
+    rows = [slice(start, start + step) for start in range(0, count, step)]
+    parts = [_in_parts(ground, replace(images, index=images.index[part]), texts[part]) for part in rows]
+    return list(map(torch.cat, zip(*parts, strict=True)))
+
+
+def _one_by_one(model: GroundingDetector, pixels: Tensor, samples: Sequence[DetDataSample]) -> ImageFeatures | None:
+    """The backbone's maps of a padded batch, as the feature cache would give them; None when nothing is padded."""
+    shapes = [_image_shape(sample, pixels) for sample in samples]
+    if set(shapes) == {tuple(pixels.shape[-2:])}:
+        return None
+    rows, index = _distinct_images(pixels, samples)
+    whole = [pixels[row : row + 1, :, : shapes[row][0], : shapes[row][1]] for row in rows]
+    maps = [[level[0] for level in encoder_output(model, "backbone", model.extract_feat, image)] for image in whole]
+    return padded_images(maps, index, pixels.device)
 
 
 def _image_shape(sample: DetDataSample, pixels: Tensor) -> tuple[int, ...]:

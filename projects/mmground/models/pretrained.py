@@ -17,10 +17,19 @@ class HFEncoder(BaseModule):
         pretrained: False builds the named architecture with random weights.
         frozen: The encoder gets no gradient and stays in evaluation mode.
         with_cp: Recompute activations in the backward pass, to save memory.
+        revision: A commit on the hub. A shipped model names the one that it was trained with.
     """
 
+    auto_class: Any = AutoModel
+
     def __init__(
-        self, name: str | None, config: dict[str, Any] | None, pretrained: bool, frozen: bool, with_cp: bool
+        self,
+        name: str | None,
+        config: dict[str, Any] | None,
+        pretrained: bool,
+        frozen: bool,
+        with_cp: bool,
+        revision: str | None = None,
     ) -> None:
         super().__init__()
         overrides = dict(config or {})
@@ -28,16 +37,18 @@ class HFEncoder(BaseModule):
             if name is None:
                 if "model_type" not in overrides:
                     raise GroundingError(f"{type(self).__name__} needs a `name`, or a `config` with a `model_type`")
-                self.model = AutoModel.from_config(AutoConfig.for_model(**overrides))
+                self.model = self.auto_class.from_config(AutoConfig.for_model(**overrides))
             elif pretrained:
-                self.model = _load_pretrained(name, overrides)
+                self.model = _load_pretrained(self.auto_class, name, overrides, revision)
             else:
-                self.model = AutoModel.from_config(AutoConfig.from_pretrained(name, **overrides))
+                self.model = self.auto_class.from_config(
+                    AutoConfig.from_pretrained(name, revision=revision, **overrides)
+                )
         except OSError as error:
             raise GroundingError(f"{name}: cannot load the encoder: {error}") from error
         if type(getattr(self.model, "pooler", None)).__name__.endswith("Pooler"):
             self.model.pooler = None  # never read, and a parameter without a gradient stops distributed training
-        self.name = name
+        self.name, self.revision = name, revision
         self.pretrained = pretrained and name is not None
         self.frozen = frozen
         self.model.requires_grad_(not frozen)
@@ -55,9 +66,9 @@ class HFEncoder(BaseModule):
         return self
 
 
-def _load_pretrained(name: str, overrides: dict[str, Any]) -> Any:
-    config = AutoConfig.from_pretrained(name, **overrides)
-    model, report = AutoModel.from_pretrained(name, config=config, output_loading_info=True)
+def _load_pretrained(kind: Any, name: str, overrides: dict[str, Any], revision: str | None) -> Any:
+    config = AutoConfig.from_pretrained(name, revision=revision, **overrides)
+    model, report = kind.from_pretrained(name, config=config, revision=revision, output_loading_info=True)
     missing = sorted(key for key in report["missing_keys"] if not key.startswith("pooler."))
     if missing:
         raise GroundingError(f"{name}: the pretrained weights lack {len(missing)} keys, such as {missing[0]}")

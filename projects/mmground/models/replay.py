@@ -20,6 +20,7 @@ class StoredFeatures:
     maps: tuple[Tensor, ...] = ()  # (C, H, W) for each level
     texts: dict[str, Tensor] = field(default_factory=dict)  # (tokens, C) for each query
     device: torch.device | str = "cpu"  # where the batch goes
+    phrases: dict[str, Tensor] = field(default_factory=dict)  # a phrase encoder's vector for each true phrase
 
     def to(self, device: torch.device | str, **_: object) -> "StoredFeatures":
         """Note the device; the tensors move once they are batched."""
@@ -55,7 +56,12 @@ def stored_images(samples: Sequence[DetDataSample]) -> ImageFeatures | None:
         return None
     device = stored[0].device
     rows, index = distinct([item.image_key for item in stored], device)
-    levels = [_pad_maps(maps) for maps in zip(*(stored[row].maps for row in rows), strict=True)]
+    return padded_images([stored[row].maps for row in rows], index, device)
+
+
+def padded_images(images: Sequence[Sequence[Tensor]], index: Tensor | None, device: Any) -> ImageFeatures:
+    """The (C, H, W) maps of several images as one batch."""
+    levels = [_pad_maps(maps) for maps in zip(*images, strict=True)]
     is_padding = tuple(mask.to(device) for _, mask in levels) if any(mask.any() for _, mask in levels) else None
     return ImageFeatures(tuple(batch.to(device) for batch, _ in levels), is_padding, index)
 
@@ -79,3 +85,20 @@ def stored_texts(known: Sequence[Tensor | None], encoder: nn.Module, ids: Tensor
     if any(row is None for row in known):
         batch[~is_known] = encoder(ids[~is_known], is_token[~is_known]).float()
     return batch
+
+
+class _Encoded(Exception):
+    """Leaves a stage with its encoder's output."""
+
+
+def encoder_output(model: nn.Module, part: str, stage: Callable[[Any], Any], given: Any) -> Any:
+    """What a stage gets from the encoder `part`. The rest of the stage does not run."""
+
+    def stop(encoder: Callable[..., Any], *inputs: Any) -> None:
+        raise _Encoded(encoder(*inputs))
+
+    try:
+        with intercepted(model, part, stop):
+            stage(given)
+    except _Encoded as encoded:
+        return encoded.args[0]

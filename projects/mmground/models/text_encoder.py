@@ -18,7 +18,7 @@ class HFTextEncoder(HFEncoder):
     """BERT, RoBERTa or any other transformers encoder with a fast tokenizer.
 
     Args:
-        name, config, pretrained, frozen, with_cp: As in `HFEncoder`.
+        name, config, pretrained, frozen, with_cp, revision: As in `HFEncoder`.
         vocabulary: Words for a tokenizer of the config's own, in place of the named model's.
         last_layers: How many of the last layers are pooled into the output.
         pool: "mean" or "sum" of those layers.
@@ -40,6 +40,7 @@ class HFTextEncoder(HFEncoder):
         max_tokens: int | None = None,
         truncate: bool = False,
         keep_dropout: bool = False,
+        revision: str | None = None,
     ) -> None:
         if pool not in ("mean", "sum"):
             raise GroundingError(f"HFTextEncoder: pool is 'mean' or 'sum', not {pool!r}")
@@ -49,9 +50,9 @@ class HFTextEncoder(HFEncoder):
             backend, pad_id, limit = vocabulary_backend(vocabulary), 0, sys.maxsize
             config = {**(config or {}), "vocab_size": backend.get_vocab_size(), "pad_token_id": pad_id}
         self.keep_dropout = keep_dropout
-        super().__init__(name, config, pretrained, frozen, with_cp)
+        super().__init__(name, config, pretrained, frozen, with_cp, revision)
         if vocabulary is None:
-            backend, pad_id, limit = hub_backend(str(name))
+            backend, pad_id, limit = hub_backend(str(name), revision)
         limit = min(limit, getattr(self.model.config, "max_position_embeddings", limit))
         self.tokenizer = TextTokenizer(backend, pad_id, min(max_tokens or limit, limit), truncate)
         self.last_layers = last_layers
@@ -66,9 +67,43 @@ class HFTextEncoder(HFEncoder):
 
     def forward(self, ids: Tensor, is_token: Tensor) -> Tensor:
         """(B, T, C) features of the ids that `tokenizer` gives."""
+        return self.pooled(input_ids=ids, attention_mask=is_token.long())
+
+    def pooled(self, **inputs: Tensor) -> Tensor:
         several = self.last_layers > 1
-        output = self.model(input_ids=ids, attention_mask=is_token.long(), output_hidden_states=several)
+        output = self.model(**inputs, output_hidden_states=several)
         if not several:
             return output.last_hidden_state
         layers = torch.stack(output.hidden_states[-self.last_layers :])
         return layers.mean(0) if self.pool == "mean" else layers.sum(0)
+
+
+@MODELS.register_module()
+class RetokenisedTextEncoder(HFTextEncoder):
+    """An encoder that reads another model's tokens, each as the mean of its own pieces of that token's letters.
+
+    One tokenizer then serves two text models, and an export needs no second one.
+
+    Args:
+        tokenizer: The `name` and `revision` of the model whose tokens are read.
+        kwargs: As in `HFTextEncoder`.
+    """
+
+    pieces: Tensor
+
+    def __init__(self, tokenizer: dict[str, str], max_pieces: int = 4, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        own, (backend, pad_id, _) = self.tokenizer, hub_backend(**tokenizer)
+        letters = backend.decode_batch([[number] for number in range(backend.get_vocab_size())])
+        rows = [encoding.ids[:max_pieces] for encoding in own.backend.encode_batch(letters, add_special_tokens=False)]
+        for theirs, ours in zip(backend.encode("").ids, own.backend.encode("").ids, strict=True):
+            rows[theirs] = [ours]  # the tokens that start and end a text
+        table = [row + [-1] * (max_pieces - len(row)) for row in rows]
+        self.register_buffer("pieces", torch.tensor(table), persistent=False)
+        self.tokenizer = TextTokenizer(backend, pad_id, own.max_tokens, own.truncate)
+
+    def forward(self, ids: Tensor, is_token: Tensor) -> Tensor:
+        pieces = self.pieces[ids]
+        is_piece = (pieces >= 0)[..., None].float()
+        vectors = (self.model.get_input_embeddings()(pieces.clamp(min=0)) * is_piece).sum(2)
+        return self.pooled(inputs_embeds=vectors / is_piece.sum(2).clamp(min=1), attention_mask=is_token.long())

@@ -64,9 +64,9 @@ class TextTokenizer:
             print_log(f"{name}: cut to {self.max_tokens} tokens; further cuts are counted", "current", level=30)
 
 
-def hub_backend(name: str) -> tuple[Tokenizer, int, int]:
+def hub_backend(name: str, revision: str | None = None) -> tuple[Tokenizer, int, int]:
     """A named tokenizer, with its padding id and its own limit on the length."""
-    tokenizer = AutoTokenizer.from_pretrained(name)
+    tokenizer = AutoTokenizer.from_pretrained(name, revision=revision)
     if not tokenizer.is_fast:
         raise GroundingError(f"{name}: character offsets need a fast tokenizer, and this model has none")
     return tokenizer.backend_tokenizer, tokenizer.pad_token_id or 0, tokenizer.model_max_length

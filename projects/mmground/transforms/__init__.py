@@ -4,6 +4,7 @@ from mmground.transforms.affine import BoxKeepingAffine
 from mmground.transforms.colour import RandomSaturationValue
 from mmground.transforms.crop import BoxKeepingCrop
 from mmground.transforms.flip import GroundingFlip
+from mmground.transforms.grid import ResizeToGrid
 from mmground.transforms.letterbox import Letterbox
 from mmground.transforms.loading import LoadGroundingImage, PackGroundingInputs
 from mmground.transforms.negatives import AddNegativePhrases
@@ -17,4 +18,5 @@ __all__ = [
     "LoadGroundingImage",
     "PackGroundingInputs",
     "RandomSaturationValue",
+    "ResizeToGrid",
 ]

@@ -12,7 +12,7 @@ from mmengine.config import Config
 from mmengine.logging import print_log
 from torch import nn
 
-from mmground.engine.feature_cache.fill import ImageJob, encode_images, encode_texts, fill
+from mmground.engine.feature_cache.fill import ImageJob, encode_images, encode_phrases, encode_texts, fill
 from mmground.engine.feature_cache.pipeline import (
     StoredImage,
     StoredPipeline,
@@ -107,27 +107,36 @@ def _attach(dataset: Any, model: GroundingDetector, cfg: Config, frozen: dict[st
     first_sample: dict[str, Any] = {}
     queries: dict[Any, list[str]] = {}
     names: dict[str, str] = {}
+    phrases: dict[Any, list[str]] = {}
     for index in range(len(dataset)):
         record = dataset.get_data_info(index)
         first_sample.setdefault(record["img_path"], record["img_id"])
         if "language_model" in frozen:
             sample = DetDataSample(metainfo={key: value for key, value in record.items() if key != "instances"})
-            queries[record["img_id"]] = model.queries(sample)
+            queries[record["img_id"]] = model.texts_of(sample)
             names |= dict.fromkeys(queries[record["img_id"]], sample_name(sample))
+            if model.text_neck is not None and not dataset.test_mode:
+                rows = model.training_rows(sample)
+                phrases[record["img_id"]] = [text for row in rows for text in model.text_neck.true_phrases(row)]
 
-    image_store = text_store = None
+    image_store = text_store = phrase_store = None
     images: dict[str, StoredImage] = {}
     if "language_model" in frozen:
         key = encoder_key(model.language_model, cfg.model.language_model)
         text_store = FeatureStore(root / "-".join(["text", key, *frozen["language_model"]]))
         texts = {text_key(text): (text, names[text]) for text in sorted(names, key=len)}  # little padding
         fill(text_store, texts, partial(encode_texts, model, text_store), 64, "text")
+    if phrases:
+        key = encoder_key(model.text_neck.phrase_encoder, model.text_neck.vector_settings)
+        phrase_store = FeatureStore(root / f"phrase-{key}")
+        wanted = {text_key(text): text for text in sorted({text for own in phrases.values() for text in own}, key=len)}
+        fill(phrase_store, wanted, partial(encode_phrases, model, phrase_store), 128, "phrase")
     if "backbone" in frozen:
         key = encoder_key(model.backbone, [cfg.model.backbone, cfg.model.get("data_preprocessor")])
         image_store = FeatureStore(root / "-".join(["image", key, *frozen["backbone"]]))
         images, jobs = _image_jobs(first_sample, steps)
-        fill(image_store, jobs, partial(encode_images, model, image_store), 4, "image")
-    dataset.pipeline = StoredPipeline(transforms, image_store, images, text_store, queries)
+        fill(image_store, jobs, partial(encode_images, model, image_store), 8, "image")
+    dataset.pipeline = StoredPipeline(transforms, image_store, images, text_store, queries, phrase_store, phrases)
 
 
 def _image_jobs(first_sample: dict[str, Any], steps: list[Any]) -> tuple[dict[str, StoredImage], dict[str, ImageJob]]:
@@ -142,4 +151,5 @@ def _image_jobs(first_sample: dict[str, Any], steps: list[Any]) -> tuple[dict[st
         content = Path(path).read_bytes()
         images[path] = StoredImage((height, width), {flip: digest(recipes[flip] + content) for flip in variants})
         jobs |= {key: ImageJob(path, img_id, variants[flip]) for flip, key in images[path].keys.items()}
-    return images, jobs
+    by_shape = sorted(jobs.items(), key=lambda item: (shape := images[item[1].path].shape)[0] / shape[1])
+    return images, dict(by_shape)  # neighbours are resized alike, and run together

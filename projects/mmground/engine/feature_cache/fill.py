@@ -13,7 +13,7 @@ from tqdm import tqdm
 from mmground.engine.feature_cache.pipeline import Transform
 from mmground.engine.feature_cache.store import FeatureStore
 from mmground.models import GroundingDetector
-from mmground.models.replay import intercepted
+from mmground.models.replay import encoder_output
 from mmground.transforms import LoadGroundingImage, PackGroundingInputs
 
 Job = TypeVar("Job")
@@ -51,23 +51,6 @@ def fill(
         barrier()
 
 
-class _Encoded(Exception):
-    """Leaves a stage with its encoder's output."""
-
-
-def encoder_output(model: GroundingDetector, part: str, stage: Callable[[Any], Any], given: Any) -> Any:
-    """What a stage gets from the encoder `part`. The rest of the stage does not run."""
-
-    def stop(encoder: Callable[..., Any], *inputs: Any) -> None:
-        raise _Encoded(encoder(*inputs))
-
-    try:
-        with intercepted(model, part, stop):
-            stage(given)
-    except _Encoded as encoded:
-        return encoded.args[0]
-
-
 def encode_images(model: GroundingDetector, store: FeatureStore, jobs: list[tuple[str, ImageJob]]) -> None:
     """Store the backbone's maps, channels last. Only images of one size run together, so nothing is padded."""
     packed = []
@@ -89,3 +72,9 @@ def encode_texts(model: GroundingDetector, store: FeatureStore, jobs: list[tuple
     features = encoder_output(model, "language_model", model.encode_tokens, tokens).cpu()
     for (key, _), name, row, is_token in zip(jobs, names, features, tokens.is_token, strict=True):
         store.write(key, [row[is_token]], name)
+
+
+def encode_phrases(model: GroundingDetector, store: FeatureStore, jobs: list[tuple[str, str]]) -> None:
+    """Store the text neck's vector of each phrase."""
+    for (key, text), vector in zip(jobs, model.text_neck.vectors_of([text for _, text in jobs]), strict=True):
+        store.write(key, [vector], f"the phrase {text!r}")

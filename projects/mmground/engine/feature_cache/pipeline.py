@@ -81,6 +81,8 @@ class StoredPipeline:
     images: dict[str, StoredImage] = field(default_factory=dict)  # by path
     text_store: FeatureStore | None = None
     queries: dict[Any, list[str]] = field(default_factory=dict)  # by sample id
+    phrase_store: FeatureStore | None = None
+    phrases: dict[Any, list[str]] = field(default_factory=dict)  # by sample id
     _last: tuple[str, tuple[torch.Tensor, ...]] = ("", ())  # an image's captions come one after another
 
     def __post_init__(self) -> None:
@@ -91,6 +93,9 @@ class StoredPipeline:
         stored = StoredFeatures()
         if self.text_store is not None:
             stored.texts = {text: self.text_store.read(text_key(text))[0] for text in self.queries[results["img_id"]]}
+        if self.phrase_store is not None:
+            own = self.phrases[results["img_id"]]
+            stored.phrases = {text: self.phrase_store.read(text_key(text))[0] for text in own}
         image = self.images.get(results["img_path"])
         if image is not None:
             results["img"] = np.zeros((*image.shape, 3), dtype=np.uint8)

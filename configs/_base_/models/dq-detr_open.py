@@ -1,0 +1,52 @@
+# Dual queries on top of a frozen open-vocabulary detector: docs/open-model.md.
+custom_imports = dict(imports=["dq_detr"])
+
+proposer = dict(name="google/owlvit-base-patch32", revision="cbc355fb364588351c5d51c7f74465e8e7ec6f72")
+width = 96
+model = dict(
+    type="DQDETR",
+    data_preprocessor=dict(
+        type="DetDataPreprocessor", mean=[122.771, 116.746, 104.094], std=[68.5, 66.632, 70.323], bgr_to_rgb=True
+    ),
+    backbone=dict(type="OwlProposer", **proposer),
+    neck=dict(type="ProposalNeck", in_channels=768, out_channels=width, dropout=0.1),
+    language_model=dict(
+        type="RetokenisedTextEncoder",
+        name="sentence-transformers/all-MiniLM-L6-v2",
+        revision="1110a243fdf4706b3f48f1d95db1a4f5529b4d41",
+        tokenizer=proposer,
+        frozen=True,
+        last_layers=5,
+    ),
+    text_neck=dict(
+        type="PhraseFinder",
+        text_dims=384,
+        embed_dims=width,
+        phrase_encoder=dict(type="OwlPhraseEncoder", **proposer),
+        place_words=[
+            *("left", "right", "top", "bottom", "middle", "center", "centre", "central", "upper", "lower", "far"),
+            *("leftmost", "rightmost", "topmost", "bottommost", "uppermost", "highest", "lowest", "most", "-"),
+            *("largest", "biggest", "larger", "bigger", "smallest", "smaller"),
+        ],
+    ),
+    encoder=dict(type="ProposalEncoder", embed_dims=width, num_proposals=100, num_trained=40, scale=1.5, shift=2.5),
+    bbox_head=dict(
+        type="ProposalHead",
+        embed_dims=width,
+        num_queries=40,
+        num_layers=2,
+        num_heads=4,
+        feedforward_dims=2 * width,
+        dropout=0.0,
+        temperature=0.1,
+        mask_ratio=0.05,
+        denoising=None,
+        start=dict(type="ProposalQueries", num_heads=4),
+        attention=dict(type="TextAttention"),
+        refine=dict(type="BoxSampler", channels=16),
+        criterion=dict(phrase_weight=1.0, bbox_weight=2.0, iou_weight=2.0),
+    ),
+)
+
+# The frozen parts come from the hub by name, so a weights file may leave them out.
+weight_keys = dict(missing=["backbone.", "language_model.", "text_neck.phrase_encoder."])

@@ -1,0 +1,124 @@
+"""Query pairs that start at a frozen detector's proposals, knowing how each lies among the others."""
+
+import torch
+from mmdet.registry import MODELS
+from mmdet.structures.bbox import bbox_xyxy_to_cxcywh
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from dq_detr.decoder import Placement
+from dq_detr.extensions.proposals import Proposals
+from dq_detr.extensions.text_queries import HIDDEN, pick
+from dq_detr.memory import Memory
+from dq_detr.queries import Queries, QueryStart
+from dq_detr.targets import Targets
+from mmground.models.layers import Attention, mlp
+
+RELATIONS, CLUES = 6, 47
+
+
+def relations(boxes: Tensor, others: Tensor) -> Tensor:
+    """(B, Q, K, 6): IoU, the share of each box in the other, and which way the other's centre and size lie."""
+    own, other = boxes[:, :, None], others[:, None]
+    sides = (torch.minimum(own[..., 2:], other[..., 2:]) - torch.maximum(own[..., :2], other[..., :2])).clamp(min=0)
+    own_size, size = ((each[..., 2:] - each[..., :2]).clamp(min=1e-3) for each in (own, other))
+    shared, own_area, area = (each[..., :1] * each[..., 1:] for each in (sides, own_size, size))
+    away = (other[..., :2] + other[..., 2:] - own[..., :2] - own[..., 2:]) / (own_size + size)
+    overlaps = [shared / (own_area + area - shared), shared / own_area, shared / area]
+    return torch.cat([*overlaps, (2 * away).tanh(), (area.log() - own_area.log()).tanh()], -1)
+
+
+def rival_clues(proposals: Proposals, related: Tensor, is_same: Tensor) -> Tensor:
+    """(B, Q, 15): how likely the phrase has no other thing to each side, above, below, larger or smaller."""
+    count = related.shape[2]
+    beats = (proposals.ranks[:, None, :count] < proposals.ranks[..., None]) & is_same
+    covered = (related[..., :3] * beats[..., None]).amax(2)  # by better boxes of the phrase
+    is_new = (1 - covered[:, :count, 1:].amax(-1).square()).clamp(min=0)
+    is_other = is_same * (1 - related[..., 1:3].amax(-1).square()).clamp(min=0) * is_new[:, None]
+    ways = torch.cat([related[..., 3:], -related[..., 3:]], -1).mul(2).clamp(0, 1)  # (B, Q, K, 6)
+    logits, best = proposals.logits[:, :count], proposals.best_logits[:, :count]
+    chances = torch.stack([logits.sigmoid(), (logits - best + 2).sigmoid()], 1)[:, None] * is_other[:, :, None]
+    return torch.cat([covered, ((1 - 0.97 * chances).log() @ ways).exp().flatten(2)], -1)
+
+
+@MODELS.register_module()
+class ProposalQueries(QueryStart):
+    """A pair for each proposal of a `ProposalEncoder`. Its score starts as the frozen detector's.
+
+    Pairs look only at the first `num_queries` proposals, so those that training leaves out change nothing.
+    """
+
+    def __init__(self, embed_dims: int, num_queries: int, num_members: int, num_heads: int = 4) -> None:
+        super().__init__()
+        self.num_queries, self.num_members = num_queries, num_members
+        self.phrase = nn.Sequential(nn.Linear(2 * embed_dims, embed_dims), nn.LayerNorm(embed_dims))
+        self.gates = nn.Linear(embed_dims, 2 * embed_dims)
+        self.clues = mlp(CLUES, embed_dims, embed_dims)
+        self.seed = nn.Sequential(nn.Linear(3 * embed_dims, embed_dims), nn.LayerNorm(embed_dims))
+        self.pair_bias = mlp(RELATIONS + 4, 12, num_heads)
+
+    def forward(self, memory: Memory, reading: None = None) -> Queries:
+        proposals: Proposals = memory.texts.proposals  # type: ignore[attr-defined]
+        text, count = memory.texts.features, self.num_queries
+        rows = torch.ones_like(proposals.ends[:, :1]).cumsum(0) - 1
+        shares = F.normalize(proposals.in_phrase.to(text.dtype), p=1, dim=-1)
+        phrase = self.phrase(torch.cat([pick(text, rows, proposals.ends), shares @ text], -1))
+        cell = pick(memory.tokens, rows if memory.images.index is None else memory.images.index[rows], proposals.cells)
+
+        with torch.no_grad():
+            anchors = bbox_xyxy_to_cxcywh(proposals.boxes).clamp(2e-3, 1)
+            related = relations(proposals.boxes, proposals.boxes[:, :count])
+            is_end = memory.texts.found.lengths > 0.5  # type: ignore[attr-defined]
+            order = (is_end & (memory.texts.found.end_logits > 0) if not self.training else is_end).long()  # type: ignore[attr-defined]
+            order = order.cumsum(1).gather(1, proposals.ends)
+            step, is_same = (
+                order[:, None, :count] - order[..., None],
+                proposals.ends[:, None, :count] == proposals.ends[..., None],
+            )
+            groups = torch.stack([is_same, step == -1, step == 1, ~is_same], 2)  # (B, Q, 4, K)
+            weights = (proposals.logits - proposals.best_logits)[:, None, None, :count].exp() * groups
+            nearby = (weights / (weights.sum(-1, keepdim=True) + 1e-3)) @ related
+            logits = torch.stack([proposals.logits, proposals.best_logits], -1).clamp(min=-12) / 3
+            own = [logits, 1 / (1 + proposals.ranks[..., None]), 4 * anchors[..., :2] - 2, anchors[..., 2:].log() / 2]
+            own.append((proposals.logits - proposals.best_logits).exp()[..., None])
+            clues = torch.cat([*own, 2 * rival_clues(proposals, related, is_same), 2 * nearby.flatten(2)], -1)
+            likely = (proposals.logits - proposals.best_logits).clamp(min=-6)[:, None, :count, None] / 3
+            pairs = torch.cat([related, groups[:, :, :3].transpose(2, 3), likely.expand_as(related[..., :1])], -1)
+
+        cell_gate, clue_gate = self.gates(phrase).chunk(2, -1)
+        seed = self.seed(torch.cat([cell * (1 + cell_gate), self.clues(clues) * (1 + clue_gate), phrase], -1))
+        bias = self.pair_bias(pairs).permute(0, 3, 1, 2)
+        unseen = torch.full_like(proposals.logits[:, None, None, count:], HIDDEN).expand(*bias.shape[:3], -1)
+        prior = proposals.logits[..., None] + shares.clamp(min=1e-4).log()
+        return Queries(
+            content=seed[:, None].expand(-1, self.num_members, -1, -1),
+            anchors=anchors,
+            phrase_prior=prior.masked_fill(~proposals.in_phrase, HIDDEN),
+            pair_bias=torch.cat([bias, unseen.to(bias.dtype)], -1),
+        )
+
+    def loss(self, memory: Memory, reading: None, targets: Targets) -> dict[str, Tensor]:
+        """Teach the `PhraseFinder` where the true phrases end, and which tokens they join."""
+        found, is_word = memory.texts.found, memory.texts.is_word  # type: ignore[attr-defined]
+        back = torch.arange(is_word.shape[1], device=is_word.device)
+        back = back[:, None] - back  # (end, token)
+        is_linked = ((back >= 0) & (back < found.lengths[..., None] - 1)).any(1)
+        errors = F.binary_cross_entropy_with_logits(
+            torch.stack([found.end_logits, found.link_logits]),
+            torch.stack([found.lengths > 0, is_linked]).float(),
+            weight=is_word * (1 - found.is_class),
+            reduction="sum",
+        )
+        return {"start.loss_boundary": errors / (found.lengths > 0).sum()}
+
+
+@MODELS.register_module()
+class TextAttention(Attention):
+    """Cross-attention to the text alone, for queries that bring their part of the image with them."""
+
+    def __init__(self, embed_dims: int, num_heads: int, dropout: float, is_first: bool = False) -> None:
+        super().__init__(embed_dims, num_heads, dropout)
+
+    def read(self, queries: Tensor, placement: Placement, memory: Memory) -> Tensor:
+        text = memory.texts.features
+        return self(queries + placement.position, text, text, placement.sees_text[:, None])

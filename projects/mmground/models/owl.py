@@ -1,0 +1,102 @@
+"""The two halves of OWL-ViT or OWLv2 (Minderer et al., 2022 and 2023), as frozen parts of another detector.
+
+Any open-vocabulary detector can take their place. Its image half gives three maps: a feature, a key and a box for
+each cell. Its text half gives a vector whose product with a cell's key is that cell's logit.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from mmdet.registry import MODELS
+from torch import Tensor
+from torch.nn import functional as F
+from transformers import AutoModelForZeroShotObjectDetection
+
+from mmground.errors import GroundingError
+from mmground.models.pretrained import HFEncoder
+from mmground.models.tokenization import hub_backend
+
+
+class _OwlHalf(HFEncoder):
+    auto_class = AutoModelForZeroShotObjectDetection
+
+    def __init__(self, name: str, revision: str | None, keep: Sequence[str]) -> None:
+        super().__init__(name, None, True, True, False, revision)
+        kind = self.model.config.model_type
+        if kind not in ("owlvit", "owlv2"):
+            raise GroundingError(f"{name}: {type(self).__name__} reads OWL-ViT and OWLv2, not {kind}")
+        parts = dict(self.model.named_children()) | dict(getattr(self.model, kind).named_children())
+        self.model = torch.nn.ModuleDict({key: parts[key] for key in keep})
+
+
+@MODELS.register_module()
+class OwlProposer(_OwlHalf):
+    """A backbone that gives each patch's feature, key and box (cx, cy, w, h as fractions of the image).
+
+    An image smaller than the model's own size lies in the top left corner of its grid, as in its training, and the
+    rest of the grid is left out. That costs far less accuracy than stretching the position embeddings does.
+    """
+
+    takes_padding = False
+
+    def __init__(self, name: str, revision: str | None = None) -> None:
+        super().__init__(name, revision, ("vision_model", "layer_norm", "box_head", "class_head"))
+        config = self.model.vision_model.config
+        self.size, self.side = config.image_size, config.image_size // config.patch_size
+
+    def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
+        if max(pixels.shape[2:]) > self.size:
+            raise GroundingError(f"{self.name} takes at most {self.size} pixels a side, not {tuple(pixels.shape[2:])}")
+        vision, head = self.model.vision_model, self.model.class_head
+        patches = vision.embeddings.patch_embedding(pixels).permute(0, 2, 3, 1)
+        count, height, width = patches.shape[:3]
+        positions = vision.embeddings.position_embedding.weight
+        patches = patches + positions[1:].reshape(self.side, self.side, -1)[:height, :width]
+        first = (vision.embeddings.class_embedding + positions[0]).expand(count, 1, -1)
+        tokens = vision.pre_layernorm(torch.cat([first, patches.flatten(1, 2)], 1))
+        tokens = vision.post_layernorm(vision.encoder(inputs_embeds=tokens)[0])
+        cells = self.model.layer_norm(tokens[:, 1:] * tokens[:, :1]).reshape(patches.shape)
+        keys = torch.cat([F.normalize(head.dense0(cells), dim=-1), head.logit_shift(cells)], -1)
+        keys = keys * (F.elu(head.logit_scale(cells)) + 1)
+
+        ones = torch.ones_like(cells[0, :, :, 0], dtype=torch.float32)
+        own_patch = torch.stack([ones.cumsum(1), ones.cumsum(0), ones, ones], -1) / self.side
+        boxes = (self.model.box_head(cells) + (own_patch + 1e-4).log() - (1.0001 - own_patch).log()).sigmoid()
+        boxes = boxes / own_patch[-1, -1, :2].repeat(2)
+        return tuple(level.permute(0, 3, 1, 2) for level in (cells, keys, boxes))
+
+
+@MODELS.register_module()
+class OwlPhraseEncoder(_OwlHalf):
+    """From a phrase to the vector that meets `OwlProposer`'s keys.
+
+    Args:
+        prompts: Words that go before the phrase. The vectors of all prompts are averaged.
+    """
+
+    def __init__(self, name: str, revision: str | None = None, prompts: Sequence[str] = ("", "the")) -> None:
+        super().__init__(name, revision, ("text_model", "text_projection"))
+        self.backend = hub_backend(name, revision)[0]
+        self.prompts = [self.backend.encode(prompt).ids for prompt in prompts]
+        config = self.model.text_model.config
+        self.max_tokens: int = config.max_position_embeddings - max(map(len, self.prompts))
+        self.token_dims: int = config.hidden_size
+        self.out_channels: int = self.model.text_projection.out_features + 1
+
+    def embed(self, ids: Tensor) -> Tensor:
+        """What the model knows of each token by itself."""
+        return self.model.text_model.embeddings.token_embedding(ids)
+
+    def forward(self, ids: Tensor, in_phrase: Tensor) -> Tensor:
+        """(M, C) vectors of the (M, T) tokens that `in_phrase` marks; of a longer phrase, the last `max_tokens`."""
+        in_phrase = in_phrase & (in_phrase.sum(1, keepdim=True) - in_phrase.long().cumsum(1) < self.max_tokens)
+        count = in_phrase.sum(1, keepdim=True)
+        places = torch.arange(count.max() + 1, device=ids.device)  # type: ignore[call-overload]
+        is_source = in_phrase[:, None] & (in_phrase.long().cumsum(1)[:, None] == places[:, None] + 1)  # (M, L, T)
+        words = (is_source * ids[:, None]).sum(2)
+        total: Any = 0
+        for *before, end in self.prompts:
+            text = torch.cat([ids.new_tensor(before).expand(ids.shape[0], -1), words + end * (places == count)], 1)
+            total = total + F.normalize(self.model.text_projection(self.model.text_model(input_ids=text)[1]), dim=-1)
+        return F.pad(F.normalize(total, dim=-1), (0, 1), value=1.0)
