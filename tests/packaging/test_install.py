@@ -43,6 +43,7 @@ def wheel(source, tmp_path_factory):
 def test_the_wheel_holds_code_configs_tools_weights_and_the_start_up_file(source, wheel):
     names = set(zipfile.ZipFile(wheel).namelist())
     code = [*source.glob("projects/*/**/*.py"), *source.glob("projects/mmground/bundled/*")]
+    code += [*source.glob("projects/*/*/*.json"), *source.glob("projects/*/*/*.txt")]
     shipped = [*source.glob("configs/**/*.*"), *source.glob("tools/*.*")]
     assert names >= {path.relative_to(source / "projects").as_posix() for path in code}
     assert names >= {f"mmground/.mim/{path.relative_to(source).as_posix()}" for path in shipped}
@@ -50,8 +51,7 @@ def test_the_wheel_holds_code_configs_tools_weights_and_the_start_up_file(source
     assert {name.split("/")[0].split("-")[0] for name in names} == {"mmground", "dq_detr", "resc"}
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("way", ["wheel", "git"])
+@pytest.mark.parametrize("way", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_an_install_outside_the_checkout_trains_and_infers(source, wheel, tmp_path, way):
     if way == "git":
         identity = ("-c", "user.name=test", "-c", "user.email=test@example.org")

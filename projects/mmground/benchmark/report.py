@@ -21,7 +21,7 @@ def _memory(facts: Mapping[str, Any]) -> str:
 
 def inference_lines(results: Mapping[str, Any]) -> Iterator[str]:
     yield "Inference at {}x{} on {}".format(*results["plain"]["input_size"], results["plain"]["hardware"])
-    table = Table("Path", "Case", "ms a sample", "Samples/s", "Times plain", "Peak memory", box=None)
+    table = Table("Path", "Case", "ms a sample", "Samples/s", "Speed-up", "Peak memory", box=None)
     for name, facts in results.items():
         for row, case in enumerate(case for case in _CASES if case in facts):
             measured = facts[case]

@@ -1,4 +1,4 @@
-"""`mmground doctor`: name the stack, list the active remedies, and say how to mend what is broken."""
+"""`mmground doctor`: name the stack, list the active workarounds, and say how to fix what is broken."""
 
 import argparse
 import contextlib
@@ -58,9 +58,9 @@ def examine() -> dict[str, Any]:
 def _as_text(report: dict[str, Any]) -> str:
     lines = [f"Stack: {report['stack']}", *(f"  {name:<18} {version}" for name, version in report["versions"].items())]
     if report["device"]:
-        lines += [f"Device: {report['device']}", "Remedies:"]
+        lines += [f"Device: {report['device']}", "Workarounds:"]
     for name, is_active in report["remedies"].items():
         lines.append(f"  {name:<13} {'active' if is_active else 'not needed':<11} {_REMEDIES[name]}")
     for problem in report["problems"]:
-        lines += [f"Problem: {problem['cause']}", f"  Mend it with: {problem['fix']}"]
+        lines += [f"Problem: {problem['cause']}", f"  Fix it with: {problem['fix']}"]
     return "\n".join(lines if report["problems"] else [*lines, "No problems found."])
