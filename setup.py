@@ -9,6 +9,7 @@ from setuptools.command.build_py import build_py
 
 ROOT = Path(__file__).parent
 VERSION = re.search(r'__version__ = "(.+)"', (ROOT / "projects/mmground/__init__.py").read_text("utf-8"))[1]
+SERVE = ["fastapi", "python-multipart", "uvicorn"]
 README = ROOT / "README.md"
 
 
@@ -44,6 +45,7 @@ setup(
     entry_points={"console_scripts": ["mmground = mmground.cli:main"]},
     install_requires=[
         "filelock",
+        "globox",
         "matplotlib",
         "mmcv-lite>=2.0.1,<2.2",  # mmdet refuses 2.2, and neither model needs a compiled op
         "mmdet>=3.3,<3.4",
@@ -54,8 +56,10 @@ setup(
         "openmim>=0.3.9",
         "openxlab==0.0.11",  # openmim needs one; later ones downgrade setuptools, rich, filelock and requests
         "packaging",
+        "pi-heif",
         "pillow>=10.1",
         "pycocotools",
+        "pyyaml",
         "regex",
         "rich",
         "safetensors",
@@ -68,8 +72,19 @@ setup(
     ],
     extras_require={
         "demo": ["gradio>=6"],
+        "serve": SERVE,
         "spacy": ["spacy"],
-        "dev": ["gradio>=6", "import-linter", "mypy", "playwright", "pytest", "ruff", "scikit-image"],
+        "dev": [
+            "gradio>=6",
+            "import-linter",
+            "mypy",
+            "playwright",
+            "pytest",
+            "ruff",
+            "scikit-image",
+            "supervision",
+            *SERVE,
+        ],
     },
     classifiers=[
         "Programming Language :: Python :: 3",

@@ -60,7 +60,7 @@ def main() -> None:
     records = list(read_records(settings.flickr.root, settings.flickr.split))
     phrases = [phrase_text(record["text"], spans) for record in records[:5000] for spans in record["tokens_positive"]]
     by_image = rows_by_key(record["img_path"] for record in records)
-    flickr = {path: [records[row] for row in rows] for path, rows in by_image.items()}
+    flickr = {path: [records[row] for row in rows] for path, rows in list(by_image.items())[: settings.flickr.images]}
     folder = args.coco or Path(settings.everyday.root)
     everyday: dict[str, list] = {str(folder / name): [] for name in bundled_file("everyday.txt").read_text().split()}
     sources = zip(

@@ -8,7 +8,7 @@ _base_ = [
 
 # What tools/make_lessons.py reads, and how many texts it adds to each photograph.
 lessons = dict(
-    flickr=dict(root=_base_.data_root, split="flickr8k-train", texts=2),
+    flickr=dict(root=_base_.data_root, split="flickr8k-train", images=6000, texts=2),
     everyday=dict(root="data/coco/val2017", texts=12),
 )
 
@@ -36,5 +36,6 @@ test_evaluator = val_evaluator
 
 train_cfg = dict(max_epochs=3, val_interval=3)
 optim_wrapper = dict(optimizer=dict(type="MuonAdamW", lr=3e-3, weight_decay=0.1))
+custom_hooks = [dict(type="TrainedWeightsHook")]
 randomness = dict(seed=0)
 score_threshold = 0.35

@@ -14,6 +14,7 @@ from dq_detr.postprocess import extract_instances
 from dq_detr.warm_start import load_detr
 from mmground.errors import GroundingError
 from mmground.models import GroundingDetector, ImageFeatures, TextFeatures
+from mmground.spans import Span
 
 
 @MODELS.register_module()
@@ -49,6 +50,9 @@ class DQDETR(GroundingDetector):
         if self.detects:
             return [caption.text for caption in split_classes(sample, self.tokenizer)]
         return [sample.text]
+
+    def items_of(self, sample: DetDataSample) -> list[Span]:
+        return [] if self.detects else super().items_of(sample)
 
     def ground(self, images: ImageFeatures, texts: TextFeatures) -> tuple[Tensor, Tensor]:
         """The boxes and phrase probabilities of `DualQueryHead.forward`."""

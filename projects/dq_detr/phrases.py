@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from mmground.spans import snap_to_words
+from mmground.spans import snap_to_words, within_one_part
 
 
 class PhrasePredictor(nn.Module):
@@ -45,5 +45,5 @@ def phrase_mask(probabilities: Tensor, is_word: Tensor, ratio: float) -> Tensor:
 def masks_to_spans(masks: np.ndarray, offsets: np.ndarray, text: str) -> list[list[list[int]]]:
     """The whole words of `text` under each (T,) row of `masks`; many rows are alike, and are worked out once."""
     rows = {mask.tobytes(): mask for mask in masks}
-    spans = {key: snap_to_words(text, offsets[mask].tolist()) for key, mask in rows.items()}
+    spans = {key: within_one_part(text, snap_to_words(text, offsets[mask].tolist())) for key, mask in rows.items()}
     return [[list(span) for span in spans[mask.tobytes()]] for mask in masks]

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from collections.abc import Callable
 from functools import partial
 from types import TracebackType
@@ -28,3 +29,17 @@ def report_errors_briefly() -> None:
     """
     if getattr(sys.excepthook, "func", None) is not _one_message:
         sys.excepthook = partial(_one_message, sys.excepthook)
+
+
+class GroundingWarning(UserWarning):
+    """Input that gets an answer, but perhaps not the one that was meant."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, GroundingWarning, stacklevel=3)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether Python, NumPy, OpenCV or torch, on any device, could not get the memory that it asked for."""
+    signs = ("can't allocate memory", "out of memory", "insufficient memory", "bad_alloc", "failed to allocate")
+    return isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in signs)

@@ -1,17 +1,38 @@
 """Reading photographs as a viewer shows them: EXIF-rotated, 8-bit RGB."""
 
 import hashlib
+import io
 import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
 
 import numpy as np
+import pi_heif
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from mmground.errors import GroundingError
 
+pi_heif.register_heif_opener()
+
 MAX_PIXELS = 120_000_000
+IMAGE_SUFFIXES = (
+    ".avif",
+    ".bmp",
+    ".gif",
+    ".heic",
+    ".heif",
+    ".jfif",
+    ".jpeg",
+    ".jpg",
+    ".png",
+    ".ppm",
+    ".tif",
+    ".tiff",
+    ".webp",
+)
 _QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that exchange width and height
 
 
@@ -28,18 +49,21 @@ def _reported(name: object) -> Iterator[None]:
         raise GroundingError(f"{name}: not an image that Pillow can read") from None
     except Image.DecompressionBombError:
         raise GroundingError(f"{name}: the image is past the limit of {MAX_PIXELS:,} pixels") from None
-    except (OSError, SyntaxError, ValueError) as error:
+    except MemoryError:
+        raise GroundingError(f"{name}: there is not enough memory to read the image") from None
+    except (OSError, EOFError, RuntimeError, SyntaxError, ValueError) as error:
         raise GroundingError(f"{name}: cannot read the image: {error}") from None
 
 
 @contextmanager
-def _opened(path: str | os.PathLike[str]) -> Iterator[Image.Image]:
-    with _reported(path):
+def _opened(path: Any, name: object = None) -> Iterator[Image.Image]:
+    name = name or path
+    with _reported(name):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)
             image = Image.open(path)
         with image:
-            _check_header(image, path)
+            _check_header(image, name)
             yield image
 
 
@@ -73,6 +97,14 @@ def image_size(path: str | os.PathLike[str]) -> tuple[int, int]:
         return (height, width) if turned else (width, height)
 
 
+def unturned_size(path: str | os.PathLike[str]) -> tuple[int, int] | None:
+    """(width, height) as stored, of an image that EXIF turns or mirrors; None for any other."""
+    with _opened(path) as image:
+        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+    width, height = image_size(path)
+    return None if orientation in (0, 1) else (height, width) if orientation in _QUARTER_TURNS else (width, height)
+
+
 def image_digest(path: str | os.PathLike[str]) -> str:
     """A hash of an image file's bytes. Its header is checked first; no pixel is decoded."""
     digest = hashlib.sha256()
@@ -95,12 +127,20 @@ def to_rgb(image: Image.Image, name: object = "the image") -> np.ndarray:
         if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
             image = ImageOps.exif_transpose(image) or image
         if image.mode.startswith("I"):  # Pillow's own conversion clips 16-bit values at 255
-            image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+            image = Image.fromarray(integers_to_bytes(np.asarray(image)))
         elif image.mode == "F":
             image = Image.fromarray(floats_to_bytes(np.asarray(image), name))
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return np.array(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def integers_to_bytes(pixels: np.ndarray) -> np.ndarray:
+    """Wide pixels as uint8. Cameras store 8, 10, 12 or 14 bits in 16 or 32, so the depth goes by the largest value."""
+    pixels = pixels.astype(np.int64)
+    pixels -= min(pixels.min(), 0)
+    bits = int(pixels.max()).bit_length()
+    return (pixels >> max(bits + bits % 2 - 8, 0)).astype(np.uint8)
 
 
 def floats_to_bytes(pixels: np.ndarray, name: object) -> np.ndarray:
@@ -111,7 +151,21 @@ def floats_to_bytes(pixels: np.ndarray, name: object) -> np.ndarray:
     return np.rint(pixels * 255).astype(np.uint8)
 
 
-def read_rgb(path: str | os.PathLike[str]) -> np.ndarray:
-    """Read a file with `to_rgb`."""
-    with _opened(path) as image:
-        return to_rgb(image, path)
+def read_rgb(path: str | os.PathLike[str] | bytes, name: object = None) -> np.ndarray:
+    """Read a file, or its bytes, with `to_rgb`. A JPEG may lack its end marker, but none of its picture."""
+    name, is_bytes = name or path, isinstance(path, bytes)
+    with _opened(io.BytesIO(path) if isinstance(path, bytes) else path, name) as image:
+        try:
+            return to_rgb(image, name)
+        except GroundingError as error:
+            if image.format not in ("JPEG", "MPO") or "truncated" not in str(error):
+                raise
+            content: Any = path if is_bytes else Path(os.fsdecode(path)).read_bytes()
+            first, second = (
+                to_rgb(Image.open(io.BytesIO(content + fill * 64 + b"\xff\xd9")), name) for fill in (b"\x00", b"\xaa")
+            )
+            if not np.array_equal(
+                first, second
+            ):  # what follows the file's end shows, so some of the picture is missing
+                raise
+            return first

@@ -7,8 +7,11 @@ the words that they touch, so that no score depends on a tokenizer.
 import re
 import unicodedata
 from bisect import bisect_left, bisect_right
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from numbers import Integral
+from typing import Any
 
 import regex
 
@@ -21,6 +24,11 @@ _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar
 _WORD = regex.compile(r"(?:(?=[\p{L}\p{N}])\X)+|(?!\s)\X")
 _ASCII_WORD = re.compile(r"[A-Za-z0-9]+|\S")  # the same on ASCII, and several times faster
 _PIECE = regex.compile(rf"(?:(?=[\p{{L}}\p{{N}}])(?!{_UNSPACED})\X)+|(?!\s)\X")
+_SEPARATOR = regex.compile(
+    r"[\n\r;]|(?<!\b(?:\p{Lu}|[ap]\.m|e\.g|i\.e|(?i:mrs?|ms|dr|st|jr|sr|mt|vs)))\.+(?=\s|$)|(?<=\s)\.(?!\d)"
+)
+_TRIMMED = re.compile(r"\S(?:.*\S)?", re.DOTALL)
+_JOINED = re.compile(r"\b\w*_\w*")
 _PLAIN_QUOTES = str.maketrans("‘’“”", "''\"\"")
 
 
@@ -30,6 +38,9 @@ def words(text: str) -> list[Span]:
     Combining marks stay with their letter, and an emoji sequence is one word.
     """
     return [match.span() for match in (_ASCII_WORD if text.isascii() else _WORD).finditer(text)]
+
+
+_units = lru_cache(maxsize=8)(words)  # a caption is asked about once for each of its phrases
 
 
 def word_indices(units: Sequence[Span], spans: Phrase) -> set[int]:
@@ -44,7 +55,7 @@ def word_indices(units: Sequence[Span], spans: Phrase) -> set[int]:
 
 def snap_to_words(text: str, spans: Phrase) -> list[Span]:
     """Widen spans to whole words, in order, and join the words that are neighbours."""
-    units = words(text)
+    units = _units(text)
     touched = word_indices(units, spans)
     snapped: list[Span] = []
     for index in sorted(touched):
@@ -71,7 +82,7 @@ def merge_spans(spans: Phrase) -> list[Span]:
 
 def phrase_iou(text: str, a: Phrase, b: Phrase) -> float:
     """The words that two phrases share, over the words of either. An empty phrase gives 0."""
-    units = words(text)
+    units = _units(text)
     first, second = word_indices(units, a), word_indices(units, b)
     return len(first & second) / max(len(first | second), 1)
 
@@ -82,21 +93,64 @@ def find_phrase(text: str, words: str, occurrence: int | None = None) -> Span:
     Case, spacing, curly quotes and the Unicode form of accents do not matter. In scripts that are written without
     spaces, a phrase may start and end at any character.
     """
-    pieces = list(_PIECE.finditer(text))
-    caption = [_comparable(piece[0]) for piece in pieces]
+    pieces, caption, places = _indexed(text)
     wanted = [_comparable(piece) for piece in _PIECE.findall(words)]
     if not wanted:
         raise GroundingError(f"a phrase of the caption {text!r} is blank")
-    starts = [i for i, piece in enumerate(caption) if piece == wanted[0] and caption[i : i + len(wanted)] == wanted]
+    offset = min(range(len(wanted)), key=lambda step: len(places.get(wanted[step], ())))  # of the rarest piece
+    starts = [
+        i - offset
+        for i in places.get(wanted[offset], ())
+        if caption[max(i - offset, 0) : i - offset + len(wanted)] == wanted
+    ]
     if not starts:
         raise GroundingError(f"the phrase {words!r} is not in the caption {text!r} as whole words")
-    found = f"the phrase {words!r} occurs {len(starts)} time{'s' * (len(starts) > 1)} in the caption {text!r}"
-    if occurrence is None and len(starts) > 1:
-        raise GroundingError(f'{found}, so it is ambiguous; choose with "occurrence", from 1 to {len(starts)}')
-    if occurrence is not None and not 1 <= occurrence <= len(starts):
+    if len(starts) > 1 if occurrence is None else not 1 <= occurrence <= len(starts):
+        found = f"the phrase {words!r} occurs {len(starts)} time{'s' * (len(starts) > 1)} in the caption {text!r}"
+        if occurrence is None:
+            raise GroundingError(f'{found}, so it is ambiguous; choose with "occurrence", from 1 to {len(starts)}')
         raise GroundingError(f"{found}, so there is no occurrence {occurrence}; they count from 1")
     first = starts[(occurrence or 1) - 1]
     return pieces[first].start(), pieces[first + len(wanted) - 1].end()
+
+
+@lru_cache(maxsize=8)
+def _indexed(text: str) -> tuple[list[Any], list[str], dict[str, list[int]]]:
+    """A caption's pieces, the form in which they are compared, and where each form stands."""
+    pieces, places = list(_PIECE.finditer(text)), defaultdict(list)
+    caption = [_comparable(piece[0]) for piece in pieces]
+    for position, form in enumerate(caption):
+        places[form].append(position)
+    return pieces, caption, places
+
+
+def same_words(first: str, second: str) -> bool:
+    """Whether two texts have the same letters and digits, whatever their case, spacing and punctuation."""
+    return [*filter(str.isalnum, _comparable(first))] == [*filter(str.isalnum, _comparable(second))]
+
+
+@lru_cache(maxsize=8)
+def text_parts(text: str) -> list[Span]:
+    """What stands between a text's separators: line breaks, semicolons, and full stops that end no abbreviation."""
+    edges = [0, *(edge for match in _SEPARATOR.finditer(text) for edge in match.span()), len(text)]
+    parts = (_TRIMMED.search(text, start, end) for start, end in zip(edges[::2], edges[1::2], strict=True))
+    return [part.span() for part in parts if part]
+
+
+def within_one_part(text: str, spans: Phrase) -> list[Span]:
+    """A found phrase with names_like_this whole, and cut to the part of the text that holds most of it."""
+    if "_" in text:
+        names = [match.span() for match in _JOINED.finditer(text)]
+        spans = merge_spans([*spans, *((a, b) for a, b in names if any(start < b and a < end for start, end in spans))])
+    cuts = [
+        [(max(start, a), min(end, b)) for start, end in spans if start < b and a < end]
+        for a, b in text_parts(text) or [(0, len(text))]
+    ]
+    if best := max(cuts, key=lambda cut: sum(end - start for start, end in cut)):
+        return best
+    # Nothing but a separator was marked: the word before it is the likeliest meaning.
+    before = [unit for unit in _units(text) if text[unit[0]].isalnum() and spans and unit[0] < spans[0][0]]
+    return before[-1:] or text_parts(text)[: len(spans[:1])]
 
 
 def _comparable(word: str) -> str:

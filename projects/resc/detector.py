@@ -11,8 +11,9 @@ from torch import Tensor
 
 from mmground.errors import GroundingError
 from mmground.models import GroundingDetector, ImageFeatures, TextFeatures
+from mmground.models.classes import list_items
 from mmground.models.samples import given_phrases, sample_name
-from mmground.spans import check_spans, phrase_text, snap_to_words
+from mmground.spans import Span, check_spans, phrase_text, snap_to_words
 from resc.pretrained import load_pretrained
 from resc.targets import query_targets
 
@@ -48,6 +49,9 @@ class ReSC(GroundingDetector):
         for spans in phrases:
             check_spans(sample.text, spans, name)
         return [phrase_text(sample.text, spans) for spans in phrases]
+
+    def items_of(self, sample: DetDataSample) -> list[Span]:
+        return [] if given_phrases(sample) or self.training else list_items(sample.text)
 
     def ground(self, images: ImageFeatures, texts: TextFeatures) -> tuple[Tensor, ...]:
         """The (B, 5A, H, W) map of each level, the (B, rounds, T) word attention and, if asked for, the heat maps."""

@@ -29,11 +29,11 @@ model = dict(
             *("largest", "biggest", "larger", "bigger", "smallest", "smaller"),
         ],
     ),
-    encoder=dict(type="ProposalEncoder", embed_dims=width, num_proposals=100, num_trained=40, scale=1.5, shift=2.5),
+    encoder=dict(type="ProposalEncoder", embed_dims=width, num_proposals=100, num_trained=32, scale=1.5, shift=2.5),
     bbox_head=dict(
         type="ProposalHead",
         embed_dims=width,
-        num_queries=40,
+        num_queries=32,
         num_layers=2,
         num_heads=4,
         feedforward_dims=2 * width,
@@ -46,6 +46,7 @@ model = dict(
         refine=dict(type="BoxSampler", channels=16),
         criterion=dict(phrase_weight=1.0, bbox_weight=2.0, iou_weight=2.0),
     ),
+    test_cfg=dict(split_lists=True),
 )
 
 # The frozen parts come from the hub by name, so a weights file may leave them out.

@@ -39,6 +39,7 @@ model = dict(
             iou_weight=3.0, phrase_weight=2.0, no_phrase_weight=0.6, phrase_reduction="mean", full_quality_iou=0.75
         ),
     ),
+    test_cfg=dict(split_lists=True),
 )
 
 # The frozen encoders come from the hub by name, so a weights file may leave them out.

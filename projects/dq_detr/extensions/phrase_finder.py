@@ -41,7 +41,9 @@ class FoundPhrases:
 
     @classmethod
     def unpack(cls, features: Tensor, embed_dims: int) -> "FoundPhrases":
-        return cls(features[..., :embed_dims], features[..., embed_dims:-4], *features[..., -4:].unbind(-1))
+        fixed = features.detach()
+        logits, scalars = features[..., -4:-2].unbind(-1), fixed[..., -2:].unbind(-1)
+        return cls(features[..., :embed_dims], fixed[..., embed_dims:-4], *logits, *scalars)
 
 
 def span_masks(ends: Tensor, lengths: Tensor, like: Tensor) -> Tensor:
@@ -83,7 +85,7 @@ class PhraseFinder(nn.Module):
         (self.mark,) = words[len(ARTICLES)]
 
         width = text_dims + self.phrase_encoder.token_dims
-        self.input = nn.Sequential(nn.Dropout(dropout), nn.Linear(width, embed_dims), nn.LayerNorm(embed_dims))
+        self.input = nn.Sequential(nn.Linear(width, embed_dims), nn.LayerNorm(embed_dims), nn.Dropout(dropout))
         self.local = nn.ModuleList(nn.Conv1d(embed_dims, embed_dims, 3, 1, step, step) for step in (1, 2, 4))
         self.context = EncoderLayer(embed_dims, num_heads, 2 * embed_dims, 0.0)
         self.boundaries = mlp(embed_dims, embed_dims, 2)

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from dq_detr.extensions.phrase_finder import FoundPhrases
-from dq_detr.extensions.proposals import Proposals, ProposedTexts, is_repeat
+from dq_detr.extensions.proposals import Proposals, ProposedTexts
 from dq_detr.extensions.text_queries import HIDDEN
 from dq_detr.head import DualQueryHead
 from dq_detr.memory import Memory
@@ -21,7 +21,6 @@ from dq_detr.targets import Targets, build_targets, sample_token_masks
 from mmground.models import ImageFeatures
 
 INCOMPLETE = "incomplete"  # the type of a phrase that may have more boxes than its labels give
-_REPEAT_FACTOR = 0.02
 
 
 @MODELS.register_module()
@@ -33,12 +32,13 @@ class ProposalHead(DualQueryHead):
     its boxes learn the frozen detector's own score, which keeps that detector's vocabulary and its sense of absence.
 
     Args:
-        repeat_iou: A box that overlaps a better one of its phrase by more keeps a fiftieth of its score.
+        repeat_iou: A box loses score as it overlaps a better one of the same words, and from this IoU on keeps a
+            fiftieth. A class loses less on the way there, since its things may well stand in a crowd.
         rank_weight: Of the loss that asks for a phrase's best box to be a right one.
         kwargs: As in `DualQueryHead`; `criterion` gives the weights of the other losses.
     """
 
-    def __init__(self, repeat_iou: float = 0.5, rank_weight: float = 1.0, **kwargs: Any) -> None:
+    def __init__(self, repeat_iou: float = 0.6, rank_weight: float = 1.0, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.repeat_iou, self.rank_weight = repeat_iou, rank_weight
         with torch.no_grad():  # every token's key starts as the no-phrase one, so that they cancel
@@ -56,11 +56,10 @@ class ProposalHead(DualQueryHead):
         boxes = torch.where(is_text, boxes.index_put((rows,), bbox_cxcywh_to_xyxy(moved).clamp(0, 1)), boxes)
         words = torch.where(is_text, shares.index_put((rows,), words), shares * scores[..., None])
 
-        scores = words.sum(-1) * proposals.certainty
-        merit = scores.double() * (1 - 1e-9 * proposals.ranks.double())
-        beats = (merit[:, None] > merit[..., None]) & (proposals.ends[:, None] == proposals.ends[..., None])
-        factor = proposals.certainty * torch.where(is_repeat(boxes, beats, self.repeat_iou), _REPEAT_FACTOR, 1.0)
-        words = words * factor[..., None]
+        merit = (words.sum(-1) * proposals.certainty).double() * (1 - 1e-9 * proposals.ranks.double())
+        beats = (merit[:, None] > merit[..., None]) & (shares @ shares.transpose(1, 2) > 0)
+        repeats = ((bbox_overlaps(boxes, boxes) * beats).amax(-1) / self.repeat_iou).clamp(max=1)
+        words = words * (proposals.certainty * (1 - 0.98 * torch.where(is_text[:, 0], repeats, repeats**4)))[..., None]
         return bbox_xyxy_to_cxcywh(boxes), torch.cat([words, 1 - words.sum(-1, keepdim=True).clamp(max=1)], -1)
 
     def loss(self, images: ImageFeatures, texts: Any, batch_data_samples: Sequence[DetDataSample]) -> dict[str, Tensor]:

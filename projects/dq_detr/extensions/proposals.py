@@ -13,8 +13,6 @@ from dq_detr.extensions.phrase_finder import FoundPhrases, span_masks
 from dq_detr.extensions.text_queries import HIDDEN, pick
 from mmground.models import ImageFeatures, TextFeatures
 
-_SPARE = 60  # so many more of the best cells are looked at than are kept, since some repeat a better one
-
 
 @dataclass
 class Proposals:
@@ -41,25 +39,21 @@ class ProposedTexts(TextFeatures):
     proposals: Proposals = None  # type: ignore[assignment]
 
 
-def is_repeat(boxes: Tensor, beats: Tensor, iou: float) -> Tensor:
-    """(B, Q): a box overlaps one that beats it. `beats` is (B, Q, Q), True where the column beats the row."""
-    return ((bbox_overlaps(boxes, boxes) > iou) & beats).any(-1)
-
-
 def distinct_boxes(logits: Tensor, boxes: Tensor, rows: Tensor, count: int, iou: float) -> tuple[Tensor, ...]:
     """The `count` best cells for each of M phrases, with their logits and boxes. Repeats of a better box come last.
 
     A box is the mean of those that overlap it, weighted by their scores. `logits` is (M, S), and `rows` says which
     of the (N, S, 4) boxes are each phrase's.
     """
-    values, cells = F.pad(logits, (0, count + _SPARE), value=HIDDEN).topk(count + _SPARE)
+    looked_at = count + max(count // 2, 32)  # more than are kept, since some repeat a better one
+    values, cells = F.pad(logits, (0, looked_at), value=HIDDEN).topk(looked_at)
     cells = cells * (values > HIDDEN)
     boxes = pick(boxes, rows[:, None], cells)
     overlaps = bbox_overlaps(boxes.detach(), boxes.detach())
     values = values - 30 * (overlaps.triu(1).amax(1) > iou)
     weights = (overlaps > 0.6) * (logits.gather(1, cells).detach().sigmoid() + 1e-12)[:, None]
     values, order = values.topk(count)
-    weights = weights.gather(1, order[..., None].expand(-1, -1, count + _SPARE))
+    weights = weights.gather(1, order[..., None].expand(-1, -1, looked_at))
     return cells.gather(1, order), values, weights @ boxes / weights.sum(-1, keepdim=True).clamp(min=1e-20)
 
 
@@ -92,7 +86,7 @@ class ProposalEncoder(nn.Module):
         text_dims: int,
         embed_dims: int,
         num_proposals: int = 100,
-        num_trained: int = 40,
+        num_trained: int = 32,
         iou: float = 0.7,
         scale: float = 1.0,
         shift: float = 0.0,

@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,10 +14,12 @@ from mmengine.utils import import_modules_from_strings
 
 import mmground.register  # noqa: F401
 from mmground.bundled.catalog import BUNDLED, config_path, resolve_model, weights_path
+from mmground.bundled.folders import is_model_folder, plain_config, read_manifest
 from mmground.errors import GroundingError
 from mmground.models.pretrained import HFEncoder
 from mmground.models.weights import load_state, read_checkpoint
 from mmground.runtime.preprocessing import config_scope
+from mmground.runtime.settings import warn_of_other_settings
 
 PathLike = str | os.PathLike[str]
 
@@ -25,6 +28,11 @@ def load_config(model: PathLike | Config, cfg_options: Mapping[str, Any] | None 
     """A copy of the config, with its `custom_imports` done. `cfg_options` has dotted keys, as in mmdet's scripts."""
     if isinstance(model, Config):
         cfg, name = copy.deepcopy(model), model.filename or "the config"
+    elif is_model_folder(model):
+        name, manifest = resolve_config(model), read_manifest(Path(model))
+        settings = plain_config(Path(name).read_bytes(), name)
+        own = {"class_prompts": manifest["classes"], "score_threshold": manifest["threshold"]}
+        cfg = Config({**settings, **own}, filename=name)
     else:
         name = resolve_config(model)
         try:
@@ -78,10 +86,10 @@ def load_model(
     """A network in evaluation mode on its device, and its config.
 
     No weight is left random: the file may lack only a pretrained encoder that the config's `weight_keys` names.
-    The config always comes from `model`; one that is stored in the checkpoint is not looked at.
+    The config always comes from `model`; one that is stored in the checkpoint is only compared with it.
 
     Args:
-        model: A bundled model, a config file, the name of a shipped config, or a `Config`.
+        model: A bundled model, a model folder, a config file, the name of a shipped config, or a `Config`.
         weights: A .pth or .safetensors file, or a bundled model. Not needed where the model brings its own.
         device: The default is the GPU where there is one.
         cfg_options: Changes to the config, such as `{"model.test_cfg.boxes_per_query": 10}`.
@@ -97,10 +105,12 @@ def load_model(
             if not getattr(registry.get(kind) if isinstance(kind, str) else kind, "comes_trained", False):
                 raise GroundingError(f"{name}: a config has no weights of its own; give a checkpoint with --weights")
         return build_model(cfg).to(target), cfg
-    state = read_checkpoint(path)["state_dict"]
+    checkpoint = read_checkpoint(path)
+    state = checkpoint["state_dict"]
     network = build_model(cfg)
     declared = cfg.get("weight_keys") or {}
     load_state(network, state, path, _may_lack(network, declared.get("missing", ())), declared.get("unexpected", ()))
+    warn_of_other_settings(checkpoint, cfg, path)
     return network.to(target), cfg
 
 

@@ -1,8 +1,10 @@
 """Running a model over a data set, into a predictions file."""
 
 import hashlib
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
@@ -11,23 +13,29 @@ from mmground.apis.inferencer import GroundingInferencer
 from mmground.apis.loading import PathLike
 from mmground.apis.progress import partial_file
 from mmground.apis.results import prediction_line
+from mmground.errors import GroundingError
 from mmground.formats import Records
-from mmground.models.weights import weights_digest
+from mmground.formats.class_lists import class_prompts
 from mmground.runtime.answering import image_key
-from mmground.runtime.preprocessing import image_transforms
 from mmground.runtime.queries import Photo, Query
 
 
 def predict_records(
-    inferencer: GroundingInferencer, records: Records, out: PathLike, batch_size: int = 8, restart: bool = False
+    inferencer: GroundingInferencer,
+    records: Records,
+    out: PathLike,
+    batch_size: int = 8,
+    restart: bool = False,
+    on_bad: Callable[[Query, GroundingError], None] | None = None,
 ) -> int:
     """Write a line for each record, in their order, and return how many an earlier run had finished.
 
     Lines collect in OUT.partial, and `out` is replaced once all are there. A run goes on from that file when the
     model is the same, and so are the id, the text, the phrases and the image's bytes of each finished sample.
+    With `on_bad`, a sample that cannot be answered is handed to it, and gets a line without predictions.
     """
     order = np.argsort(records.image_numbers, kind="stable")  # an image's captions together
-    queries = _queries(records, order)
+    queries = _queries(inferencer, records, order)
     with partial_file(Path(out), model_key(inferencer), restart) as partial:
         for key in partial.resume():
             query = next(queries, None)
@@ -36,29 +44,43 @@ def predict_records(
                 raise partial.refuse(f"this unfinished file is from other data ({differs})")
         resumed = len(partial)
         with tqdm(total=len(records), initial=resumed, unit=" samples", disable=not inferencer.show_progress) as bar:
-            for query, sample in inferencer.stream(queries, batch_size):
-                partial.append(query_key(query), prediction_line(sample))
+
+            def append(query: Query, line: dict[str, Any]) -> None:
+                partial.append(
+                    query_key(query), {**line, "image": os.path.basename(query.photo.name), "text": query.text}
+                )
                 bar.update()
+
+            def skip(query: Query, error: GroundingError) -> None:
+                on_bad(query, error)  # type: ignore[misc]
+                append(query, {"id": query.metainfo["img_id"], "predictions": [], "skipped": str(error)})
+
+            for query, sample in inferencer.stream(queries, batch_size, on_bad and skip):
+                append(query, prediction_line(sample))
         partial.publish(Path(out), np.argsort(order))
     return resumed
 
 
-def _queries(records: Records, order: np.ndarray) -> Iterator[Query]:
+def _queries(inferencer: GroundingInferencer, records: Records, order: np.ndarray) -> Iterator[Query]:
     photo = None
+    asks_classes = records.source and records.source.classes and not getattr(inferencer.model, "detects", False)
+    prompts = {"class_prompts": class_prompts(records[0], inferencer.classes or {})} if asks_classes else {}
     for index in order:
         record = records[int(index)]
         size = (record["width"], record["height"])
         if photo is None or (photo.path, photo.size) != (record["img_path"], size):
             photo = Photo(record["img_path"], size=size)
-        yield Query(photo, record["text"], record["tokens_positive"], {"img_id": record["img_id"]})
+        yield Query(photo, record["text"], record["tokens_positive"], {"img_id": record["img_id"], **prompts})
 
 
 def query_key(query: Query) -> str:
-    inputs = (query.metainfo["img_id"], query.text, query.phrases, image_key(query))
+    try:
+        image = image_key(query)
+    except GroundingError as error:  # a sample that was skipped is the same while its fault is
+        image = str(error)
+    inputs = (query.metainfo["img_id"], query.text, query.phrases, image, query.metainfo.get("class_prompts"))
     return hashlib.sha256(ascii(inputs).encode()).hexdigest()[:16]
 
 
 def model_key(inferencer: GroundingInferencer) -> str:
-    """A hash of the weights, of the configs of the model and its preprocessing, and of `fast`."""
-    settings = (inferencer.cfg.model, image_transforms(inferencer.cfg), inferencer.fast)
-    return weights_digest(inferencer.model, ascii(settings))
+    return inferencer.key()

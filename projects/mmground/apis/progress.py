@@ -1,4 +1,4 @@
-"""The unfinished output of `mmground predict`, from which a run goes on."""
+"""The unfinished output of `mmground predict` or `label`, from which a run goes on."""
 
 import json
 import os
@@ -14,8 +14,6 @@ from filelock import FileLock, Timeout
 from mmground.errors import GroundingError
 from mmground.files import atomic_path
 
-_FORMAT = "mmground predict 1"
-
 
 class PartialFile:
     """A header that names the model, then a line for each sample: the hash of its inputs, a tab, its predictions.
@@ -23,10 +21,11 @@ class PartialFile:
     Only where each line starts is kept in memory.
     """
 
-    def __init__(self, path: Path, file: BinaryIO, model_key: str) -> None:
+    def __init__(self, path: Path, file: BinaryIO, model_key: str, command: str = "predict") -> None:
+        self.command = command
         self.path = path
         self._file = file
-        self._header = f"{_FORMAT} {model_key}\n".encode()
+        self._header = f"mmground {command} 1 {model_key}\n".encode()
         self._starts = array("q")
 
     def __len__(self) -> int:
@@ -40,8 +39,11 @@ class PartialFile:
         self._file.seek(0)
         header = self._file.readline(1024)
         if not self._header.startswith(header):
-            is_ours = header.startswith(_FORMAT.encode())
-            cause = "another model, config or --fast setting" if is_ours else "something other than `mmground predict`"
+            is_ours = header.startswith(f"mmground {self.command} 1".encode())
+            other = "another model, config or --fast setting" + ", or other classes or options" * (
+                self.command == "label"
+            )
+            cause = other if is_ours else f"something other than `mmground {self.command}`"
             raise self.refuse(f"this unfinished file is from {cause}")
         end = len(header) if header == self._header else 0
         for line in self._file:
@@ -57,16 +59,18 @@ class PartialFile:
             self._file.write(self._header)
 
     def append(self, key: str, line: dict[str, Any]) -> None:
-        self._starts.append(self._file.tell())
+        self._starts.append(self._file.seek(0, os.SEEK_END))
         self._file.write(f"{key}\t{json.dumps(line)}\n".encode())
         self._file.flush()
+
+    def line(self, number: int) -> bytes:
+        self._file.seek(self._starts[number])
+        return self._file.readline().partition(b"\t")[2]
 
     def publish(self, out: Path, order: np.ndarray) -> None:
         """Write the lines numbered `order` as the predictions file."""
         with atomic_path(out) as temporary, open(temporary, "wb") as target:
-            for number in order:
-                self._file.seek(self._starts[number])
-                target.write(self._file.readline().partition(b"\t")[2])
+            target.writelines(map(self.line, order))
             target.flush()
             os.fsync(target.fileno())
 
@@ -80,7 +84,7 @@ def _is_json(content: bytes) -> bool:
 
 
 @contextmanager
-def partial_file(out: Path, model_key: str, restart: bool = False) -> Iterator[PartialFile]:
+def partial_file(out: Path, model_key: str, restart: bool = False, command: str = "predict") -> Iterator[PartialFile]:
     """OUT.partial, held against other runs. It is removed when the block ends without an error."""
     path = out.with_name(f"{out.name}.partial")
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -88,10 +92,10 @@ def partial_file(out: Path, model_key: str, restart: bool = False) -> Iterator[P
     try:
         lock.acquire()
     except Timeout:
-        raise GroundingError(f"{out}: another `mmground predict` is writing this file") from None
+        raise GroundingError(f"{out}: another `mmground {command}` is writing this file") from None
     try:
         with open(path, "r+b" if path.exists() and not restart else "w+b") as file:
-            yield PartialFile(path, file, model_key)
+            yield PartialFile(path, file, model_key, command)
         path.unlink()
     finally:
         lock.release()

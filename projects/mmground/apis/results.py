@@ -1,15 +1,19 @@
 """From an answered sample to plain data and to its picture."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from mmdet.structures import DetDataSample
 
+from mmground.formats.class_lists import class_caption
 from mmground.formats.predictions import Predictions, to_line
 from mmground.models.samples import given_phrases
 from mmground.pictures import Finding, draw_panels, prediction_panel
 from mmground.spans import phrase_text
 from mmground.visualization.findings import extracted, grounded
+
+_LONGEST_LIST = 200  # characters; under a longer class list stand only the classes that have a box
 
 
 def prediction_line(sample: DetDataSample) -> dict[str, Any]:
@@ -33,7 +37,10 @@ def describe(sample: DetDataSample, threshold: float | None, default: float) -> 
     result.update(text=sample.text, **line)
     if threshold is not None:
         result["predictions"] = [item for item in line["predictions"] if item["score"] >= threshold]
-    if given_phrases(sample):
+    if sample.get("class_prompts"):
+        result["classes"] = [phrase_text(sample.text, spans) for spans in sample.tokens_positive]
+        result["predictions"] = [{**item, "label": item["phrase"]} for item in result["predictions"]]
+    elif given_phrases(sample):
         result["phrases"] = [
             {
                 "phrase": phrase_text(sample.text, spans),
@@ -48,7 +55,7 @@ def describe(sample: DetDataSample, threshold: float | None, default: float) -> 
 
 def shown_findings(sample: DetDataSample, threshold: float | None, default: float) -> list[Finding]:
     """The boxes of the given phrases, or else those of the phrases that the model found."""
-    if given_phrases(sample):
+    if given_phrases(sample) and not sample.get("class_prompts"):
         return [found for group in _of_given_phrases(sample, threshold, default) for found in group]
     return extracted(sample, default if threshold is None else threshold)
 
@@ -56,6 +63,11 @@ def shown_findings(sample: DetDataSample, threshold: float | None, default: floa
 def draw_answer(rgb: np.ndarray, sample: DetDataSample, threshold: float | None, default: float) -> np.ndarray:
     """The picture of `shown_findings`."""
     findings = shown_findings(sample, threshold, default)
+    text = sample.text
+    if sample.get("class_prompts") and len(text) > _LONGEST_LIST:
+        names = [phrase_text(text, finding.spans) for finding in findings]
+        text, phrases = class_caption(shown := list(dict.fromkeys(names)))
+        findings = [replace(each, spans=phrases[shown.index(name)]) for each, name in zip(findings, names, strict=True)]
     scores = sample.pred_instances.scores.tolist()
     panel = prediction_panel(findings, scores, default if threshold is None else threshold)
-    return draw_panels(rgb, sample.text, [panel])
+    return draw_panels(rgb, text, [panel])

@@ -4,6 +4,7 @@ import difflib
 import os
 from pathlib import Path
 
+from mmground.bundled.folders import CONFIG, MANIFEST, WEIGHTS, is_model_folder, read_manifest
 from mmground.errors import GroundingError
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -46,10 +47,11 @@ def config_path(name: str) -> Path:
 
 
 def weights_path(weights: str | os.PathLike[str]) -> Path:
-    """An existing weights file, given its path or the name of a bundled model."""
+    """An existing weights file, given its path, its model folder or the name of a bundled model."""
     path = bundled_file(f"{weights}.safetensors") if weights in BUNDLED else Path(weights).expanduser()
     if "://" in str(weights):
         raise GroundingError(f"{weights}: weights are read from a local file; download this one first")
+    path = path / WEIGHTS if is_model_folder(path) else path
     if not path.is_file():
         raise GroundingError(f"{path}: the weights file does not exist")
     return path
@@ -58,13 +60,18 @@ def weights_path(weights: str | os.PathLike[str]) -> Path:
 def resolve_model(
     model: str | os.PathLike[str], weights: str | os.PathLike[str] | None = None
 ) -> tuple[Path, Path | None]:
-    """The config and the weights of a bundled model, a config file or a shipped config's name.
+    """The config and the weights of a bundled model, a model folder, a config file or a shipped config's name.
 
-    Only a bundled model brings weights of its own; `weights` replaces them.
+    The first two bring weights of their own; `weights` replaces them.
     """
     if model in BUNDLED:
         return config_path(str(model)), weights_path(model if weights is None else weights)
     config = Path(model).expanduser()
+    if is_model_folder(config):
+        read_manifest(config)
+        return config / CONFIG, weights_path(config / WEIGHTS if weights is None else weights)
+    if config.is_dir():
+        raise GroundingError(f"{model}: a model folder has a {MANIFEST}; `mmground pack` makes one from a checkpoint")
     if config.suffix in (".pth", ".pt", ".safetensors"):
         raise GroundingError(f"{model}: these are weights; the model is a config file or one of {', '.join(BUNDLED)}")
     if not config.is_file():

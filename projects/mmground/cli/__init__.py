@@ -3,13 +3,19 @@
 import argparse
 import importlib
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from mmground import __version__
-from mmground.errors import GroundingError
+from mmground.errors import GroundingError, GroundingWarning
 
 COMMANDS = {
     "infer": "find the phrases of a sentence in a photograph",
+    "label": "write the boxes of some classes in a folder of photographs, for a labelling tool",
+    "finetune": "train a model on your own data, into a model folder",
+    "pack": "make a model folder from a config and a checkpoint",
+    "serve": "answer over HTTP",
     "predict": "run a model over a data set",
     "eval": "score a predictions file",
     "check-data": "count a data set and list its problems",
@@ -26,6 +32,13 @@ COMMANDS = {
 }
 
 
+def _show_warning(usual: Callable[..., None], command: str, message: object, kind: type, *details: object) -> None:
+    if kind is GroundingWarning:
+        print(f"mmground {command}: warning: {message}", file=sys.stderr)
+    else:
+        usual(message, kind, *details)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a subcommand. Only its own module is imported, so that light commands start at once."""
     words = list(sys.argv[1:] if argv is None else argv)
@@ -40,7 +53,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             command.set_defaults(run=module.run)
     args = parser.parse_args(words)
     try:
-        return args.run(args)
+        with warnings.catch_warnings():
+            warnings.simplefilter("default", GroundingWarning)
+            warnings.showwarning = partial(_show_warning, warnings.showwarning, args.command)
+            return args.run(args)
     except (GroundingError, OSError) as error:
         print(f"mmground {args.command}: {error}", file=sys.stderr)
         return 2

@@ -34,6 +34,8 @@ def run(args: argparse.Namespace) -> int:
             **report.counts,
             "phrase_types": dict(report.phrase_types.most_common()),
             "format": report.format,
+            "classes": list(report.classes),
+            "notes": report.notes,
             "images_checked": report.images_checked,
             "compared_with": report.compared_with,
             "problems": [asdict(problem) for problem in report.problems],
@@ -50,6 +52,7 @@ def _describe(report: Audit, args: argparse.Namespace) -> list[str]:
     lines += [""] * bool(lines) + [f"{args.data} ({report.format})"]
     lines += [f"  {name.replace('_', ' '):<28}{count:>10,}" for name, count in report.counts.items()]
     lines += [f"  {'type ' + name:<28}{count:>10,}" for name, count in report.phrase_types.most_common()]
+    lines += [f"  classes: {', '.join(report.classes)}"] * bool(report.classes) + report.notes
     if not report.images_checked:
         lines.append("The images were not checked" + ("." if args.no_images else "; give their folder with --images."))
     if report.compared_with:

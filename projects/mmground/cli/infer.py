@@ -1,16 +1,27 @@
-"""`mmground infer`: from a photograph and a sentence to boxes and a picture."""
+"""`mmground infer`: from a photograph and a sentence, or some classes, to boxes and a picture."""
 
 import argparse
 import json
+import os
 import sys
 import unicodedata
 from pathlib import Path
 from typing import Any
 
-from mmground.cli.model_options import add_batch_size, add_model_arguments, load_inferencer, logs_on_stderr
-from mmground.cli.summary import summarise
+from tqdm import tqdm
+
+from mmground.bundled.catalog import DEFAULT_MODEL, OPEN_MODEL
+from mmground.cli.model_options import (
+    add_batch_size,
+    add_classes,
+    add_model_arguments,
+    load_inferencer,
+    logs_on_stderr,
+    own_classes,
+)
+from mmground.cli.summary import report_bad_files, summarise
 from mmground.errors import GroundingError
-from mmground.runtime.queries import check_threshold, list_images, make_queries
+from mmground.runtime.queries import Photo, check_threshold, is_image_file, list_images, make_queries
 
 DEFAULT_FOLDER = "outputs"
 
@@ -28,8 +39,9 @@ class _AddPhrase(argparse.Action):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("image", metavar="IMAGE", help="a photograph, or a folder of them")
-    parser.add_argument("texts", metavar="TEXT", nargs="+", help="a sentence in quotes; several are answered in turn")
+    parser.add_argument("image", metavar="IMAGE", help="a photograph, or a folder of them; more may follow")
+    parser.add_argument("texts", metavar="TEXT", nargs="*", help="a sentence in quotes; several are answered in turn")
+    add_classes(parser)
     phrase: dict[str, Any] = {"action": _AddPhrase, "dest": "phrases", "default": []}
     parser.add_argument("--phrase", **phrase, metavar="WORDS", help="ground these words of the text; may be repeated")
     parser.add_argument(
@@ -48,39 +60,59 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the predictions format: a line for each text")
     add_batch_size(parser)
     add_model_arguments(parser)
+    parser.set_defaults(model=None)
+
+
+def _names_an_image(word: str, first: str) -> bool:
+    """A text may well be the name of a folder, so a bare word counts as one only after another folder."""
+    if os.path.isdir(word):
+        return os.sep in word or os.path.isdir(first)
+    return is_image_file(Path(word)) and (os.path.exists(word) or " " not in word)
 
 
 def run(args: argparse.Namespace) -> int:
     check_threshold(args.threshold)
-    images = list_images(args.image)
-    texts = [args.texts] * len(images)
-    for query in make_queries(images, texts, args.phrases):  # bad input shows before the model is loaded
-        _ = query.photo.key
+    is_default, args.model = args.model is None and args.weights is None, args.model or DEFAULT_MODEL
+    last_text = len(args.texts) - 1 if not args.classes and args.texts and os.path.isdir(args.texts[-1]) else None
+    more = [word for row, word in enumerate(args.texts) if row != last_text and _names_an_image(word, args.image)]
+    images = [image for source in (args.image, *more) for image in list_images(source)]
+    words = [word for row, word in enumerate(args.texts) if row == last_text or word not in more]
+    classes = args.classes or (None if words else own_classes(args.model))
+    if not words and not classes:
+        raise GroundingError("say what to find: give a TEXT in quotes after the images, or --classes")
+    queries = make_queries(images, [words] * len(images) if words else None, args.phrases, classes=classes)
+    if len(images) == 1:
+        _ = Photo(images[0]).key  # bad input shows before the model is loaded
     out_dir = args.out_dir or (None if args.json and not args.rounds else DEFAULT_FOLDER)
     if out_dir is not None and Path(out_dir).exists() and not Path(out_dir).is_dir():
         raise GroundingError(f"{out_dir}: the folder for pictures is a file; choose another --out-dir")
 
+    results, faults, answered = sys.stdout, {}, 0
     with logs_on_stderr():
-        inferencer = load_inferencer(args, rounds=args.rounds, show_progress=len(images) > 1)
-        results = inferencer(
-            images, texts, args.phrases, threshold=args.threshold, batch_size=args.batch_size, out_dir=out_dir
-        )
-    threshold = inferencer.score_threshold if args.threshold is None else args.threshold
-    for number, result in enumerate(results["predictions"]):
-        if args.json:
-            print(json.dumps(result))
-        else:
-            _say(f"{result['image']}: {result['text']}", *(f"  {line}" for line in summarise(result, threshold)))
-        for files in (results["files"], results.get("rounds_files")):
-            if files:
-                _say(f"Wrote {files[number]}", to_stderr=args.json)
-    return 0
+        inferencer = load_inferencer(args, rounds=args.rounds)
+        threshold = inferencer.score_threshold if args.threshold is None else args.threshold
+        answers = inferencer.stream(queries, args.batch_size, lambda _, error: faults.setdefault(str(error)))
+        total = len(images) * max(len(words), 1)
+        for query, sample in tqdm(answers, total=total, unit=" texts", disable=len(images) == 1 or None):
+            pictures = {} if out_dir is None else inferencer.visualize(query, sample, args.threshold)
+            result: Any = inferencer.postprocess(sample, args.threshold)
+            heading = f"{result['image']}: {result['text'][:200] if classes else result['text']}"
+            lines = [heading, *(f"  {line}" for line in summarise(result, threshold))]
+            _say([json.dumps(result)] if args.json else lines, results)
+            written = [f"Wrote {inferencer.save(picture, out_dir, query, kind)}" for kind, picture in pictures.items()]
+            _say(written, sys.stderr if args.json else results)
+            answered += 1
+    if len(faults) == 1 and not answered:
+        raise GroundingError(next(iter(faults)))
+    if is_default:
+        print(f"{DEFAULT_MODEL} knows mostly people and dogs; --model {OPEN_MODEL} knows far more.", file=sys.stderr)
+    return report_bad_files(list(faults))
 
 
-def _say(*lines: str, to_stderr: bool = False) -> None:
-    """Print with control characters spelt out. Joiners stay: emoji and some scripts need them."""
-    stream = sys.stderr if to_stderr else sys.stdout
+def _say(lines: list[str], stream: Any) -> None:
+    """Print at once, with control characters spelt out. Joiners stay: emoji and some scripts need them."""
     encoding = stream.encoding or "utf-8"
     for line in lines:
         shown = "".join(ascii(char)[1:-1] if unicodedata.category(char) == "Cc" else char for char in line)
-        print(shown.encode(encoding, "backslashreplace").decode(encoding), file=stream)
+        tqdm.write(shown.encode(encoding, "backslashreplace").decode(encoding), file=stream)
+    stream.flush()

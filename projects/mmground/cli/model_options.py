@@ -4,9 +4,11 @@ import argparse
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mmground.bundled.catalog import BUNDLED, DEFAULT_MODEL, resolve_model
+from mmground.bundled.folders import CARD, MANIFEST, WEIGHTS, is_model_folder, read_manifest
 from mmground.cli.data_options import positive_integer
 from mmground.compat import allocator
 from mmground.errors import GroundingError
@@ -18,7 +20,7 @@ if TYPE_CHECKING:
 def add_model_arguments(parser: Any, default: str | None = DEFAULT_MODEL, without: str = "") -> None:
     """`without` names the ones among --device and --fast that the command lacks."""
     group = parser.add_argument_group("model")
-    names = f"a config, or a bundled model: {', '.join(BUNDLED)}"
+    names = f"a model folder, a config, or a bundled model: {', '.join(BUNDLED)}"
     group.add_argument("--model", default=default, metavar="M", help=names + f" (default: {default})" * bool(default))
     group.add_argument("--weights", metavar="F", help="a .pth or .safetensors file; a config needs one")
     if "--device" not in without:
@@ -28,10 +30,27 @@ def add_model_arguments(parser: Any, default: str | None = DEFAULT_MODEL, withou
     group.add_argument("--cfg-options", nargs="+", default=[], metavar="KEY=VALUE", help="changes to the config")
 
 
-def add_batch_size(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--batch-size", type=positive_integer, default=8, metavar="N", help="texts that run together (default: 8)"
-    )
+def add_batch_size(parser: argparse.ArgumentParser, default: int = 8) -> None:
+    meaning = f"questions that run together (default: {default})"
+    parser.add_argument("--batch-size", type=positive_integer, default=default, metavar="N", help=meaning)
+
+
+def add_classes(parser: argparse.ArgumentParser) -> None:
+    meaning = "class names, or a text file with one a line; NAME=PROMPT asks for other words than the name"
+    parser.add_argument("--classes", nargs="+", metavar="NAME", help=f"{meaning} (default: a model folder's own)")
+
+
+def own_classes(model: str) -> dict[str, str] | None:
+    """The classes of a model folder that has some."""
+    return read_manifest(Path(model)).get("classes") if is_model_folder(model) else None
+
+
+def check_model_folder(folder: Path, overwrite: bool) -> None:
+    """Refuse to write a model where it would replace something."""
+    if folder.exists() and not folder.is_dir():
+        raise GroundingError(f"{folder}: --out names a folder, and this is a file")
+    if not overwrite and (taken := [name for name in (MANIFEST, WEIGHTS, CARD) if (folder / name).exists()]):
+        raise GroundingError(f"{folder / taken[0]}: the file exists; choose another --out, or pass --overwrite")
 
 
 def parse_cfg_options(pairs: list[str]) -> dict[str, Any]:
@@ -57,12 +76,8 @@ def load_inferencer(args: argparse.Namespace, model: str | None = None, **option
     model = model or args.model
     resolve_model(model, args.weights)  # a wrong path shows before the slow imports
 
-    from transformers.utils import logging
-
     from mmground.apis.inferencer import GroundingInferencer
 
     allocator.keep_large_blocks()
-    if not sys.stderr.isatty():
-        logging.disable_progress_bar()
     cfg_options = parse_cfg_options(args.cfg_options)
     return GroundingInferencer(model, args.weights, args.device, fast=args.fast, cfg_options=cfg_options, **options)

@@ -32,11 +32,16 @@ def run(args: argparse.Namespace) -> int:
 
         from mmground.apis.predicting import predict_records
 
+        skipped: list[GroundingError] = []
+        on_bad = (lambda _, error: skipped.append(error)) if args.skip_bad_samples else None
         try:
-            resumed = predict_records(inferencer, records, args.out, args.batch_size, args.restart)
+            resumed = predict_records(inferencer, records, args.out, args.batch_size, args.restart, on_bad)
         except KeyboardInterrupt:
             print(f"Interrupted. The same command goes on from {args.out}.partial", file=sys.stderr)
             raise
+    if skipped:
+        counted = f"Skipped {len(skipped):,} samples, which have no predictions and so count as misses"
+        print(data_options.printable(f"{counted}; the first is {skipped[0]}"), file=sys.stderr)
     earlier = f", {resumed:,} of them from an earlier run" if resumed else ""
     print(data_options.printable(f"Wrote the predictions of {len(records):,} samples to {args.out}{earlier}"))
     return 0

@@ -1,7 +1,10 @@
 """An inferencer's result as lines for people."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
+
+from mmground.cli.data_options import printable
 
 
 def summarise(result: Mapping[str, Any], threshold: float) -> list[str]:
@@ -22,3 +25,15 @@ def summarise(result: Mapping[str, Any], threshold: float) -> list[str]:
 
 def _line(score: float, box: Sequence[float], phrase: str) -> str:
     return f"{score:.2f}  [{', '.join(f'{side:4.0f}' for side in box)}]  {phrase}"
+
+
+def report_bad_files(faults: Sequence[str]) -> int:
+    """List what a command had to pass over, and give its exit status."""
+    if faults:
+        print(
+            f"{len(faults):,} could not be answered:",
+            *(f"  {printable(fault)}" for fault in faults),
+            sep="\n",
+            file=sys.stderr,
+        )
+    return 2 if faults else 0

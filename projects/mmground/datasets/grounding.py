@@ -13,6 +13,7 @@ from mmengine.logging import print_log
 
 from mmground.errors import GroundingError
 from mmground.formats import Record, Records, read_records
+from mmground.formats.class_lists import class_prompts as prompts_of
 from mmground.formats.exclusion import ImageList
 from mmground.formats.records import ImageFolders, PathLike, group_by_image
 from mmground.images import image_size
@@ -29,6 +30,8 @@ class GroundingDataset(BaseDetDataset):
         images: The image folder, or one for each `data_source`. mmdet's `data_prefix=dict(img=...)` works too.
         split, view, boxes, whole_caption, exclude_images, dataset_name, skip_bad_samples, shuffle_images:
             See `mmground.formats.read_records`.
+        class_prompts: For data whose phrases are class names: ask each class by itself. True asks for its name; a
+            mapping gives some classes other words.
         kwargs: mmdet's own, such as `pipeline`, `test_mode` and `indices`. Samples without boxes are kept, unless
             `filter_cfg=dict(filter_empty_gt=True)`.
     """
@@ -49,6 +52,7 @@ class GroundingDataset(BaseDetDataset):
         skip_bad_samples: bool = False,
         shuffle_images: int | None = None,
         data_prefix: Mapping[str, str] | None = None,
+        class_prompts: bool | Mapping[str, str] = False,
         **kwargs: Any,
     ) -> None:
         root = os.fspath(data_root or "")
@@ -60,6 +64,7 @@ class GroundingDataset(BaseDetDataset):
         self.read_options: dict[str, Any] = dict(split=split, images=images, view=view, boxes=boxes)
         self.read_options.update(whole_caption=whole_caption, dataset_name=dataset_name, shuffle_images=shuffle_images)
         self.read_options.update(exclude_images=_under_root(exclude_images, root), skip_bad_samples=skip_bad_samples)
+        self.class_prompts = class_prompts
         self._image_numbers = np.zeros(0, np.int64)
         super().__init__(ann_file=os.fspath(ann_file or ""), data_root=root, data_prefix={}, **kwargs)
 
@@ -109,6 +114,9 @@ class GroundingDataset(BaseDetDataset):
             with contextlib.suppress(GroundingError):  # loading the image reports it, with the sample's name
                 width, height = image_size(record["img_path"])
                 record.update(width=record.get("width") or width, height=record.get("height") or height)
+        if self.class_prompts:
+            own = self.class_prompts if isinstance(self.class_prompts, Mapping) else {}
+            record["class_prompts"] = prompts_of(record, own)
         return record
 
     @force_full_init

@@ -1,5 +1,6 @@
 """The runner, the sampler and the parts of the optimisation."""
 
+from mmground.engine.checkpoints import TrainedWeightsHook
 from mmground.engine.ema import StepEMAHook
 from mmground.engine.muon import MuonAdamW
 from mmground.engine.optimizer import AutocastOptimWrapper, GroupOptimWrapperConstructor
@@ -17,4 +18,5 @@ __all__ = [
     "ImageGroupSampler",
     "MuonAdamW",
     "StepEMAHook",
+    "TrainedWeightsHook",
 ]

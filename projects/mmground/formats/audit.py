@@ -13,7 +13,7 @@ from mmground.formats.problems import Problem, entry_problems
 from mmground.formats.reading import paused_collector
 from mmground.formats.recognise import read_entries
 from mmground.formats.records import Entry, Record, Source
-from mmground.images import image_size
+from mmground.images import image_size, unturned_size
 
 COUNTS = (
     *("samples", "images", "phrases", "boxes"),
@@ -31,6 +31,8 @@ class Audit:
     images_checked: bool = True
     compared_with: list[str] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
+    classes: tuple[str, ...] = ()
+    notes: list[str] = field(default_factory=list)
 
 
 def audit(source: Source, others: Mapping[str, ImageList] | None = None, check_images: bool = True) -> Audit:
@@ -55,11 +57,13 @@ def audit(source: Source, others: Mapping[str, ImageList] | None = None, check_i
                 shared = [name for name, images in other_splits.items() if record in images]
                 faults += [("shared_image", f"{path} is also in {name}") for name in shared]
             if size := sizes[path]:
-                faults += _settle_size(record, size)
+                faults += _frame_doubts(record, size) + _settle_size(record, size)
             report.problems += entry_problems(entry, seen_ids)
             report.problems += [Problem(kind, entry.where, record["img_id"], cause) for kind, cause in faults]
             _count(report, entry)
-    if not sizes:
+    report.problems += [Problem(kind, where, None, cause) for kind, where, cause in source.doubts]
+    report.classes, report.notes = source.classes, source.notes
+    if not sizes and not report.problems:
         raise GroundingError(f"{source.path}: there are no samples")
     report.format, report.compared_with, report.counts["images"] = source.format, list(other_splits), len(sizes)
     return report
@@ -81,6 +85,25 @@ def _settle_size(record: Record, size: tuple[int, int]) -> list[tuple[str, str]]
     cause = f"the size is given as {stated[0]}x{stated[1]}, but {record['img_path']} is {size[0]}x{size[1]}"
     hint = "; boxes must be in the EXIF-rotated frame that a viewer shows" if stated == size[::-1] else ""
     return [("wrong_size", cause + hint)]
+
+
+def _frame_doubts(record: Record, size: tuple[int, int]) -> list[tuple[str, str]]:
+    """Some labelling tools ignore EXIF. A stated size settles the frame, as does a box that fits only the right one."""
+    if (
+        not record["instances"]
+        or (record["width"] and record["height"])
+        or (stored := unturned_size(record["img_path"])) is None
+    ):
+        return []
+    if any(item["bbox"][2] > stored[0] + 1 or item["bbox"][3] > stored[1] + 1 for item in record["instances"]):
+        return []
+    cause = f"EXIF turns {record['img_path']}, and the boxes fit its unrotated frame; they must be in the rotated one"
+    return [
+        (
+            "turned_image",
+            f'{cause}. Look with `mmground browse`, then confirm with "width": {size[0]}, "height": {size[1]}',
+        )
+    ]
 
 
 def _count(report: Audit, entry: Entry) -> None:

@@ -24,7 +24,7 @@ class Annotation(NamedTuple):
         return fields.as_box(self.bbox, f'"bbox" of annotation {self.id!r}', xywh=True)
 
     def is_crowd(self) -> bool:
-        return self.iscrowd not in (None, 0, "0", "0.0")
+        return fields.as_flag(self.iscrowd, f'"iscrowd" of annotation {self.id!r}')
 
 
 @dataclass
@@ -33,6 +33,7 @@ class Document:
     images: list[Any]
     annotations: list[Annotation]
     categories: list[Any]
+    image_folder: str = "images"  # where `mmground label` found the images, from the file's folder
 
     def has_captions(self) -> bool:
         return any(isinstance(image, dict) and "caption" in image for image in self.images)
@@ -64,7 +65,8 @@ def load(path: Path) -> Document:
     for position, annotation in enumerate(annotations):
         if not isinstance(annotation, Annotation):
             raise GroundingError(f'{path}, annotations[{position}]: an annotation needs "image_id" and "bbox"')
-    return Document(path, images, annotations, categories)
+    info = content["info"] if isinstance(content.get("info"), dict) else {}
+    return Document(path, images, annotations, categories, str(info.get("image_folder", "images")))
 
 
 def image_size(image: dict[str, Any]) -> tuple[int | None, int | None]:

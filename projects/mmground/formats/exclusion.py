@@ -11,11 +11,11 @@ from mmground.formats import flickr, pickles
 from mmground.formats.recognise import head_of, read_entries
 from mmground.formats.records import PathLike, Record, Source
 from mmground.formats.text_files import text_lines
+from mmground.images import IMAGE_SUFFIXES
 
 ImageList = PathLike | int | Mapping[str, Any] | Iterable[PathLike | int | Mapping[str, Any]]
 
 _COCO_NAME = re.compile(r"(?:COCO_[a-z]+\d{4}_)?(\d{12})")
-_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif")
 
 
 class ImageSet:
@@ -47,7 +47,7 @@ class ImageSet:
             return
         path = Path(str(item))
         is_bare_name = isinstance(item, int) or (path.name == path.stem == str(item) and not path.exists())
-        if is_bare_name or path.suffix.lower() in _IMAGE_SUFFIXES:
+        if is_bare_name or path.suffix.lower() in IMAGE_SUFFIXES:
             self._add_name(str(item), Path())
         elif path.is_dir() or (head := head_of(path)).startswith(b"{") or pickles.is_pickle(head):
             self._add_annotations(Source(path))

@@ -88,6 +88,14 @@ def as_integer(value: Any, name: str) -> int:
     return int(number)
 
 
+def as_flag(value: Any, name: str) -> bool:
+    """True or false, which may be written as a number or as text. Nothing means false."""
+    word = str(value).strip().lower()
+    if word not in ("true", "1", "1.0", "yes", "false", "0", "0.0", "no", "none", ""):
+        raise wrong(name, "true or false", value)
+    return word in ("true", "1", "1.0", "yes")
+
+
 def as_size(value: Any, name: str) -> int | None:
     """A width or a height, or None where the file gives none."""
     if value is None:

@@ -33,7 +33,9 @@ def read(source: Source) -> Iterator[Entry]:
             if not path.is_file():
                 raise GroundingError(f"{listed_at}: image {image!r} is listed, but {path} does not exist")
         size, boxes = _read_boxes(annotations)
-        for sentence_id, (where, line) in enumerate(text_lines(sentences)):
+        if not (lines := list(text_lines(sentences))):
+            source.doubts.append(("no_caption", str(sentences), f"the file is empty, so image {image!r} has no sample"))
+        for sentence_id, (where, line) in enumerate(lines):
             with fields.located(where):
                 text, mentions = parse_sentence(line)
                 boxed = [(chain, types, span) for chain, types, span in mentions if chain in boxes]

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,23 @@ from mmground.formats.text_files import json_lines
 from mmground.spans import check_spans, find_phrase, phrase_text
 
 _CARRIED = ("source_image_id", "sentence_id", "dataset_name")
+_KNOWN = {
+    *_CARRIED,
+    "id",
+    "image",
+    "text",
+    "width",
+    "height",
+    "phrases",
+    "spans",
+    "occurrence",
+    "types",
+    "ignored_boxes",
+}
+_SIDE = re.compile(
+    r"c?[xy][_-]?(?:[012]|min|max|tl|br|center|centre)?|[wh]|width|height|left|top|right|bottom", re.IGNORECASE
+)
+_BOX_AS_TEXT = re.compile(r"[\[( ]*(?:-?[\d.]+[,; ]+){3}-?[\d.]+[\]) ]*")
 
 
 def read(source: Source) -> Iterator[Entry]:
@@ -23,19 +41,27 @@ def read(source: Source) -> Iterator[Entry]:
             img_id = position if line.get("id") is None else fields.as_id(line["id"], '"id"')
         with fields.located(f"{where} (sample {img_id!r})"):
             entry = _entry(where, line, img_id, folder)
+            is_list = fields.as_flag(line.get("class_list"), '"class_list"')
+            names = tuple(phrase_text(line["text"], spans) for spans in entry.record["tokens_positive"] if is_list)
+            if position and names != source.classes:
+                raise GroundingError(
+                    'with "class_list", every line has that key, and the same phrases in the same order'
+                )
+            source.classes = names
         yield entry
 
 
 def _entry(where: str, line: dict[str, Any], img_id: int | str, folder: str) -> Entry:
     text = fields.as_caption(fields.required(line, "text"), '"text"')
     image = fields.as_text(fields.required(line, "image"), '"image"').replace("\\", "/")
-    _refuse_misspelt(line, "phrases", ("boxes", "box", "bbox"))
     given = fields.as_list(line.get("phrases") or [], '"phrases"')
     check_limit(len(given), MAX_PHRASES, "phrases in a sample")
+    without_boxes = bool(given) and not any("boxes" in fields.as_object(phrase, "a phrase") for phrase in given)
+    _refuse_misspelt(line, "boxes" if without_boxes else "phrases", without_boxes or line.get("phrases") is None)
     phrases: list[list[list[int]]] = []
     boxes, ignored, types, lost = [], [], [], []
     for phrase in given:
-        _refuse_misspelt(fields.as_object(phrase, "a phrase"), "boxes", ("box", "bbox"))
+        _refuse_misspelt(fields.as_object(phrase, "a phrase"), "boxes", phrase.get("boxes") is None)
         own, own_ignored = _boxes(phrase, "boxes"), _boxes(phrase, "ignored_boxes")
         spans = phrase_spans(phrase, text)
         if isinstance(spans, str):
@@ -68,12 +94,38 @@ def _join(folder: str, image: str) -> str:
     return os.path.normpath(path)
 
 
-def _refuse_misspelt(parent: Mapping[str, Any], key: str, mistakes: tuple[str, ...]) -> None:
-    """An optional key under another name would silently leave the sample without boxes."""
-    if key not in parent:
-        for other in parent:
-            if other in mistakes or difflib.get_close_matches(other.lower(), [key], cutoff=0.8):
-                raise GroundingError(f'found "{other}" but no "{key}"; the form is "phrases": [{{"text", "boxes"}}]')
+def _refuse_misspelt(parent: Mapping[str, Any], key: str, is_missing: bool) -> None:
+    """Boxes or phrases under another name would silently leave the sample without boxes."""
+    for other in (other for other in parent if is_missing and other not in _KNOWN):
+        is_near = other in ("box", "bbox", "boxes") or difflib.get_close_matches(other.lower(), [key], cutoff=0.8)
+        if is_near or _holds_boxes(parent[other]) or (_SIDE.fullmatch(other) and _holds_boxes(dict(parent), False)):
+            raise GroundingError(f'found "{other}" but no "{key}"; the form is "phrases": [{{"text", "boxes"}}]')
+
+
+def _holds_boxes(value: Any, nested: bool = True) -> bool:
+    """Whether a value is, or has inside it, four numbers, corner points, or an object of a box's sides."""
+    if isinstance(value, str):
+        return bool(_BOX_AS_TEXT.fullmatch(value))
+    if isinstance(value, dict):
+        return sum(bool(_SIDE.fullmatch(key)) for key in value) >= 4 or (
+            nested and any(map(_holds_boxes, value.values()))
+        )
+    if not isinstance(value, list):
+        return False
+    is_point = [
+        len(item) == 2 and all(map(_is_number, item.values() if isinstance(item, dict) else item))
+        for item in value
+        if isinstance(item, (list, dict))
+    ]
+    return (
+        (len(value) == 4 and all(map(_is_number, value)))
+        or (len(is_point) > 1 and all(is_point))
+        or any(map(_holds_boxes, value))
+    )
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) or (isinstance(value, str) and value.replace(".", "", 1).isdecimal())
 
 
 def _boxes(phrase: Mapping[str, Any], key: str) -> list[list[float]]:

@@ -6,10 +6,11 @@ from typing import Any
 
 from mmground.errors import GroundingError
 from mmground.formats import fields
+from mmground.formats.labelling.common import ImageFinder, LabelledImage, Shape, entries
 from mmground.formats.limits import MAX_BOXES, MAX_PHRASES, check_limit
 from mmground.formats.records import Entry, Source, make_record
 from mmground.formats.text_files import json_lines
-from mmground.spans import find_phrase
+from mmground.spans import find_phrase, phrase_text, same_words
 
 
 def read(source: Source) -> Iterator[Entry]:
@@ -23,17 +24,22 @@ def read(source: Source) -> Iterator[Entry]:
 
 def _entry(where: str, line: dict[str, Any], position: int, folder: str) -> Entry:
     if "detection" in line and "grounding" not in line:
-        raise GroundingError('an ODVG "detection" line has no caption; read the COCO file that it was made from')
+        raise GroundingError('this "detection" line stands among "grounding" lines; keep the two kinds in two files')
     grounding = fields.required(line, "grounding")
     text = fields.as_caption(fields.required(grounding, "caption"), '"caption"')
     regions = fields.as_list(fields.required(grounding, "regions"), '"regions"')
     check_limit(len(regions), MAX_PHRASES, "phrases in a sample")
     boxes: dict[tuple[tuple[int, ...], ...], list[list[float]]] = {}
-    lost = []
+    lost, doubts = [], []
     for region in regions:
         own = _boxes(region)
         if region.get("tokens_positive") is not None:
             spans = [tuple(span) for span in fields.as_spans(region["tokens_positive"], '"tokens_positive"')]
+            stated, held = region.get("phrase"), phrase_text(text, spans)
+            if stated is not None and not same_words(
+                " ".join(map(str, stated)) if isinstance(stated, list) else str(stated), held
+            ):
+                doubts.append(("wrong_phrase", f"the spans {spans} hold {held!r}, not the phrase {stated!r}"))
         else:
             given = fields.required(region, "phrase")
             parts = [fields.as_caption(part, '"phrase"') for part in (given if isinstance(given, list) else [given])]
@@ -51,7 +57,7 @@ def _entry(where: str, line: dict[str, Any], position: int, folder: str) -> Entr
         [[list(span) for span in phrase] for phrase in boxes],
         list(boxes.values()),
     )
-    return Entry(where, record, lost)
+    return Entry(where, record, lost, doubts)
 
 
 def _boxes(region: Mapping[str, Any]) -> list[list[float]]:
@@ -59,3 +65,20 @@ def _boxes(region: Mapping[str, Any]) -> list[list[float]]:
     check_limit(len(given), MAX_BOXES, "boxes in a sample")
     is_one_box = len(given) > 0 and not isinstance(given[0], list)
     return [fields.as_box(box, '"bbox"') for box in ([given] if is_one_box else given)]
+
+
+def read_detection(source: Source) -> Iterator[Entry]:
+    """Lines of named boxes. The classes are in the order of their labels."""
+    home, images, names = source.path.parent, [], {}
+    find = ImageFinder(source, home / "images", home)
+    for position, (where, line) in enumerate(json_lines(source.path)):
+        with fields.located(where):
+            shapes = []
+            for item in fields.as_list(fields.required(fields.required(line, "detection"), "instances"), '"instances"'):
+                name = fields.as_text(fields.required(item, "category"), '"category"')
+                names[name] = fields.as_integer(item.get("label", 0), '"label"')
+                shapes.append(Shape(name, fields.as_box(fields.required(item, "bbox"), '"bbox"')))
+            size = fields.as_size(line.get("width"), '"width"'), fields.as_size(line.get("height"), '"height"')
+            path = find(fields.as_text(fields.required(line, "filename"), '"filename"'))
+        images.append(LabelledImage(where, position, path, size, shapes))
+    return entries(source, images, sorted(names, key=lambda name: (names[name], name)))

@@ -1,8 +1,8 @@
 """The predictions format: one JSON object a line, with a sample's `id` and its `predictions`."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from mmground.formats import fields
 from mmground.formats.limits import MAX_COORDINATE, MAX_PREDICTIONS, check_limit
 from mmground.formats.records import PathLike
 from mmground.formats.text_files import json_lines, write_json_lines
-from mmground.spans import Phrase, phrase_text
+from mmground.spans import Phrase, phrase_text, same_words
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +26,7 @@ class Predictions:
         phrase_scores: (N, P), how well each prediction fits each phrase of the sample.
         labels: (N,), the one phrase of the sample that each prediction answers; read only without the two above.
         uses_given_phrases: The model was told the sample's phrases, so it did not extract them.
+        stated: The `text`, `image` and `phrases` that a file gave, by which `check_belongs` knows its sample.
     """
 
     id: int | str
@@ -35,6 +36,7 @@ class Predictions:
     phrase_scores: np.ndarray | None = None
     labels: np.ndarray | None = None
     uses_given_phrases: bool = False
+    stated: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         check_limit(len(self.scores), MAX_PREDICTIONS, "predictions for a sample")
@@ -46,6 +48,22 @@ class Predictions:
                 row = np.argwhere(~np.isfinite(values))[0, 0]
                 raise GroundingError(f"the {name} of prediction {row} is NaN, null or infinite: {values[row].tolist()}")
         _check_boxes(self.boxes)
+
+    def check_belongs(self, text: str, image: str) -> None:
+        """Refuse predictions that say they are for another sample, as after the lines of data without ids moved."""
+        stated, faults = self.stated, []
+        if not same_words(stated.get("text", text), text):
+            faults.append(f"the text {stated['text']!r}, and the sample has {text!r}")
+        names = [PureWindowsPath(path).stem for path in (stated.get("image", image), image)]
+        if names[0] != names[1]:
+            faults.append(f"the image {stated['image']!r}, and the sample has {image!r}")
+        for phrase, spans in {
+            str(p): s for p, s in zip(stated.get("phrases", ()), self.spans or (), strict=False) if p
+        }.items():
+            if not faults and not same_words(phrase, held := phrase_text(text, fields.as_spans(spans, '"spans"'))):
+                faults.append(f"the phrase {phrase!r}, and the sample's caption has {held!r} there")
+        if faults:
+            raise GroundingError(f"the predictions are for {faults[0]}; were the data's lines changed or reordered?")
 
     @classmethod
     def from_instances(cls, sample_id: int | str, instances: Any, uses_given_phrases: bool = False) -> "Predictions":
@@ -96,9 +114,10 @@ def read_predictions(path: PathLike) -> Iterator[tuple[str, Predictions]]:
 def _from_line(sample_id: int | str, line: Mapping[str, Any]) -> Predictions:
     items = fields.as_list(fields.required(line, "predictions"), '"predictions"')
     check_limit(len(items), MAX_PREDICTIONS, "predictions for a sample")
-    given = line.get("uses_given_phrases") is True
+    given = fields.as_flag(line.get("uses_given_phrases"), '"uses_given_phrases"')
+    stated = {key: line[key] for key in ("text", "image") if isinstance(line.get(key), str)}
     if not items:
-        return Predictions(sample_id, np.zeros((0, 4)), np.zeros(0), [], uses_given_phrases=given)
+        return Predictions(sample_id, np.zeros((0, 4)), np.zeros(0), [], uses_given_phrases=given, stated=stated)
     if set(map(type, items)) != {dict}:
         raise GroundingError('each of "predictions" must be an object with "box" and "score"')
     boxes = _numbers(items, "box", "four numbers [x1, y1, x2, y2]", 2)
@@ -114,6 +133,7 @@ def _from_line(sample_id: int | str, line: Mapping[str, Any]) -> Predictions:
         if "phrase_scores" in keys
         else None,
         uses_given_phrases=given,
+        stated={**stated, "phrases": [item.get("phrase") for item in items]} if "phrase" in keys else stated,
     )
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from mmground.errors import GroundingError
 from mmground.formats import coco, coco_json, flickr, jsonl, mdetr, odvg, pickles, refer, resc_split
+from mmground.formats.labelling.recognise import READERS, file_format, folder_format
 from mmground.formats.records import Entry, Source
 from mmground.formats.text_files import json_lines
 
@@ -27,7 +28,7 @@ def head_of(path: Path) -> bytes:
 def read_entries(source: Source) -> Iterator[Entry]:
     """The unchecked records of any supported file or folder. Sets `source.format`."""
     source.format, entries = _reader(source)
-    if source.split is not None and source.format not in ("flickr30k-entities", "refer"):
+    if source.split is not None and source.format not in ("flickr30k-entities", "refer", "voc", "yolo", "cvat"):
         raise GroundingError(
             f"{source.path}: this {source.format} file is one split, so {source.split!r} selects nothing"
         )
@@ -38,7 +39,10 @@ def _reader(source: Source) -> tuple[str, Iterator[Entry]]:
     if source.path.is_dir():
         if flickr.is_flickr(source.path):
             return "flickr30k-entities", flickr.read(source)
-        source.path = _file_in_folder(source)
+        if not refer.refs_files(source.path) and (kind := folder_format(source)):
+            return kind, READERS[kind](source)
+        if source.path.is_dir():
+            source.path = _file_in_folder(source)
     path, head = source.path, head_of(source.path)
     if pickles.is_pickle(head):
         rows = pickles.load(path)
@@ -51,6 +55,8 @@ def _reader(source: Source) -> tuple[str, Iterator[Entry]]:
         if source.split not in (None, path.stem):
             raise GroundingError(f"{path}: this list is a split already; give its folder to choose {source.split!r}")
         return "flickr30k-entities", flickr.read(source)
+    if kind := file_format(path):
+        return kind, READERS[kind](source)
     if head.startswith(b"["):
         raise GroundingError(f"{path}: this is a JSON list; a data set has one object a line, with no list around them")
     is_line = all(key.search(head.partition(b"\n")[0]) for key in _LINE_KEYS)
@@ -60,7 +66,9 @@ def _reader(source: Source) -> tuple[str, Iterator[Entry]]:
             return "mdetr", mdetr.read(source, document)
         return "coco", coco.read(source, document)
     _, first = next(json_lines(path), ("", {}))
-    if "grounding" in first or "detection" in first:
+    if "detection" in first and "grounding" not in first:
+        return "odvg", odvg.read_detection(source)
+    if "grounding" in first:
         return "odvg", odvg.read(source)
     if "predictions" in first and "text" not in first:
         raise GroundingError(f"{path}: this is a predictions file; the data set comes first")
@@ -79,6 +87,4 @@ def _file_in_folder(source: Source) -> Path:
         return files[0]
     if files:
         raise GroundingError(f"{folder}: give one of its files: {', '.join(path.name for path in files[:20])}")
-    raise GroundingError(
-        f"{folder}: found neither Sentences/ and Annotations/, nor refs(NAME).p, nor an annotation file"
-    )
+    raise GroundingError(f"{folder}: found neither Sentences/ and Annotations/, nor refs(NAME).p, nor annotation files")

@@ -28,6 +28,8 @@ class Source:
     format: str = ""
     classes: tuple[str, ...] = ()
     has_image_folder: bool = True
+    notes: list[str] = field(default_factory=list)  # for the log
+    doubts: list[tuple[str, str, str]] = field(default_factory=list)  # (kind, place, cause) that belong to no sample
 
     def image_folder(self, *usual_places: Path) -> str:
         """The folder that was given, or else the first of the format's usual places that exists."""
@@ -47,6 +49,7 @@ class Entry:
     where: str
     record: Record
     lost_phrases: Sequence[str] = ()
+    doubts: Sequence[tuple[str, str]] = ()  # the kind and the cause of what else the reader noticed
 
 
 def make_record(

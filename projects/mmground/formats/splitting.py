@@ -48,7 +48,8 @@ def write_splits(records: Records, splits: list[str], folder: Path) -> dict[str,
 def _lines(records: Records, folder: Path) -> Iterator[dict[str, Any]]:
     """The project's own lines stay as they were written, but for their id and the way to their image."""
     if records.source is None or records.source.format != "jsonl":
-        return (jsonl.to_line(record, folder) for record in records)
+        flag = {"class_list": True} if records.source and records.source.classes else {}
+        return (jsonl.to_line(record, folder) | flag for record in records)
     originals = (line for _, line in json_lines(records.source.path))
     return (
         {**line, "id": record["img_id"], "image": jsonl.relative_image(record, folder)}

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
 import numpy as np
 
@@ -96,3 +97,11 @@ def _check_nesting(data: bytes, where: str) -> None:
         depth = np.frombuffer(brackets.translate(_DEPTH_CHANGE), np.int8).cumsum(dtype=np.int32).max()
         if depth > MAX_NESTING:
             raise GroundingError(f"{where}: nesting of {depth:,} levels is past the limit of {MAX_NESTING}")
+
+
+def xml_document(path: Path) -> ElementTree.Element:
+    """The root of an XML file, in the encoding that it declares."""
+    try:
+        return ElementTree.fromstring(path.read_bytes().removeprefix(b"\xef\xbb\xbf").lstrip())
+    except (ElementTree.ParseError, LookupError, ValueError) as error:
+        raise GroundingError(f"{path}: not valid XML: {error}") from None

@@ -1,5 +1,5 @@
 """Registered metrics: thin classes over `mmground.scoring`."""
 
-from mmground.metrics.grounding import CMAPMetric, PhraseRecallMetric, RefAccuracyMetric
+from mmground.metrics.grounding import BoxAPMetric, CMAPMetric, PhraseRecallMetric, RefAccuracyMetric
 
-__all__ = ["CMAPMetric", "PhraseRecallMetric", "RefAccuracyMetric"]
+__all__ = ["BoxAPMetric", "CMAPMetric", "PhraseRecallMetric", "RefAccuracyMetric"]

@@ -142,7 +142,9 @@ def _truth(sample_id: int | str, fields: Mapping[str, Any]) -> Truth:
         raise GroundingError("a ground-truth box is NaN or infinite")
     if ((labels < 0) | (labels >= len(phrases))).any():
         raise GroundingError(f"a ground-truth label is not one of the {len(phrases)} phrases in `tokens_positive`")
-    return Truth(sample_id, text, phrases, boxes, labels.astype(np.int64), fields.get("phrase_types"))
+    ignored = fields.get("ignored_instances") or {}
+    crowds = to_array(ignored.get("labels", ())).astype(int).tolist(), to_array(ignored.get("bboxes", ())).tolist()
+    return Truth(sample_id, text, phrases, boxes, labels.astype(np.int64), fields.get("phrase_types"), (), *crowds)
 
 
 def _with_spans(sample: Sample) -> Predictions:

@@ -7,7 +7,7 @@ from mmdet.registry import METRICS
 
 from mmground.errors import GroundingError
 from mmground.metrics.base import GroundingMetric
-from mmground.scoring import cmap, recall, referring
+from mmground.scoring import box_ap, cmap, recall, referring
 from mmground.scoring.samples import Sample
 
 
@@ -115,6 +115,17 @@ class RefAccuracyMetric(GroundingMetric):
     def summarise(self, results: list[Any]) -> dict[str, float]:
         table = referring.referring_table(results, self.iou_type, self.iou_threshold, self.topk, self.length_bins)
         return table.scores()
+
+
+@METRICS.register_module()
+class BoxAPMetric(GroundingMetric):
+    """`bbox/AP`, `bbox/AP50`, `bbox/AP75` and each class's, for data in any format whose phrases are class names."""
+
+    def reduce(self, sample: Sample) -> box_ap.ClassMatches:
+        return box_ap.box_ap_result(sample)
+
+    def summarise(self, results: list[Any]) -> dict[str, float]:
+        return box_ap.BoxAPTable(results).scores()
 
 
 def _counts(name: str, values: int | Sequence[int]) -> tuple[int, ...]:

@@ -16,11 +16,12 @@ from torch.nn import functional as F
 
 from mmground.errors import GroundingError
 from mmground.formats.records import rows_by_key
-from mmground.models.classes import class_instances, class_samples
+from mmground.models.classes import class_instances, class_samples, item_instances, item_sample, list_items
 from mmground.models.features import ImageFeatures, TextFeatures, Tokens, distinct
 from mmground.models.replay import encoder_output, intercepted, padded_images, stored_images, stored_texts
 from mmground.models.samples import restore_boxes, sample_name
 from mmground.models.tokenization import TextTokenizer
+from mmground.spans import Span
 
 _CELLS_AT_ONCE, _MIN_TEXTS_AT_ONCE = 100_000, 16
 
@@ -90,14 +91,20 @@ class GroundingDetector(BaseDetector):
         return [sample.text]
 
     def texts_of(self, sample: DetDataSample) -> list[str]:
-        """`queries`, or a text for each class of a class list."""
-        if not sample.get("class_prompts"):
-            return self.queries(sample)
-        return [self.text_neck.class_text(prompt) if self.text_neck else prompt for prompt in sample.class_prompts]
+        """`queries`, or a text for each class of a class list, or for each item of a text that is a list."""
+        if prompts := sample.get("class_prompts"):
+            return [self.text_neck.class_text(prompt) if self.text_neck else prompt for prompt in prompts]
+        return [sample.text[start:end] for start, end in self.items_of(sample)] or self.queries(sample)
+
+    def items_of(self, sample: DetDataSample) -> list[Span]:
+        """The items of a text such as "cat . red cup", where `test_cfg.split_lists` has each asked by itself."""
+        return list_items(sample.text) if self.test_cfg.get("split_lists") else []
 
     def training_rows(self, sample: DetDataSample) -> list[DetDataSample]:
         """A sample for each of `texts_of`, with that text, its phrases and their boxes."""
-        return class_samples(sample, self.texts_of(sample)) if sample.get("class_prompts") else [sample]
+        if sample.get("class_prompts"):
+            return class_samples(sample, self.texts_of(sample))
+        return [item_sample(sample, item)[0] for item in self.items_of(sample)] or [sample]
 
     def extract_feat(self, batch_inputs: Tensor) -> tuple[Tensor, ...]:
         maps = self.backbone(batch_inputs)
@@ -211,6 +218,12 @@ class GroundingDetector(BaseDetector):
             if sample.get("class_prompts"):
                 named = self.named_outputs(own, texts[rows])
                 instances = class_instances(named["boxes"], named["scores"], sample)
+            elif items := self.items_of(sample):
+                parts = [slice(row, row + 1) for row in range(count)]
+                decoders = [
+                    partial(self.decode, tuple(output[part] for output in own), texts[rows][part]) for part in parts
+                ]
+                instances = item_instances(decoders, items, sample)
             else:
                 instances = self.decode(own, texts[rows], sample)
             if rescale:

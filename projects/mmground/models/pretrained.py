@@ -1,9 +1,12 @@
 """What the image and text encoders from the Hugging Face hub share."""
 
 from typing import Any
+from unittest import mock
 
 from mmengine.model import BaseModule
+from torch import nn
 from transformers import AutoConfig, AutoModel
+from transformers.utils import logging
 
 from mmground.errors import GroundingError
 
@@ -68,8 +71,16 @@ class HFEncoder(BaseModule):
 
 def _load_pretrained(kind: Any, name: str, overrides: dict[str, Any], revision: str | None) -> Any:
     config = AutoConfig.from_pretrained(name, revision=revision, **overrides)
-    model, report = kind.from_pretrained(name, config=config, revision=revision, output_loading_info=True)
+    # transformers' own switch for its bar over the tensors would hide a download's progress too.
+    with mock.patch.object(logging, "_tqdm_active", False):
+        model, report = kind.from_pretrained(name, config=config, revision=revision, output_loading_info=True)
     missing = sorted(key for key in report["missing_keys"] if not key.startswith("pooler."))
     if missing:
         raise GroundingError(f"{name}: the pretrained weights lack {len(missing)} keys, such as {missing[0]}")
     return model.float()
+
+
+def frozen_encoders(model: nn.Module) -> dict[str, HFEncoder]:
+    """The encoders whose weights stay those that they were built with, by their place in the model."""
+    parts = model.named_modules()
+    return {name: part for name, part in parts if isinstance(part, HFEncoder) and part.pretrained and part.frozen}

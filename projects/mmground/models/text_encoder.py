@@ -101,6 +101,7 @@ class RetokenisedTextEncoder(HFTextEncoder):
         table = [row + [-1] * (max_pieces - len(row)) for row in rows]
         self.register_buffer("pieces", torch.tensor(table), persistent=False)
         self.tokenizer = TextTokenizer(backend, pad_id, own.max_tokens, own.truncate)
+        self.tokenizer.reader = own.backend
 
     def forward(self, ids: Tensor, is_token: Tensor) -> Tensor:
         pieces = self.pieces[ids]

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from mmengine.model import is_model_wrapper
+from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
@@ -44,7 +45,8 @@ def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 def _read(path: str | os.PathLike[str]) -> Any:
     if Path(path).suffix.lower() == ".safetensors":
-        return load_file(path)
+        with safe_open(path, "pt") as file:
+            return {"state_dict": load_file(path), "meta": file.metadata() or {}}
     if old_loader.is_needed():
         return old_loader.load(path)
     safe_globals.install()

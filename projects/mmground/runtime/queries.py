@@ -1,9 +1,10 @@
 """From what a user passes to checked queries. Nothing here needs a model, so mistakes show before one is loaded."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import cycle
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -11,14 +12,24 @@ from typing import Any, TypeAlias
 import numpy as np
 from PIL import Image
 
-from mmground.errors import GroundingError
+from mmground.errors import GroundingError, warn
+from mmground.formats.class_lists import Classes, class_caption, read_classes
 from mmground.formats.jsonl import read_phrase
 from mmground.formats.limits import MAX_CAPTION_CHARACTERS
-from mmground.images import check_size, check_stated_size, floats_to_bytes, image_digest, pixel_digest, read_rgb, to_rgb
+from mmground.images import (
+    IMAGE_SUFFIXES,
+    check_size,
+    check_stated_size,
+    floats_to_bytes,
+    image_digest,
+    integers_to_bytes,
+    pixel_digest,
+    read_rgb,
+    to_rgb,
+)
 from mmground.spans import Span
 
 ImageLike: TypeAlias = str | os.PathLike[str] | np.ndarray | Image.Image
-IMAGE_SUFFIXES = (".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp")
 
 
 class Photo:
@@ -36,7 +47,7 @@ class Photo:
             raise GroundingError(f"an image is a path, a numpy array or a PIL image, not {type(source).__name__}")
         if channel_order not in ("rgb", "bgr"):
             raise GroundingError(f"channel_order is 'rgb' or 'bgr', not {channel_order!r}")
-        self.source = source
+        self.source = source if isinstance(source, (str, os.PathLike)) else source.copy()  # a video reuses its buffer
         self.channel_order = channel_order
         self.size = size
         self.path = os.fspath(source) if isinstance(source, (str, os.PathLike)) else None
@@ -65,7 +76,7 @@ def _array_to_rgb(array: np.ndarray, channel_order: str) -> np.ndarray:
         raise GroundingError(f"an image array has the shape (H, W) or (H, W, 1, 3 or 4), not {array.shape}")
     check_size(array.shape[1], array.shape[0], "the array")
     if array.dtype == np.uint16:
-        array = (array >> 8).astype(np.uint8)
+        array = integers_to_bytes(array)
     elif array.dtype.kind in "fb":
         array = floats_to_bytes(array.astype(np.float32), "the array")
     elif array.dtype != np.uint8:
@@ -125,16 +136,32 @@ def _is_spans(value: Any) -> bool:
     return _is_list(value) and len(value) > 0 and all(map(is_span, value))
 
 
+def is_image_file(path: Path) -> bool:
+    return path.suffix.lower() in IMAGE_SUFFIXES and not path.is_dir()
+
+
 def list_images(inputs: Any) -> list[ImageLike]:
-    """One image, a list of them, an (N, H, W, C) array, or a folder's images by name."""
+    """One image, a list of them, an (N, H, W, C) array, or a folder's images by name. What else it holds is named."""
     if isinstance(inputs, (str, os.PathLike)) and os.path.isdir(inputs):
-        files = sorted(path for path in Path(inputs).iterdir() if path.suffix.lower() in IMAGE_SUFFIXES)
-        images: list[ImageLike] = [path for path in files if path.is_file() and not path.name.startswith(".")]
+        paths = sorted(path for path in Path(inputs).iterdir() if not path.name.startswith("."))
+        images: list[ImageLike] = list(filter(is_image_file, paths))
+        others = [path.name + "/" * path.is_dir() for path in paths if not is_image_file(path)]
+        some = ", ".join(others[:5]) + ", ..." * (len(others) > 5)
+        left_out = f"{len(others):,} subfolders and other files are left out: {some}"
         if not images:
-            raise GroundingError(f"{inputs}: the folder holds no image ({' '.join(IMAGE_SUFFIXES)})")
+            raise GroundingError(
+                f"{inputs}: the folder holds no image ({' '.join(IMAGE_SUFFIXES)}){f'; {left_out}' * bool(others)}"
+            )
+        if others:
+            warn(f"{inputs}: {left_out}")
         return images
     several = _is_list(inputs) or isinstance(inputs, Iterator) or (isinstance(inputs, np.ndarray) and inputs.ndim == 4)
     return list(inputs) if several else [inputs]
+
+
+def class_query(photo: Photo, classes: Mapping[str, str]) -> Query:
+    """Ask a photograph for classes, given as `read_classes` returns them."""
+    return Query(photo, *class_caption(list(classes)), {"class_prompts": list(classes.values())})
 
 
 def _texts_of_each(texts: Any, count: int) -> list[list[str]]:
@@ -161,13 +188,38 @@ def _phrases_of_each(phrases: Any, texts: list[str]) -> list[list[list[Span]]]:
     return [[phrase_spans(text, phrase) for phrase in own or ()] for text, own in zip(texts, given, strict=True)]
 
 
-def make_queries(inputs: Any, texts: Any, phrases: Any = None, channel_order: str = "rgb") -> Iterator[Query]:
-    """Pair images with texts as `GroundingInferencer` describes, checking every text and phrase at once.
+def make_queries(
+    inputs: Any, texts: Any, phrases: Any = None, channel_order: str = "rgb", classes: Classes | None = None
+) -> Iterator[Query]:
+    """Pair images with texts or classes as `GroundingInferencer` describes, checking every text and phrase at once.
 
-    The queries come one at a time, so that a decoded image is freed once its texts are answered.
+    The queries come one at a time, so that a decoded image is freed once its texts are answered. An iterator of
+    images, such as a video's frames, is read no further than that, unless each image has its own texts.
     """
-    images = list_images(inputs)
-    groups = _texts_of_each(texts, len(images))
-    given = iter(_phrases_of_each(phrases, [text for group in groups for text in group]))
+    if (texts is None) == (classes is None) or (classes is not None and phrases):
+        raise GroundingError("give either texts, with or without phrases, or classes")
+    is_shared = not _is_list(texts) or classes is not None
+    if isinstance(inputs, Iterator) and not is_shared:
+        count = len(texts)
+        images: Iterable[ImageLike] = _counted(inputs, count)
+    else:
+        images = inputs if isinstance(inputs, Iterator) else list_images(inputs)
+        count = len(images) if isinstance(images, list) else 1
     photos = (Photo(image, channel_order) for image in images)
-    return (Query(photo, text, next(given)) for photo, group in zip(photos, groups, strict=True) for text in group)
+    if classes is not None:
+        return map(partial(class_query, classes=read_classes(classes)), photos)
+    groups = _texts_of_each(texts, count)
+    given = cycle(_phrases_of_each(phrases, [text for group in groups for text in group]))
+    return (Query(photo, text, next(given)) for photo, group in zip(photos, cycle(groups)) for text in group)
+
+
+def _counted(images: Iterator[Any], count: int) -> Iterator[Any]:
+    """The images of an iterator that came with a list of `count` texts, one for each."""
+    number = 0
+    for number, image in enumerate(images, 1):
+        if number > count:
+            break
+        yield image
+    if number != count:
+        amount = "more" if number > count else number
+        raise GroundingError(f"{amount} images came with {count} texts; give one text for all, or one for each image")

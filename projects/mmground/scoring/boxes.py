@@ -29,3 +29,8 @@ def box_giou(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     shared, union = _intersection_and_union(a, b)
     hulls = (np.maximum(a[:, None, 2:], b[:, 2:]) - np.minimum(a[:, None, :2], b[:, :2])).prod(-1)
     return ratio(shared, union) - ratio(hulls - union, hulls)
+
+
+def covered_share(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """(N, M): the share of each of `a` that lies in each of `b`."""
+    return ratio(_intersection_and_union(a, b)[0], _area(a)[:, None])

@@ -1,7 +1,7 @@
 """Scoring a predictions file against a data set, with no model and no images."""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -9,10 +9,11 @@ import numpy as np
 from mmground.errors import GroundingError
 from mmground.formats.fields import located
 from mmground.formats.predictions import read_predictions
+from mmground.formats.problems import UNIT_SCALE
 from mmground.formats.ranked_results import is_ranked_results, read_rankings
 from mmground.formats.reading import paused_collector
 from mmground.formats.records import PathLike, Records
-from mmground.scoring import cmap, diagnosis, recall, referring
+from mmground.scoring import box_ap, cmap, diagnosis, recall, referring
 from mmground.scoring.hit_rates import HitRates
 from mmground.scoring.samples import Sample, Truth, id_order
 
@@ -25,6 +26,7 @@ class Evaluation:
         rows: Where those samples are in the data set.
         image_numbers: The image of each.
         cmap_table: None when the file has no spans.
+        box_table: For data whose phrases are class names.
     """
 
     rows: list[int]
@@ -33,11 +35,12 @@ class Evaluation:
     diagnoses: list[diagnosis.Diagnosis]
     hit_rates: list[HitRates]
     uses_given_phrases: bool
+    box_table: box_ap.BoxAPTable | None = None
 
     def scores(self, weights: np.ndarray | None = None) -> dict[str, float]:
         """Every score in percent, with each sample counted `weights` times."""
-        scores = self.cmap_table.scores(weights) if self.cmap_table else {}
-        for table in self.hit_rates:
+        scores: dict[str, float] = {}
+        for table in filter(None, (self.box_table, self.cmap_table, *self.hit_rates)):
             scores.update(table.scores(weights))
         return scores
 
@@ -53,6 +56,7 @@ class _Result:
     matched: cmap.CMAPResult | None = None
     diagnosed: diagnosis.Diagnosis | None = None
     uses_given_phrases: bool = True
+    detected: box_ap.ClassMatches | None = None
 
 
 def evaluate(
@@ -94,6 +98,7 @@ def evaluate(
     if expressions := [result.referred for result in results if result.referred]:
         hit_rates.append(referring.referring_table(expressions, iou_type, topk=topk, length_bins=length_bins))
     matched = [result.matched for result in results if result.matched]
+    detected = [result.detected for result in results if result.detected is not None]
     return Evaluation(
         rows,
         records.image_numbers[rows],
@@ -101,6 +106,7 @@ def evaluate(
         [result.diagnosed for result in results if result.diagnosed],
         hit_rates,
         any(result.uses_given_phrases for result in results),
+        box_ap.BoxAPTable(detected) if detected else None,
     )
 
 
@@ -109,6 +115,7 @@ def _predicted(
 ) -> Iterator[tuple[str, int, _Result]]:
     row_of = {str(sample_id): row for row, sample_id in enumerate(ids)}
     has_spans: bool | None = None
+    scales: dict[bool, list[str]] = {False: [], True: []}  # the lines whose boxes are in pixels, and in fractions
     for where, predictions in read_predictions(path):
         if (row := row_of.get(str(predictions.id))) is None:
             raise GroundingError(f"{where}: unknown id {predictions.id!r}; the data set's ids are like {ids[0]!r}")
@@ -117,8 +124,17 @@ def _predicted(
                 if has_spans is (predictions.spans is None):
                     raise GroundingError('some lines have "spans" and others do not')
                 has_spans = predictions.spans is not None
-            result = _reduce(Sample(Truth.from_record(records[row]), predictions), iou_type)
+            record = records[row]
+            predictions.check_belongs(record["text"], record["img_path"])
+            sample = Sample(Truth.from_record(record), predictions)
+            result = _reduce(sample, iou_type)
+            if records.source and records.source.classes:
+                result = replace(result, detected=box_ap.box_ap_result(sample))
+        if len(sample.boxes) and sample.truth.boxes.max(initial=0) > 2:
+            scales[0 < np.abs(sample.boxes).max() <= 1.5].append(where)
         yield where, row, result
+    if len(scales[True]) > len(scales[False]):
+        raise GroundingError(f"{scales[True][0]}: the predictions are {UNIT_SCALE}")
 
 
 def _reduce(sample: Sample, iou_type: str) -> _Result:

@@ -32,7 +32,7 @@ class Truth:
         labels: (M,), each instance's index in `phrases`.
         phrase_types: The types of each phrase, where the data has them.
         unboxed_phrases: Phrases that the data marks, but gives no box and no index.
-        ignored_labels: The phrases of the boxes that were left out.
+        ignored_labels, ignored_boxes: The phrases of the boxes that were left out, and those boxes.
     """
 
     id: int | str
@@ -43,6 +43,7 @@ class Truth:
     phrase_types: Sequence[Sequence[str]] | None = None
     unboxed_phrases: Sequence[Phrase] = ()
     ignored_labels: Sequence[int] = ()
+    ignored_boxes: Sequence[Sequence[float]] = ()
 
     @classmethod
     def from_record(cls, record: Record) -> "Truth":
@@ -57,6 +58,7 @@ class Truth:
             record.get("phrase_types"),
             record.get("unboxed_phrases", ()),
             [item["bbox_label"] for item in record["instances"] if item["ignore_flag"]],
+            [item["bbox"] for item in record["instances"] if item["ignore_flag"]],
         )
 
     @cached_property

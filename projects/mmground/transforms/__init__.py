@@ -1,6 +1,7 @@
 """Transforms that keep a caption and its boxes in step."""
 
 from mmground.transforms.affine import BoxKeepingAffine
+from mmground.transforms.classes import SampleClasses
 from mmground.transforms.colour import RandomSaturationValue
 from mmground.transforms.crop import BoxKeepingCrop
 from mmground.transforms.flip import GroundingFlip
@@ -19,4 +20,5 @@ __all__ = [
     "PackGroundingInputs",
     "RandomSaturationValue",
     "ResizeToGrid",
+    "SampleClasses",
 ]

@@ -40,17 +40,20 @@ def extracted(sample: DetDataSample, threshold: float) -> list[Finding]:
 def grounded(sample: DetDataSample, threshold: float) -> list[list[Finding]]:
     """The boxes of each given phrase: the one that Recall@1 takes, then the others that reach the threshold.
 
-    A box belongs to a phrase when their phrase IoU is at least 0.5. Where the first box does not, the model gave it
-    to other words, so its score is the one for this phrase and not its own.
+    A box belongs to a phrase when their phrase IoU is at least 0.5. Where the first box does not, and its words are no
+    part of the phrase, the model gave it to other words, so its score is the one for this phrase and not its own.
     """
     instances = sample.pred_instances
     predictions = extracted(sample, threshold)
-    groups = []
+    groups, units = [], words(sample.text)
     for label, phrase in enumerate(given_phrases(sample)):
         own = [other for other in predictions if phrase_iou(sample.text, other.spans, phrase) >= 0.5]
         if "phrase_scores" in instances and len(instances):
             row = int(instances.phrase_scores[:, label].argmax())
-            agrees = phrase_iou(sample.text, predicted_spans(sample)[row], phrase) >= 0.5
+            found = predicted_spans(sample)[row]
+            agrees = phrase_iou(sample.text, found, phrase) >= 0.5 or word_indices(units, found) < word_indices(
+                units, phrase
+            )
             score = float(instances.scores[row] if agrees else instances.phrase_scores[row, label])
             best = Finding(phrase, instances.bboxes[row].tolist(), score)
             own = [best, *(other for other in own if other.box != best.box)]

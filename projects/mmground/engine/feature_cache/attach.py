@@ -92,6 +92,10 @@ def _stage_settings(model: GroundingDetector, part: str) -> list[str]:
     return [digest(calls[0][0].half().cpu().numpy().tobytes())]
 
 
+def _settings(encoder: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in encoder.items() if key != "revision"}  # the weights are in the key themselves
+
+
 def _parts(dataset: Any) -> Iterator[Any]:
     """The data sets that own a pipeline, inside any wrappers."""
     if hasattr(dataset, "pipeline"):
@@ -122,7 +126,7 @@ def _attach(dataset: Any, model: GroundingDetector, cfg: Config, frozen: dict[st
     image_store = text_store = phrase_store = None
     images: dict[str, StoredImage] = {}
     if "language_model" in frozen:
-        key = encoder_key(model.language_model, cfg.model.language_model)
+        key = encoder_key(model.language_model, _settings(cfg.model.language_model))
         text_store = FeatureStore(root / "-".join(["text", key, *frozen["language_model"]]))
         texts = {text_key(text): (text, names[text]) for text in sorted(names, key=len)}  # little padding
         fill(text_store, texts, partial(encode_texts, model, text_store), 64, "text")
@@ -132,7 +136,7 @@ def _attach(dataset: Any, model: GroundingDetector, cfg: Config, frozen: dict[st
         wanted = {text_key(text): text for text in sorted({text for own in phrases.values() for text in own}, key=len)}
         fill(phrase_store, wanted, partial(encode_phrases, model, phrase_store), 128, "phrase")
     if "backbone" in frozen:
-        key = encoder_key(model.backbone, [cfg.model.backbone, cfg.model.get("data_preprocessor")])
+        key = encoder_key(model.backbone, [_settings(cfg.model.backbone), cfg.model.get("data_preprocessor")])
         image_store = FeatureStore(root / "-".join(["image", key, *frozen["backbone"]]))
         images, jobs = _image_jobs(first_sample, steps)
         fill(image_store, jobs, partial(encode_images, model, image_store), 8, "image")

@@ -83,6 +83,7 @@ class StoredPipeline:
     queries: dict[Any, list[str]] = field(default_factory=dict)  # by sample id
     phrase_store: FeatureStore | None = None
     phrases: dict[Any, list[str]] = field(default_factory=dict)  # by sample id
+    _vectors: dict[str, torch.Tensor] = field(default_factory=dict)  # a kilobyte each, and often asked for
     _last: tuple[str, tuple[torch.Tensor, ...]] = ("", ())  # an image's captions come one after another
 
     def __post_init__(self) -> None:
@@ -94,8 +95,10 @@ class StoredPipeline:
         if self.text_store is not None:
             stored.texts = {text: self.text_store.read(text_key(text))[0] for text in self.queries[results["img_id"]]}
         if self.phrase_store is not None:
-            own = self.phrases[results["img_id"]]
-            stored.phrases = {text: self.phrase_store.read(text_key(text))[0] for text in own}
+            for text in self.phrases[results["img_id"]]:
+                if text not in self._vectors:
+                    self._vectors[text] = self.phrase_store.read(text_key(text))[0]
+                stored.phrases[text] = self._vectors[text]
         image = self.images.get(results["img_path"])
         if image is not None:
             results["img"] = np.zeros((*image.shape, 3), dtype=np.uint8)

@@ -1,0 +1,64 @@
+"""`mmground label`: the boxes of some classes in a folder of photographs, in a labelling tool's format."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from mmground.apis.labelling import MAX_BOXES, LabelJob, label
+from mmground.bundled.catalog import OPEN_MODEL
+from mmground.cli.data_options import positive_integer, printable
+from mmground.cli.model_options import (
+    add_batch_size,
+    add_classes,
+    add_model_arguments,
+    load_inferencer,
+    logs_on_stderr,
+    own_classes,
+)
+from mmground.cli.summary import report_bad_files
+from mmground.errors import GroundingError
+from mmground.formats.class_lists import read_classes
+from mmground.formats.labelling.writers import WRITERS
+from mmground.runtime.queries import check_threshold
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "After an interruption, the same command goes on from OUT.partial."
+    parser.add_argument(
+        "folder", metavar="FOLDER", type=Path, help="photographs and videos, with subfolders; or one file"
+    )
+    add_classes(parser)
+    parser.add_argument("--out", type=Path, required=True, help="a file; for yolo and voc, a folder")
+    parser.add_argument("--format", choices=WRITERS, default="coco", help="default: coco")
+    parser.add_argument("--threshold", type=float, metavar="T", help="the least score (default: the model's own)")
+    parser.add_argument("--every", type=positive_integer, default=1, metavar="N", help="label one of N video frames")
+    parser.add_argument("--pictures", type=Path, metavar="D", help="draw the boxes on each image and video, into D")
+    parser.add_argument("--restart", action="store_true", help="discard what an interrupted run has left")
+    parser.add_argument("--overwrite", action="store_true", help="replace an OUT that was changed after it was written")
+    add_batch_size(parser, 4)
+    add_model_arguments(parser, OPEN_MODEL)
+
+
+def run(args: argparse.Namespace) -> int:
+    check_threshold(args.threshold)
+    classes = read_classes(args.classes) if args.classes else own_classes(args.model)
+    if not classes:
+        raise GroundingError("say what to label with --classes, or give a --model folder that has classes")
+    job = LabelJob(args.folder, args.out, args.format, args.every, args.pictures)
+    if not args.overwrite:
+        job.protect_corrections()
+    with logs_on_stderr():
+        inferencer = load_inferencer(args, show_progress=True)
+        try:
+            report = label(
+                inferencer, job, classes, args.threshold, args.batch_size, args.restart, Path(args.model).name
+            )
+        except KeyboardInterrupt:
+            print(f"Interrupted. The same command goes on from {job.out}.partial", file=sys.stderr)
+            raise
+    if report.images:
+        earlier = f", {report.resumed:,} of them from an earlier run," if report.resumed else ""
+        print(printable(f"Wrote {report.boxes:,} boxes of {report.images:,} images{earlier} to {job.out}"))
+    if report.crowded:
+        print(f"{report.crowded:,} images had more than {MAX_BOXES} boxes, and keep their best", file=sys.stderr)
+    return report_bad_files(report.faults)

@@ -1,0 +1,39 @@
+"""`mmground pack`: a model folder from any config and checkpoint."""
+
+import argparse
+from pathlib import Path
+
+from mmground.bundled.catalog import resolve_model
+from mmground.cli.data_options import printable
+from mmground.cli.model_options import add_classes, check_model_folder, logs_on_stderr, parse_cfg_options
+from mmground.formats.class_lists import read_classes
+from mmground.runtime.queries import check_threshold
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("config", metavar="CONFIG", help="a config, or anything else that --model takes")
+    parser.add_argument("checkpoint", metavar="CHECKPOINT", nargs="?", help="a .pth or .safetensors file")
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="the model folder to write")
+    add_classes(parser)
+    parser.add_argument("--threshold", type=float, metavar="T", help="the model's default (default: the config's)")
+    parser.add_argument("--cfg-options", nargs="+", default=[], metavar="KEY=VALUE", help="changes to the config")
+    parser.add_argument("--overwrite", action="store_true", help="replace the model in DIR")
+
+
+def run(args: argparse.Namespace) -> int:
+    check_threshold(args.threshold)
+    resolve_model(args.config, args.checkpoint)
+    check_model_folder(args.out, args.overwrite)
+    classes = args.classes and read_classes(args.classes)
+    with logs_on_stderr():
+        from mmground.apis.loading import load_model
+        from mmground.apis.packing import write_model_folder
+
+        model, cfg = load_model(args.config, args.checkpoint, "cpu", parse_cfg_options(args.cfg_options))
+        cfg.class_prompts = classes or cfg.get("class_prompts")
+        if args.threshold is not None:
+            cfg.score_threshold = args.threshold
+        card = f"# A {type(model).__name__} for mmground\n\nIt was packed from a checkpoint, and has not been scored.\n"
+        write_model_folder(args.out, model, cfg, {}, card)
+    print(printable(f"Wrote the model folder {args.out}; use it with --model {args.out}"))
+    return 0

@@ -1,0 +1,41 @@
+"""`mmground serve`: a small HTTP service around one model."""
+
+import argparse
+import importlib.util
+import socket
+from pathlib import Path
+
+from mmground.bundled.catalog import OPEN_MODEL
+from mmground.cli.data_options import positive_integer
+from mmground.cli.model_options import add_model_arguments, load_inferencer
+from mmground.errors import GroundingError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "The service asks for no password: before you open it to a network, put a proxy in front of it."
+    parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
+    parser.add_argument("--port", type=int, default=8000, metavar="N", help="0 takes a free one (default: 8000)")
+    parser.add_argument("--max-upload-mb", type=positive_integer, default=20, metavar="N", help="default: 20")
+    add_model_arguments(parser, OPEN_MODEL)
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except (OSError, OverflowError) as error:
+        raise GroundingError(f"cannot listen on {host} at port {port}: {error}; choose another --port") from None
+
+
+def run(args: argparse.Namespace) -> int:
+    if not all(map(importlib.util.find_spec, ("fastapi", "python_multipart", "uvicorn"))):
+        raise GroundingError("the service needs the `serve` extra: pip install fastapi python-multipart uvicorn")
+    import uvicorn
+
+    from mmground.cli.service import build_service
+
+    with listen(args.host, args.port) as listener:  # a busy port shows before the model is loaded
+        service = build_service(load_inferencer(args), Path(args.model).name, args.max_upload_mb * 2**20)
+        address = f"http://{args.host}:{listener.getsockname()[1]}"
+        print(f"The service is at {address}, and {address}/docs describes it (Ctrl+C stops it)", flush=True)
+        uvicorn.Server(uvicorn.Config(service, log_level="warning")).run([listener])
+    return 0

@@ -1,0 +1,96 @@
+"""Pascal VOC: an XML file for each image, in the data set's own layout or in any folder."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from xml.etree.ElementTree import Element
+
+from mmground.errors import GroundingError
+from mmground.formats import fields
+from mmground.formats.class_lists import names_in
+from mmground.formats.labelling.common import (
+    ImageFinder,
+    LabelledImage,
+    Shape,
+    bounds,
+    entries,
+    files_in,
+    spellings,
+    turned,
+)
+from mmground.formats.records import Entry, Source
+from mmground.formats.text_files import text_lines, xml_document
+
+
+def split_lists(root: Path) -> dict[str, Path]:
+    return {path.stem.lower(): path for path in sorted(root.glob("ImageSets/Main/[!._]*.txt")) if "_" not in path.stem}
+
+
+def read(source: Source) -> Iterator[Entry]:
+    """Coordinates are used as written, and a box marked `difficult` is an ordinary one."""
+    root = source.path if source.path.is_dir() else source.path.parent
+    folder = root / "Annotations" if (root / "Annotations").is_dir() else root
+    places = (
+        root / "JPEGImages",
+        root / "images",
+        folder,
+        root.parent / "JPEGImages",
+        root.parent / "images",
+        root.parent,
+    )
+    find = ImageFinder(source, *places)
+    files = files_in(folder, ".xml") if source.path.is_dir() else [source.path]
+    images = {name: _image(path, name, find) for path in files for name in [path.relative_to(folder).as_posix()[:-4]]}
+    declared = next((names_in(path) for name in ("classes.txt", "labels.txt") if (path := root / name).is_file()), [])
+    # All splits share one list of classes, so that a label means the same in each.
+    declared += sorted({shape.name for image in images.values() for shape in image.shapes} - set(declared))
+    lists = split_lists(root)
+    if source.split is None:
+        if len(lists) > 1:
+            source.notes.append(f"{root}: all images are read; --split chooses among {', '.join(lists)}")
+        return entries(source, images.values(), declared)
+    listing = next((lists[name] for name in spellings(source.split) if name in lists), None)
+    if listing is None:
+        raise GroundingError(
+            f"{root}: there is no split {source.split!r}; ImageSets/Main has {', '.join(lists) or 'none'}"
+        )
+    for where, name in (listed := list(text_lines(listing))):
+        if name not in images:
+            raise GroundingError(f"{where}: image {name!r} is listed, but {folder / name}.xml does not exist")
+    return entries(source, (images[name] for _, name in listed), declared)
+
+
+def _image(path: Path, name: str, find: ImageFinder) -> LabelledImage:
+    root = xml_document(path)
+    with fields.located(str(path)):
+        if root.tag != "annotation":
+            raise GroundingError(f"a Pascal VOC file starts with <annotation>, not <{root.tag}>")
+        sides = [(root.findtext(f"size/{side}") or "").strip() for side in ("width", "height")]
+        width, height = (None if side in ("", "0") else fields.as_size(side, "<size>") for side in sides)
+        shapes = [_shape(item, f"object {number}") for number, item in enumerate(root.findall("object"), 1)]
+    # Files are often renamed after labelling, so the file's own name counts before the one inside it.
+    return LabelledImage(
+        str(path), name, find(name, (root.findtext("filename") or "").strip()), (width, height), shapes
+    )
+
+
+def _shape(item: Element, place: str) -> Shape:
+    def numbers(parent: str, *tags: str) -> list[float]:
+        return [fields.as_number(item.findtext(f"{parent}/{tag}"), f"<{tag}> of {place}") for tag in tags]
+
+    name = fields.as_text(item.findtext("name"), f"<name> of {place}").strip()
+    if item.find("robndbox") is not None:  # roLabelImg
+        x, y, width, height, angle = numbers("robndbox", "cx", "cy", "w", "h", "angle")
+        return Shape(
+            name,
+            turned([x - width / 2, y - height / 2, x + width / 2, y + height / 2], angle * 57.29578),
+            "rotated box",
+        )
+    if item.find("bndbox") is None and (polygon := item.find("polygon")) is not None:
+        values = [leaf.text for leaf in polygon.iter() if leaf.tag[0] in "xy"]
+        return Shape(
+            name, bounds(list(zip(values[::2], values[1::2], strict=False)), f"<polygon> of {place}"), "polygon"
+        )
+    box = numbers("bndbox", "xmin", "ymin", "xmax", "ymax")
+    rotations = [each.findtext("value") for each in item.iter("attribute") if each.findtext("name") == "rotation"]
+    degrees = fields.as_number(rotations[0], f"the rotation of {place}") if rotations else 0  # as CVAT writes it
+    return Shape(name, turned(box, degrees), "rotated box") if degrees else Shape(name, box)

@@ -1,0 +1,51 @@
+"""Noticing when weights meet other settings than those that they were trained with."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from mmengine.config import Config
+
+from mmground.bundled.folders import plain_config
+from mmground.errors import GroundingError, warn
+from mmground.runtime.preprocessing import image_transforms
+
+# These change how a model trains, or where it starts, and not what its weights answer.
+_IGNORED = {
+    *("init_cfg", "pretrained", "frozen", "frozen_stages", "with_cp", "revision", "warm_start", "trained_parts"),
+    *("train_cfg", "feature_augment", "criterion", "matcher", "dropout", "text_dropout", "_scope_", "_delete_"),
+    *("text_queries", "gaussian_attention", "box_sampling", "start", "attention", "refine"),  # the keys must fit
+    *("split_lists", "with_rounds"),
+}
+
+
+def _flat(value: Any, path: str) -> dict[str, Any]:
+    if isinstance(value, Mapping):
+        items = [(key, item) for key, item in value.items() if key not in _IGNORED]
+    elif isinstance(value, (list, tuple)) and any(isinstance(item, (Mapping, list, tuple)) for item in value):
+        items = list(enumerate(value))
+    else:
+        return {} if value is None else {path: list(value) if isinstance(value, tuple) else value}
+    return {name: leaf for key, item in items for name, leaf in _flat(item, f"{path}.{key}").items()}
+
+
+def answering_settings(cfg: Config) -> dict[str, Any]:
+    """What decides a model's answers beside its weights, by dotted name."""
+    try:
+        steps = image_transforms(cfg)
+    except GroundingError:
+        steps = []
+    return _flat(cfg.get("model"), "model") | _flat(steps, "test_pipeline")
+
+
+def warn_of_other_settings(checkpoint: Mapping[str, Any], cfg: Config, source: object) -> None:
+    """Compare with the config's text in a checkpoint, where it has one of plain values."""
+    try:
+        text = checkpoint["meta"]["cfg"]
+        theirs = answering_settings(Config(plain_config(text, source)))
+    except (KeyError, TypeError, GroundingError):
+        return
+    ours = answering_settings(cfg)
+    if theirs and (keys := sorted(key for key in theirs.keys() | ours.keys() if theirs.get(key) != ours.get(key))):
+        shown = "; ".join(f"{key} was {theirs.get(key, 'unset')} and is {ours.get(key, 'unset')}" for key in keys[:4])
+        more = f"; and {len(keys) - 4} more" * (len(keys) > 4)
+        warn(f"{source}: these weights were trained with other settings: {shown}{more}")
