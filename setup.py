@@ -71,7 +71,7 @@ setup(
         "transformers>=4.49",
     ],
     extras_require={
-        "demo": ["gradio>=6"],
+        "demo": ["gradio>=6", "scikit-image"],
         "serve": SERVE,
         "spacy": ["spacy"],
         "dev": [

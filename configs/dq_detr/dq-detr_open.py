@@ -16,7 +16,7 @@ load, boxes, pack = dict(type="LoadGroundingImage"), dict(type="LoadAnnotations"
 full = dict(type="ResizeToGrid", long_side=768, min_short_side=512)
 small = dict(type="ResizeToGrid", long_side=576, min_short_side=384)  # nearly halves the time of Flickr's cache
 train_pipeline = [load, boxes, full, pack]
-test_pipeline = [load, full, boxes, pack]
+test_pipeline = [dict(type="LoadImageFromFile"), full, boxes, pack]
 
 train_dataloader = dict(
     batch_size=56,

@@ -8,6 +8,7 @@ mixed = dict(
     type="GroundingDataset",
     ann_file="data/mdetr/final_mixed_train.json",
     images=dict(coco="data/coco/train2014", vg="data/gqa/images"),
+    skip_bad_samples=True,  # Visual Genome states some sizes wrongly
     pipeline=_base_.train_pipeline,
 )
 train_dataloader = dict(

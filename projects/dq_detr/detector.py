@@ -1,5 +1,6 @@
 """DQ-DETR (Liu et al., AAAI 2023)."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from mmdet.registry import MODELS
@@ -24,14 +25,25 @@ class DQDETR(GroundingDetector):
     Args:
         encoder: Joins image and text: a `JointEncoder` or a `MultiScaleEncoder`. Its `text_dims` is filled in.
         warm_start: A transformers DETR whose backbone and encoder `init_weights` loads.
-        test_cfg: `mode="detection"` takes the given phrases as class names, and keeps `max_per_img` (100) boxes.
+        trained_parts: The paths of the only modules that may train.
+        test_cfg: `split_lists=True` asks each item of a text such as "cat . red cup" by itself.
+            `mode="detection"` takes the given phrases as class names, and keeps `max_per_img` (100) boxes.
         kwargs: As in `GroundingDetector`; `bbox_head` is a `DualQueryHead`.
     """
 
-    def __init__(self, encoder: dict[str, Any], warm_start: str | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        encoder: dict[str, Any],
+        warm_start: str | None = None,
+        trained_parts: Sequence[str] = ("",),
+        **kwargs: Any,
+    ) -> None:
         super().__init__(**kwargs)
         self.encoder = MODELS.build({"text_dims": self.language_model.out_channels, **encoder})
         self.warm_start = warm_start
+        kept = {parameter for name in trained_parts for parameter in self.get_submodule(name).parameters()}
+        for parameter in set(self.parameters()) - kept:
+            parameter.requires_grad_(False)
         if self.test_cfg.get("mode", "grounding") not in ("grounding", "detection"):
             raise GroundingError(f"DQDETR: test_cfg.mode is 'grounding' or 'detection', not {self.test_cfg['mode']!r}")
 

@@ -22,7 +22,7 @@ from dq_detr.queries import Queries, random_anchors
 from dq_detr.targets import build_targets
 from mmground.errors import GroundingError
 from mmground.models import ImageFeatures, TextFeatures
-from mmground.models.layers import mlp, run_layer, sine_code
+from mmground.models.layers import is_mixed_precision, mlp, run_layer, sine_code
 from mmground.models.samples import restore_boxes
 
 
@@ -81,6 +81,7 @@ class DualQueryHead(BaseModule):
         members = 2 if dual_queries else 1
         self.embed_dims = embed_dims
         self.num_queries = num_queries
+        self.max_boxes: int | None = num_queries  # of one text, in training
         self.mask_ratio = mask_ratio
         self.mask_attention = mask_attention
         self.with_cp = with_cp
@@ -119,9 +120,10 @@ class DualQueryHead(BaseModule):
         boxes, phrases = (torch.stack(layers) for layers in self.run_decoder(queries, memory))
 
         count = self.num_queries
+        may_overflow = is_mixed_precision(boxes)
         with torch.autocast(boxes.device.type, enabled=False):
             ordinary = boxes[:, :, :count], phrases[:, :, :count]
-            sums = self.criterion(*ordinary, targets, self.matcher(*ordinary, targets))
+            sums = self.criterion(*ordinary, targets, self.matcher(*ordinary, targets, may_overflow))
             if self.denoising is not None:
                 groups = self.denoising.num_groups
                 matches = denoising_matches(targets, groups, len(boxes))

@@ -47,11 +47,18 @@ class Matcher:
         giou = bbox_overlaps(bbox_cxcywh_to_xyxy(boxes), truth, "giou")
         return self.bbox_weight * distance - self.iou_weight * giou - self.phrase_weight * phrase
 
-    def __call__(self, boxes: Tensor, log_probabilities: Tensor, targets: Targets) -> Matches:
-        """Match every layer anew. All costs reach the host in one transfer."""
+    def __call__(
+        self, boxes: Tensor, log_probabilities: Tensor, targets: Targets, may_overflow: bool = False
+    ) -> Matches:
+        """Match every layer anew. All costs reach the host in one transfer.
+
+        With `may_overflow`, outputs that are not finite get any match: their loss then has the step skipped.
+        """
         costs = self.costs(boxes, log_probabilities, targets).cpu().numpy()
         is_finite = np.isfinite(costs).all((0, 2, 3))
-        if not is_finite.all():
+        if may_overflow and not is_finite.all() and targets.boxes.isfinite().all():
+            costs = np.zeros_like(costs)
+        elif not is_finite.all():
             row = int(is_finite.argmin())
             cause = "its true boxes hold" if not targets.boxes[row].isfinite().all() else "the model's output holds"
             raise GroundingError(f"{sample_name(targets.samples[row])}: {cause} NaN or infinity before the matcher")

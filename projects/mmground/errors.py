@@ -1,5 +1,6 @@
 """The one exception that stands for a user's mistake, and how a script ends on it."""
 
+import errno
 import os
 import sys
 import warnings
@@ -13,17 +14,24 @@ class GroundingError(ValueError):
 
 
 def _one_message(previous: Callable[..., object], kind: type, error: BaseException, trace: TracebackType) -> None:
-    if not isinstance(error, GroundingError) or hasattr(sys, "ps1") or os.environ.get("MMGROUND_TRACEBACK"):
+    message = None
+    if isinstance(error, GroundingError):  # a data loader's worker sends its whole traceback as the message
+        message = str(error).rpartition(f"{GroundingError.__module__}.{GroundingError.__name__}: ")[2]
+    elif isinstance(error, KeyboardInterrupt):
+        message = "interrupted; a training run goes on from its last checkpoint with --resume"
+    elif is_out_of_memory(error):
+        message = "out of memory; lower the batch size, the image size or the number of workers"
+    elif isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
+        message = str(error)
+    if message is None or hasattr(sys, "ps1") or os.environ.get("MMGROUND_TRACEBACK"):
         previous(kind, error, trace)
         return
-    # A data loader's worker sends its whole traceback as the message.
-    message = str(error).rpartition(f"{GroundingError.__module__}.{GroundingError.__name__}: ")[2]
     print(f"mmground: {message.strip()}", file=sys.stderr, flush=True)
-    raise SystemExit(2)
+    raise SystemExit(130 if isinstance(error, KeyboardInterrupt) else 2)
 
 
 def report_errors_briefly() -> None:
-    """From now on an uncaught `GroundingError` prints its message and exits with 2.
+    """From now on an uncaught `GroundingError` prints its message and exits with 2, as do a full disk and memory.
 
     Callers can still catch it, and setting MMGROUND_TRACEBACK=1 keeps the traceback.
     """

@@ -18,3 +18,9 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
         os.replace(temporary, target)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def cache_folder(name: str) -> Path:
+    """A folder under $MMGROUND_CACHE, or else under the user's cache folder."""
+    root = os.environ.get("MMGROUND_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "mmground")
+    return Path(root, name).expanduser().absolute()

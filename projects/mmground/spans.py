@@ -4,6 +4,7 @@ A span is a half-open range of code points in a caption, and a phrase is a list 
 the words that they touch, so that no score depends on a tokenizer.
 """
 
+import contextlib
 import re
 import unicodedata
 from bisect import bisect_left, bisect_right
@@ -151,6 +152,15 @@ def within_one_part(text: str, spans: Phrase) -> list[Span]:
     # Nothing but a separator was marked: the word before it is the likeliest meaning.
     before = [unit for unit in _units(text) if text[unit[0]].isalnum() and spans and unit[0] < spans[0][0]]
     return before[-1:] or text_parts(text)[: len(spans[:1])]
+
+
+def find_all(text: str, words: str) -> list[Span]:
+    """Every place where `find_phrase` finds `words`; there is at least one."""
+    found = [find_phrase(text, words, 1)]
+    with contextlib.suppress(GroundingError):
+        while True:
+            found.append(find_phrase(text, words, len(found) + 1))
+    return found
 
 
 def _comparable(word: str) -> str:

@@ -12,6 +12,7 @@ from torch import Tensor
 from mmground.errors import GroundingError
 from mmground.models import GroundingDetector, ImageFeatures, TextFeatures
 from mmground.models.classes import list_items
+from mmground.models.layers import is_mixed_precision
 from mmground.models.samples import given_phrases, sample_name
 from mmground.spans import Span, check_spans, phrase_text, snap_to_words
 from resc.pretrained import load_pretrained
@@ -30,6 +31,7 @@ class ReSC(GroundingDetector):
     """
 
     init_cfg: Any
+    learns_absence = False
 
     def init_weights(self) -> None:
         """As in mmengine, but an `init_cfg` of type "Pretrained" is read safely and must fit; see `load_pretrained`."""
@@ -79,7 +81,7 @@ class ReSC(GroundingDetector):
         boxes = targets.boxes / torch.tensor([width, height, width, height])
         losses = self.bbox_head.loss(images, texts[targets.rows.to(device)], boxes.to(device))
         is_finite = torch.stack(list(losses.values())).isfinite().all(0).cpu()
-        if not is_finite.all():
+        if not is_finite.all() and not is_mixed_precision(batch_inputs):
             owner = torch.repeat_interleave(torch.tensor(counts))[targets.rows[~is_finite][0]]
             raise GroundingError(
                 f"{sample_name(samples[int(owner)])}: the loss is not finite; try a lower learning rate"

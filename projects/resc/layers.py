@@ -26,7 +26,7 @@ def conv_block(in_channels: int, out_channels: int, kernel_size: int = 1, norm: 
 def coordinate_map(like: Tensor) -> Tensor:
     """(1, 8, H, W): each cell's start, end and centre in [-1, 1], then its size. The row comes before the column."""
     height, width = like.shape[-2:]
-    ones = torch.ones_like(like[0, 0], dtype=torch.float32)
+    ones = like.new_ones((height, width), dtype=torch.float32)
     row, column = ones.cumsum(0) - 1, ones.cumsum(1) - 1
     channels = [
         2 * (index + shift) / count - 1 for shift in (0, 1, 0.5) for index, count in ((row, height), (column, width))
@@ -69,6 +69,8 @@ def conv_with_coordinates(visual: Tensor, weight: Tensor, bias: Tensor | None) -
 
 def modulated_norm(maps: Tensor, gamma: Tensor, beta: Tensor) -> Tensor:
     """InstanceNorm(maps) * gamma + beta, for `gamma` and `beta` of shape (B, C, 1, 1) or (B, C, H, W)."""
+    if maps.requires_grad and not len(maps):  # a rank whose texts have all ended
+        return maps * gamma + beta
     if maps.requires_grad and gamma.shape[-2:] == (1, 1):
         # One kernel each way, with a group for each channel of each row. An export cannot fix that number.
         rows = maps.reshape(1, gamma.numel(), -1)

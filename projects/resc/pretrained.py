@@ -4,7 +4,7 @@ from pathlib import Path
 from urllib.parse import urlparse
 
 import torch
-from mmengine.dist import barrier, get_local_rank
+from filelock import FileLock
 from torch import nn
 
 from mmground.errors import GroundingError
@@ -29,14 +29,14 @@ def load_pretrained(model: nn.Module, checkpoint: str) -> None:
 
 def _download(address: str) -> Path:
     path = Path(torch.hub.get_dir(), "checkpoints", Path(urlparse(address).path).name)
-    if get_local_rank() == 0 and not path.is_file():
-        path.parent.mkdir(parents=True, exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{path}.lock"):  # one rank of each machine downloads, and the others find the file
         try:
-            torch.hub.download_url_to_file(address, str(path))
+            if not path.is_file():
+                torch.hub.download_url_to_file(address, str(path))
         except OSError as error:
             raise GroundingError(
                 f"{address}: cannot download the start weights ({error}); set model.init_cfg.checkpoint to a local "
                 "copy, or model.init_cfg to None to start from random weights"
             ) from None
-    barrier()
     return path

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from mmdet.registry import MODELS
+from mmengine.dist import all_reduce
 from torch import Tensor, nn
 
 from mmground.errors import GroundingError
@@ -90,7 +91,10 @@ class RecursiveFusion(nn.Module):
         fusion, lengths = self.fusions[0], is_word.sum(-1)
         weights: list[Tensor] = []
         maps = []
-        for step in range(int(lengths.max())):
+        steps = lengths.max()
+        if self.training:  # SyncBN needs as many calls on every rank, and takes one without rows
+            all_reduce(steps, "max")
+        for step in range(int(steps)):
             weights.append(self.sub_query(RoundState(words, is_word, visual, list(weights))))
             rows = (lengths > step).nonzero()[:, 0]
             active = per_text(visual, rows)

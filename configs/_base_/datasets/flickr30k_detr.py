@@ -11,10 +11,11 @@ train_pipeline = [
     dict(type="LoadGroundingImage"),
     dict(type="LoadAnnotations"),
     dict(type="RandomChoice", transforms=[[scales], [shrink, dict(type="BoxKeepingCrop", min_size=384), scales]]),
+    dict(type="FilterAnnotations", min_gt_bbox_wh=(0.01, 0.01), keep_empty=False),  # such as a box outside the image
     dict(type="PackGroundingInputs"),
 ]
 test_pipeline = [
-    dict(type="LoadGroundingImage"),
+    dict(type="LoadImageFromFile"),
     dict(type="Resize", scale=(1333, 800), keep_ratio=True, backend="pillow"),
     dict(type="LoadAnnotations"),
     dict(type="PackGroundingInputs"),

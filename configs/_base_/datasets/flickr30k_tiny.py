@@ -11,7 +11,7 @@ train_pipeline = [
     dict(type="PackGroundingInputs"),
 ]
 test_pipeline = [
-    dict(type="LoadGroundingImage"),
+    dict(type="LoadImageFromFile"),
     resize,
     dict(type="LoadAnnotations"),
     dict(type="PackGroundingInputs"),

@@ -6,7 +6,7 @@ train_pipeline = [
     dict(type="PackGroundingInputs"),
 ]
 test_pipeline = [
-    dict(type="LoadGroundingImage"),
+    dict(type="LoadImageFromFile"),
     dict(type="Resize", scale=(64, 64), keep_ratio=False),
     dict(type="LoadAnnotations"),
     dict(type="PackGroundingInputs"),

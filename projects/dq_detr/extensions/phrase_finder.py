@@ -21,6 +21,7 @@ from mmground.models.samples import given_phrases
 from mmground.spans import phrase_text
 
 CLASS_MARK = "="  # a text that starts with this token is one class name, to be taken as it stands
+_SAME_WORDS = 0.98  # the cosine from which a phrase is a known class; rounding to 8 bits stays above it
 ARTICLES = ("a", "an", "the")
 
 
@@ -60,9 +61,11 @@ class PhraseFinder(nn.Module):
         phrase_encoder: The frozen detector's text half, such as `OwlPhraseEncoder`. The text must be in its tokens.
         place_words: Words that the frozen detector is not shown at the start of a phrase, as in "the left horse".
         least_probability: Of a phrase's end. A text's likeliest phrase is always kept.
+        classes: The prompts of a `ClassAdapter`'s classes. A phrase's vector ends with a 1 for the one that it names.
     """
 
     spare_words: Tensor
+    known: Tensor
 
     def __init__(
         self,
@@ -73,12 +76,13 @@ class PhraseFinder(nn.Module):
         dropout: float = 0.1,
         place_words: Sequence[str] = (),
         least_probability: float = 0.1,
+        classes: Sequence[str] = (),
     ) -> None:
         super().__init__()
         self.phrase_encoder = MODELS.build(phrase_encoder)
         self.tokenizer = TextTokenizer(self.phrase_encoder.backend, 0, 2**31)
         self.embed_dims, self.least_probability = embed_dims, least_probability
-        self.vector_settings = [phrase_encoder, sorted(place_words)]  # what the feature cache's vectors depend on
+        self.vector_settings = [phrase_encoder, sorted(place_words), *classes]  # what cached vectors depend on
         self.is_taught = False
         words = [self.tokenizer.backend.encode(word).ids[1:-1] for word in (*ARTICLES, CLASS_MARK, *place_words)]
         self.register_buffer("spare_words", pad_sequence(list(map(torch.tensor, words)), True, -1), persistent=False)
@@ -89,6 +93,15 @@ class PhraseFinder(nn.Module):
         self.local = nn.ModuleList(nn.Conv1d(embed_dims, embed_dims, 3, 1, step, step) for step in (1, 2, 4))
         self.context = EncoderLayer(embed_dims, num_heads, 2 * embed_dims, 0.0)
         self.boundaries = mlp(embed_dims, embed_dims, 2)
+        self.register_buffer("known", torch.zeros(0, self.phrase_encoder.out_channels), persistent=False)
+        if classes:
+            self.known = self.vectors_of([self.class_text(prompt) for prompt in classes])
+            first, second = divmod(int((self.known @ self.known.T).triu(1).argmax()), len(classes))
+            if first != second and torch.allclose(self.known[first], self.known[second], atol=1e-4):
+                raise GroundingError(
+                    f"the classes {classes[first]!r} and {classes[second]!r} read alike; give one a prompt"
+                )
+        self.vector_dims = self.phrase_encoder.out_channels + len(classes)
 
     def class_text(self, prompt: str) -> str:
         """The text that asks for a class."""
@@ -116,7 +129,7 @@ class PhraseFinder(nn.Module):
         is_linked = torch.where(is_class, (places > 2).float(), (link_logits > 0).float()) * is_word.roll(1, 1) > 0
         first = ((places * ~is_linked)[:, None] * (places[:, None] <= places[..., None])).amax(2)
         lengths = (places - first + 1) * is_end
-        vectors = tokens.new_zeros((*ids.shape, self.phrase_encoder.out_channels), dtype=torch.float32)
+        vectors = tokens.new_zeros((*ids.shape, self.vector_dims), dtype=torch.float32)
         if not self.is_taught:
             rows, columns = is_end.nonzero().unbind(1)
             spans = span_masks(columns, lengths[rows, columns].float(), ids)
@@ -132,7 +145,12 @@ class PhraseFinder(nn.Module):
         starts = ((windows == words) | (words < 0)).all(-1) & ~is_kept  # (M, T, W)
         is_spare = torch.stack([(starts & (words[:, n] >= 0)).any(-1).roll(n, 1) for n in range(width)]).any(0)
         is_last = in_phrase.long().cumsum(1) == in_phrase.sum(1, keepdim=True)
-        return self.phrase_encoder(ids, in_phrase & ((in_phrase & (is_last | ~is_spare)).long().cumsum(1) > 0))
+        vectors = self.phrase_encoder(ids, in_phrase & ((in_phrase & (is_last | ~is_spare)).long().cumsum(1) > 0))
+        if not len(self.known):
+            return vectors
+        likeness = vectors[:, :-1].float() @ self.known[:, :-1].T
+        is_named = (likeness == likeness.amax(1, keepdim=True)) & (likeness > _SAME_WORDS)
+        return torch.cat([vectors.float(), is_named.float()], 1)
 
     def true_phrases(self, sample: DetDataSample) -> list[str]:
         """The texts whose `vectors_of` training needs for a sample."""
@@ -157,7 +175,7 @@ class PhraseFinder(nn.Module):
         if new := sorted({text for own in phrases for text in own} - known.keys()):
             known |= zip(new, self.vectors_of(new).cpu(), strict=True)
         lengths = np.zeros(texts.is_token.shape, np.float32)
-        vectors = torch.zeros(*lengths.shape, self.phrase_encoder.out_channels)
+        vectors = torch.zeros(*lengths.shape, self.vector_dims)
         for row, (sample, own) in enumerate(zip(samples, phrases, strict=True)):
             for mask, text in zip(sample_token_masks(sample, texts.offsets[row].numpy()), own, strict=True):
                 if len(places := np.flatnonzero(mask)):

@@ -12,6 +12,7 @@ from mmdet.structures.bbox import bbox_cxcywh_to_xyxy, bbox_overlaps, bbox_xyxy_
 from torch import Tensor
 from torch.nn import functional as F
 
+from dq_detr.extensions.class_adapter import cell_losses
 from dq_detr.extensions.phrase_finder import FoundPhrases
 from dq_detr.extensions.proposals import Proposals, ProposedTexts
 from dq_detr.extensions.text_queries import HIDDEN
@@ -40,7 +41,7 @@ class ProposalHead(DualQueryHead):
 
     def __init__(self, repeat_iou: float = 0.6, rank_weight: float = 1.0, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.repeat_iou, self.rank_weight = repeat_iou, rank_weight
+        self.repeat_iou, self.rank_weight, self.max_boxes = repeat_iou, rank_weight, None
         with torch.no_grad():  # every token's key starts as the no-phrase one, so that they cancel
             self.phrase.token_proj.weight *= 0.02
             self.phrase.token_proj.bias.copy_(self.phrase.no_phrase)
@@ -64,6 +65,9 @@ class ProposalHead(DualQueryHead):
 
     def loss(self, images: ImageFeatures, texts: Any, batch_data_samples: Sequence[DetDataSample]) -> dict[str, Tensor]:
         memory, targets = Memory.build(images, texts), build_targets(batch_data_samples, texts)
+        if texts.cells is not None:
+            with torch.autocast(targets.boxes.device.type, enabled=False):
+                return cell_losses(*texts.cells, memory.layout_per_text(memory.centres), targets)
         boxes, phrases = (torch.stack(layers) for layers in self.run_decoder(self.start(memory), memory))
         is_incomplete = _incomplete_ends(batch_data_samples, texts).gather(1, texts.proposals.ends)
         with torch.autocast(boxes.device.type, enabled=False):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from typing import Any
 
 import torch
 from mmdet.registry import MODELS
@@ -9,6 +10,7 @@ from mmdet.structures.bbox import bbox_cxcywh_to_xyxy, bbox_overlaps
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from dq_detr.extensions.class_adapter import ClassAdapter
 from dq_detr.extensions.phrase_finder import FoundPhrases, span_masks
 from dq_detr.extensions.text_queries import HIDDEN, pick
 from mmground.models import ImageFeatures, TextFeatures
@@ -37,6 +39,7 @@ class ProposedTexts(TextFeatures):
 
     found: FoundPhrases = None  # type: ignore[assignment]
     proposals: Proposals = None  # type: ignore[assignment]
+    cells: tuple[Tensor, Tensor] | None = None  # in place of proposals, for classes in training: see `cell_losses`
 
 
 def distinct_boxes(logits: Tensor, boxes: Tensor, rows: Tensor, count: int, iou: float) -> tuple[Tensor, ...]:
@@ -59,16 +62,28 @@ def distinct_boxes(logits: Tensor, boxes: Tensor, rows: Tensor, count: int, iou:
 
 @MODELS.register_module()
 class ProposalNeck(nn.Module):
-    """Narrow a proposer's features to the decoder's width. Its keys and boxes pass as they are."""
+    """Narrow a proposer's features to the decoder's width. Its keys and boxes pass as they are.
 
-    def __init__(self, in_channels: int, out_channels: int, dropout: float = 0.0) -> None:
+    Args:
+        adapter: Arguments of a `ClassAdapter`. Its corrections become further keys, and its boxes a fourth map.
+    """
+
+    def __init__(
+        self, in_channels: int, out_channels: int, dropout: float = 0.0, adapter: dict[str, Any] | None = None
+    ) -> None:
         super().__init__()
+        self.adapter = ClassAdapter(in_channels, **adapter) if adapter else None
         self.project = nn.Sequential(
             nn.Linear(in_channels, out_channels), nn.LayerNorm(out_channels), nn.Dropout(dropout)
         )
 
     def forward(self, maps: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        return self.project(maps[0].permute(0, 2, 3, 1)).permute(0, 3, 1, 2), *maps[1:]
+        features, keys, boxes = maps
+        narrow = self.project(features.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+        if self.adapter is None:
+            return narrow, keys, boxes
+        corrections, moved = self.adapter(features, keys, boxes)
+        return narrow, torch.cat([keys, corrections], 1), boxes, moved
 
 
 @MODELS.register_module()
@@ -79,6 +94,7 @@ class ProposalEncoder(nn.Module):
         num_proposals: For a text. Training takes only the first `num_trained`, which is cheaper.
         iou: A box that overlaps a better one by more is a repeat.
         scale, shift: Calibrate the frozen detector's logits, so that one threshold serves every kind of text.
+        num_classes: How many the neck's adapter knows.
     """
 
     def __init__(
@@ -90,28 +106,41 @@ class ProposalEncoder(nn.Module):
         iou: float = 0.7,
         scale: float = 1.0,
         shift: float = 0.0,
+        num_classes: int = 0,
     ) -> None:
         super().__init__()
         self.embed_dims, self.num_proposals, self.num_trained = embed_dims, num_proposals, num_trained
-        self.iou, self.scale, self.shift = iou, scale, shift
+        self.iou, self.scale, self.shift, self.num_classes = iou, scale, shift, num_classes
 
     def forward(self, images: ImageFeatures, texts: TextFeatures) -> tuple[ImageFeatures, ProposedTexts]:
         found = FoundPhrases.unpack(texts.features, self.embed_dims)
         with torch.autocast(texts.features.device.type, enabled=False):
-            proposals = self.propose(images, found)
+            logits, boxes, rows = self.match(images, found)
+            if self.training and found.is_class.all():
+                proposals, cells = None, (self.scale * logits + self.shift, boxes[rows])
+            else:
+                proposals, cells = self.propose(logits, boxes.clamp(0, 1), rows, found), None
         images = ImageFeatures(images.maps[:1], images.is_padding and images.is_padding[:1], images.index)
-        return images, ProposedTexts(found.tokens, texts.is_token, texts.is_word, texts.offsets, None, found, proposals)
+        return images, ProposedTexts(
+            found.tokens, texts.is_token, texts.is_word, texts.offsets, None, found, proposals, cells
+        )  # type: ignore[arg-type]
 
-    def propose(self, images: ImageFeatures, found: FoundPhrases) -> Proposals:
-        count, is_end = self.num_trained if self.training else self.num_proposals, found.lengths > 0.5
-        keys, boxes = (level.float().permute(0, 2, 3, 1).flatten(1, 2) for level in images.maps[1:])
-        texts, tokens = is_end.nonzero().unbind(1)  # the M phrases
-        rows = texts if images.index is None else images.index[texts]
-        products = (found.vectors[texts, tokens].float() @ keys.flatten(0, 1).T).reshape(-1, *keys.shape[:2])
+    def match(self, images: ImageFeatures, found: FoundPhrases) -> tuple[Tensor, Tensor, Tensor]:
+        """The (M, S) logits of all M phrases, some (N, S, 4) xyxy boxes, and which of those N are each phrase's."""
+        keys, *boxes = (level.float().permute(0, 2, 3, 1).flatten(1, 2) for level in images.maps[1:])
+        texts, tokens = (found.lengths > 0.5).nonzero().unbind(1)
+        rows, vectors = texts if images.index is None else images.index[texts], found.vectors[texts, tokens].float()
+        products = (vectors @ keys.flatten(0, 1).T).reshape(-1, *keys.shape[:2])
         logits = products.gather(1, rows[:, None, None].expand(-1, 1, keys.shape[1]))[:, 0]
         if images.is_padding is not None:
             logits = logits.masked_fill(images.is_padding[1].flatten(1)[rows], HIDDEN)
-        cells, logits, boxes = distinct_boxes(logits, bbox_cxcywh_to_xyxy(boxes).clamp(0, 1), rows, count, self.iou)
+        if self.num_classes:  # a known class takes the adapter's boxes
+            rows = rows + keys.shape[0] * (vectors[:, -self.num_classes :].sum(1) > 0.5)
+        return logits, bbox_cxcywh_to_xyxy(torch.cat(boxes)), rows
+
+    def propose(self, logits: Tensor, boxes: Tensor, rows: Tensor, found: FoundPhrases) -> Proposals:
+        count, is_end = self.num_trained if self.training else self.num_proposals, found.lengths > 0.5
+        cells, logits, boxes = distinct_boxes(logits, boxes, rows, count, self.iou)
         logits = (self.scale * logits + self.shift).clamp(min=-20)
 
         # A doubtful phrase gets its turn less often. Adding the token's place settles ties alike on every runtime.

@@ -203,7 +203,7 @@ class GroundingInferencer(BaseInferencer):
                 warn(f"the model knows next to none of the words in {text[:60]!r}, so its boxes mean nothing")
         try:
             return self._answerer(inputs)
-        except (MemoryError, RuntimeError) as error:
+        except Exception as error:  # each library has a kind of its own for this
             if not is_out_of_memory(error):
                 raise
             raise GroundingError(f"{inputs[0].photo.name}: out of memory; try a smaller image or batch") from None

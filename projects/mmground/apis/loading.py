@@ -19,7 +19,7 @@ from mmground.errors import GroundingError
 from mmground.models.pretrained import HFEncoder
 from mmground.models.weights import load_state, read_checkpoint
 from mmground.runtime.preprocessing import config_scope
-from mmground.runtime.settings import warn_of_other_settings
+from mmground.runtime.settings import warn_of_other_encoders, warn_of_other_settings
 
 PathLike = str | os.PathLike[str]
 
@@ -111,6 +111,7 @@ def load_model(
     declared = cfg.get("weight_keys") or {}
     load_state(network, state, path, _may_lack(network, declared.get("missing", ())), declared.get("unexpected", ()))
     warn_of_other_settings(checkpoint, cfg, path)
+    warn_of_other_encoders(network, path)
     return network.to(target), cfg
 
 

@@ -31,7 +31,7 @@ def pin_encoders(model: Any, cfg: Config) -> dict[str, dict[str, str]]:
             continue  # a local one travels with the trained weights
         revision = encoder.revision or Path(hf_hub_download(encoder.name, "config.json")).parent.name
         cfg.merge_from_dict({f"model.{place}.revision": revision})
-        pinned[place] = {"name": encoder.name, "revision": revision}
+        pinned[place] = {"name": encoder.name, "revision": revision, "checksum": encoder.checksum()}
     return pinned
 
 

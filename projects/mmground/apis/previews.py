@@ -9,6 +9,7 @@ from mmdet.structures.bbox import get_box_tensor
 from mmengine.dataset import Compose
 
 from mmground.apis.loading import PathLike, config_scope, load_config
+from mmground.datasets.grounding import with_own_loader
 from mmground.errors import GroundingError
 from mmground.formats import Record
 from mmground.pictures import Panel, draw_panels
@@ -27,7 +28,7 @@ class PipelinePreview:
             raise GroundingError(f"{config}: `{loader}_dataloader` has no pipeline with `LoadAnnotations`")
         self._boxes_are_unmoved = names[-2] == "LoadAnnotations"  # it comes after the geometry, as at test time
         with config_scope(cfg):
-            self._pipeline = Compose(steps)
+            self._pipeline = Compose(with_own_loader(steps))
         random.seed(seed)
         np.random.seed(seed % 2**32)
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from mmground import __version__
-from mmground.errors import GroundingError, GroundingWarning
+from mmground.errors import GroundingError, GroundingWarning, is_out_of_memory
 
 COMMANDS = {
     "infer": "find the phrases of a sentence in a photograph",
@@ -59,6 +59,11 @@ def main(argv: Sequence[str] | None = None) -> int:
             return args.run(args)
     except (GroundingError, OSError) as error:
         print(f"mmground {args.command}: {error}", file=sys.stderr)
+        return 2
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        print(f"mmground {args.command}: out of memory; try smaller images or a smaller --batch-size", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

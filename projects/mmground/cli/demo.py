@@ -6,6 +6,7 @@ import os
 
 from mmground.bundled.catalog import BUNDLED, DEFAULT_MODEL
 from mmground.cli.model_options import add_model_arguments, load_inferencer
+from mmground.cli.serve import listen
 from mmground.errors import GroundingError
 
 
@@ -21,6 +22,8 @@ def run(args: argparse.Namespace) -> int:
         raise GroundingError('the page needs Gradio, which the `demo` extra brings: pip install "gradio>=6"')
     if args.port is not None and not 0 < args.port < 65536:
         raise GroundingError(f"--port is a number from 1 to 65535, not {args.port}")
+    if args.port is not None:
+        listen("127.0.0.1", args.port).close()  # a busy port shows before the model is loaded
     os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
 
     from mmground.cli.page import build_page, serve

@@ -1,8 +1,11 @@
 """The dataset class over every format."""
 
 import contextlib
+import logging
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -16,7 +19,7 @@ from mmground.formats import Record, Records, read_records
 from mmground.formats.class_lists import class_prompts as prompts_of
 from mmground.formats.exclusion import ImageList
 from mmground.formats.records import ImageFolders, PathLike, group_by_image
-from mmground.images import image_size
+from mmground.images import check_stated_size, image_size
 
 
 @DATASETS.register_module()
@@ -64,7 +67,8 @@ class GroundingDataset(BaseDetDataset):
         self.read_options: dict[str, Any] = dict(split=split, images=images, view=view, boxes=boxes)
         self.read_options.update(whole_caption=whole_caption, dataset_name=dataset_name, shuffle_images=shuffle_images)
         self.read_options.update(exclude_images=_under_root(exclude_images, root), skip_bad_samples=skip_bad_samples)
-        self.class_prompts = class_prompts
+        self.class_prompts, self.skipped = class_prompts, set[str]()
+        kwargs["pipeline"] = with_own_loader(kwargs.get("pipeline", []))
         self._image_numbers = np.zeros(0, np.int64)
         super().__init__(ann_file=os.fspath(ann_file or ""), data_root=root, data_prefix={}, **kwargs)
 
@@ -75,6 +79,8 @@ class GroundingDataset(BaseDetDataset):
         records = read_records(self.ann_file or self.data_root, **self.read_options)
         for note in records.notes:
             print_log(note, "current")
+        if self.read_options["skip_bad_samples"]:
+            records = _with_sound_images(records)
         if classes := records.source and records.source.classes:
             if tuple(self._metainfo.get("classes") or classes) != classes:
                 raise GroundingError(f"{self.ann_file}: metainfo's classes must be the file's categories, in order")
@@ -119,6 +125,18 @@ class GroundingDataset(BaseDetDataset):
             record["class_prompts"] = prompts_of(record, own)
         return record
 
+    def prepare_data(self, idx: int) -> Any:
+        """With `skip_bad_samples`, training draws another sample in place of one whose image is damaged."""
+        try:
+            return super().prepare_data(idx)
+        except GroundingError as error:
+            if self.test_mode or not self.read_options["skip_bad_samples"]:
+                raise
+            if str(error) not in self.skipped:
+                self.skipped.add(str(error))
+                print_log(f"Skipped ({len(self.skipped)} so far in this process): {error}", "current", logging.WARNING)
+            return None
+
     @force_full_init
     def image_groups(self) -> list[list[int]]:
         """The indices of each image's samples."""
@@ -132,6 +150,33 @@ class GroundingDataset(BaseDetDataset):
         subset = super().get_subset(indices)
         subset._image_numbers = self._image_numbers[_rows(indices, len(self._image_numbers))]
         return subset
+
+
+def with_own_loader(pipeline: Sequence[Any]) -> list[Any]:
+    """A bare `LoadImageFromFile`, which mmdet's inferencer needs in a test pipeline, means our own loader."""
+    return [
+        {"type": "mmdet.LoadGroundingImage"} if step == {"type": "LoadImageFromFile"} else step for step in pipeline
+    ]
+
+
+def _with_sound_images(records: Records) -> Records:
+    """The records whose image exists and has the stated size, judged by its header."""
+    size_of, faults = lru_cache(maxsize=4096)(image_size), []
+
+    def is_sound(record: Record) -> bool:
+        try:
+            check_stated_size((record["width"], record["height"]), *size_of(record["img_path"]), record["img_path"])
+        except GroundingError as error:
+            faults.append(str(error))
+            return False
+        return True
+
+    kept = replace(Records.pack(filter(is_sound, records)), source=records.source)
+    if not kept:
+        raise GroundingError(f"no sample has a sound image: {faults[0]}")
+    if faults:
+        print_log(f"Skipped {len(faults):,} samples for their image, such as: {faults[0]}", "current", logging.WARNING)
+    return kept
 
 
 def _rows(indices: int | Sequence[int], count: int) -> list[int]:

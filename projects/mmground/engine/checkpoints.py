@@ -1,5 +1,6 @@
 """Checkpoints that are small, whole, and never written over by another run."""
 
+import itertools
 import os
 import re
 import time
@@ -43,22 +44,31 @@ def hold(folder: str) -> FileLock:
     return lock
 
 
-def newest_whole(folder: str) -> tuple[Path | None, list[Path]]:
-    """The checkpoint to resume, and the later ones that are cut short. `last_checkpoint` may be absent or stale."""
-    numbered = [
-        (int(match[1]), path) for path in Path(folder).glob("*.pth") if (match := _NUMBERED.fullmatch(path.name))
-    ]
-    paths, record = [path for _, path in sorted(numbered, reverse=True)], Path(folder, "last_checkpoint")
-    if record.is_file() and (named := record.read_text(errors="replace").strip().replace("\0", "")):
-        # The record is an absolute path, and the folder may have been copied.
-        last = next((path for path in (Path(folder, Path(named).name), Path(named)) if path.is_file()), None)
-        if last is not None and not any(
-            path.stat().st_mtime > last.stat().st_mtime
-            for path in paths[: paths.index(last) if last in paths else None]
-        ):
-            paths = [last, *(path for path in paths if path != last)]
-    whole = next((row for row, path in enumerate(paths) if zipfile.is_zipfile(path)), len(paths))
-    return next(iter(paths[whole:]), None), paths[:whole]
+def numbered(folder: str) -> list[Path]:
+    """A folder's epoch_N.pth and iter_N.pth files, the last first."""
+    matches = filter(None, map(_NUMBERED.fullmatch, os.listdir(folder)))
+    return [Path(folder, match[0]) for match in sorted(matches, key=lambda match: -int(match[1]))]
+
+
+def newest_whole(folder: str) -> Path | None:
+    """The checkpoint to resume. `last_checkpoint` may be absent or stale, and the last file may be cut short."""
+    paths, record = numbered(folder), Path(folder, "last_checkpoint")
+    named = Path(record.read_text(errors="replace").strip().replace("\0", "") if record.is_file() else "")
+    if Path(folder, named.name) not in paths:  # it lies elsewhere, or has a name of its own
+        paths = [Path(folder, named.name), named, *paths]
+    return next((path for path in paths if zipfile.is_zipfile(path)), None)
+
+
+def in_the_way(folder: str, resumed: Path | None) -> list[Path]:
+    """What a run would write over: the checkpoints after the one that it resumes, or else all."""
+    paths = numbered(folder)
+    if resumed is not None and resumed.parent.resolve() == Path(folder).resolve():
+        return (
+            list(itertools.takewhile(lambda path: path.name != resumed.name, paths))
+            if Path(folder, resumed.name) in paths
+            else []
+        )
+    return [*paths, *Path(folder).glob("best_*.pth"), *(Path(folder).glob("last_checkpoint") if paths else ())]
 
 
 def set_aside(folder: str, paths: list[Path]) -> Path | None:

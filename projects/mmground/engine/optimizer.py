@@ -88,3 +88,9 @@ class AutocastOptimWrapper(OptimWrapper):
         device = next(model.parameters()).device.type
         with super().optim_context(model), torch.autocast(device, dtype=torch.bfloat16):
             yield
+
+    def step(self, **kwargs: Any) -> None:
+        """As a loss scaler does, skip a step whose gradient is not finite."""
+        gradients = [p.grad for group in self.optimizer.param_groups for p in group["params"] if p.grad is not None]
+        if torch.stack(torch._foreach_norm(gradients)).isfinite().all():
+            super().step(**kwargs)

@@ -1,24 +1,44 @@
 """The runner that every config names, so that what must hold in every run also holds under mmdet's own scripts."""
 
 import functools
+import os
 import sys
+import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import torch
 from mmdet.registry import RUNNERS
 from mmengine.config import Config
+from mmengine.dist import barrier, broadcast_object_list, master_only
 from mmengine.model import is_model_wrapper
-from mmengine.optim import OptimWrapper
-from mmengine.runner import BaseLoop, EpochBasedTrainLoop, Runner, find_latest_checkpoint, set_random_seed
+from mmengine.optim import AmpOptimWrapper, OptimWrapper
+from mmengine.runner import BaseLoop, EpochBasedTrainLoop, Runner, set_random_seed
 from torch import nn
 from torch.utils.checkpoint import checkpoint as recompute
 
 from mmground.bundled.catalog import weights_path
 from mmground.compat import allocator, cpu_ranks
-from mmground.engine import feature_cache
+from mmground.engine import checkpoints, feature_cache
+from mmground.engine.optimizer import AutocastOptimWrapper
+from mmground.engine.overflow import OverflowHook
+from mmground.engine.preflight import check_run
 from mmground.engine.schedule import GroupLR
 from mmground.errors import GroundingError, report_errors_briefly
+from mmground.files import atomic_path
 from mmground.models.weights import load_state, load_weights, read_checkpoint, unwrapped
+from mmground.runtime.settings import warn_of_other_settings
+
+
+def _owns_process(env_cfg: dict[str, Any]) -> bool:
+    script = Path(getattr(sys.modules["__main__"], "__file__", "")).absolute()
+    return env_cfg.get("owns_process", script.match("tools/train.py") or script.match("tools/test.py"))
+
+
+def _seed_worker(rank: int, worker_id: int) -> None:
+    """torch draws a worker's seed anew for each epoch; mmengine would give it the same one every time."""
+    set_random_seed((torch.initial_seed() + 1009 * rank) % 2**31)
 
 
 @RUNNERS.register_module()
@@ -31,14 +51,28 @@ class GroundingRunner(Runner):
     - `auto_scale_lr` counts gradient accumulation, and a total batch other than its `base_batch_size` is reported.
     - `activation_checkpointing` also trains layers whose inputs are frozen.
     - With `feature_cache` in the config, training and validation read the frozen encoders' stored outputs.
-    - Each epoch seeds its random draws anew, so a resumed run draws what a whole one would.
+    - One run at a time trains in a folder, earlier checkpoints there are kept aside, and only a whole file is one.
+    - The log says what is frozen, and data that cannot be trained on or scored is refused before the first step.
+    - In mixed precision, a step that overflows is skipped and counted.
+    - Each epoch seeds its random draws anew, in the loader's workers too, so a resumed run repeats a whole one.
     - Under mmdet's scripts or ours, bad input ends the run with one message and status 2, and a CPU run tunes the
       allocator. Another program opts in with `env_cfg.owns_process=True`.
     """
 
-    _has_initial_weights = False
+    _has_initial_weights = _is_starting = False
     _train_dataloader: Any
     _val_dataloader: Any
+
+    @classmethod
+    def from_cfg(cls, cfg: Any) -> "GroundingRunner":
+        if _owns_process(cfg.get("env_cfg") or {}):
+            report_errors_briefly()
+        try:
+            os.makedirs(cfg["work_dir"], exist_ok=True)
+            tempfile.TemporaryFile(dir=cfg["work_dir"]).close()
+        except OSError as error:
+            raise GroundingError(f"{cfg['work_dir']}: cannot write to the work folder: {error.strerror}") from None
+        return super().from_cfg(cfg)
 
     @property
     def bare_model(self) -> nn.Module:
@@ -48,8 +82,7 @@ class GroundingRunner(Runner):
     def setup_env(self, env_cfg: dict[str, Any]) -> None:
         cpu_ranks.start(self.launcher, env_cfg.get("dist_cfg", {}).get("timeout"))
         super().setup_env(env_cfg)
-        script = Path(getattr(sys.modules["__main__"], "__file__", "")).absolute()
-        if env_cfg.get("owns_process", script.match("tools/train.py") or script.match("tools/test.py")):
+        if _owns_process(env_cfg):
             if cpu_ranks.is_needed():
                 allocator.keep_large_blocks()
             report_errors_briefly()  # after the process group, whose own exception hook would swallow the message
@@ -67,15 +100,63 @@ class GroundingRunner(Runner):
         return super().build_visualizer(visualizer)
 
     def train(self) -> nn.Module:
-        if self._resume and self._load_from is None:
-            self._find_start()
-        if self._load_from is not None and not self._has_loaded:
-            weights_path(self._load_from)  # refuse a wrong path before the data is read
+        with ExitStack() as stack:
+            outcome: list[Any] = [None]
+            if self.rank == 0:
+                try:
+                    stack.callback(checkpoints.hold(self.work_dir).release)
+                except GroundingError as error:
+                    outcome = [error]
+            broadcast_object_list(outcome)
+            if outcome[0] is not None:
+                raise outcome[0]
+            if self._resume and self._load_from is None:
+                self._find_start()
+            if self._load_from is not None and not self._has_loaded:
+                weights_path(self._load_from)  # refuse a wrong path before the data is read
+            self._recompute_activations()
+            self._is_starting = True
+            return super().train()
+
+    def _recompute_activations(self) -> None:
+        """Without re-entry: mmengine's and mmdet's own way gives no gradient behind a frozen part, and trips DDP."""
         names = self.cfg.pop("activation_checkpointing", None) or []
-        for name in [names] if isinstance(names, str) else names:
-            module = self.bare_model.get_submodule(name)
+        modules = [self.bare_model.get_submodule(name) for name in ([names] if isinstance(names, str) else names)]
+        for module in self.bare_model.modules():
+            if type(module).__module__.startswith("mmdet.") and getattr(module, "with_cp", False):
+                is_block = not any(getattr(inner, "with_cp", False) for inner in list(module.modules())[1:])
+                modules += [module] * is_block
+        for module in modules:
+            vars(module).update({"with_cp": False} if type(module).__module__.startswith("mmdet.") else {})
             module.forward = functools.partial(recompute, module.forward, use_reentrant=False)
-        return super().train()
+
+    def load_or_resume(self) -> None:
+        super().load_or_resume()
+        if self._is_starting:  # only now, so that a run which cannot start moves nothing
+            self._is_starting = False
+            val = self.val_dataloader.dataset if self._val_loop is not None else None
+            rates = getattr(self.optim_wrapper, "group_names", ())
+            check_run(self.bare_model, self.train_dataloader.dataset, val, rates, self.logger)
+            if isinstance(self.optim_wrapper, (AmpOptimWrapper, AutocastOptimWrapper)):
+                self.register_hook(OverflowHook())
+            barrier()  # every rank has read its checkpoint
+            resumed = weights_path(self._load_from) if self._resume and self._load_from else None
+            if self.rank == 0 and (
+                kept := checkpoints.set_aside(self.work_dir, checkpoints.in_the_way(self.work_dir, resumed))
+            ):
+                self.logger.warning(f"The checkpoints that this run would write over are kept in {kept}")
+
+    @master_only
+    def save_checkpoint(self, out_dir: str, filename: str, *args: Any, **kwargs: Any) -> None:
+        if "://" in str(out_dir):
+            super().save_checkpoint(out_dir, filename, *args, **kwargs)
+            return
+        try:
+            with atomic_path(Path(out_dir, filename)) as path:
+                super().save_checkpoint(out_dir, path.name, *args, **kwargs)
+        except (OSError, RuntimeError) as error:
+            cause = getattr(error, "strerror", None) or str(error).partition("\n")[0]
+            raise GroundingError(f"{Path(out_dir, filename)}: cannot write the checkpoint: {cause}") from None
 
     def call_hook(self, fn_name: str, **kwargs: Any) -> None:
         if fn_name == "before_train_epoch" and self.epoch:
@@ -85,15 +166,14 @@ class GroundingRunner(Runner):
 
     def _find_start(self) -> None:
         """Settle what a bare `--resume` starts from."""
-        self._load_from = find_latest_checkpoint(self.work_dir)
+        newest = checkpoints.newest_whole(self.work_dir)
+        self._load_from = newest and str(newest)
         if self._load_from is None:
             self._resume = False
             if self.cfg.filename and Path(self.cfg.filename).is_file():  # `--resume` has erased `load_from`
                 self._load_from = Config.fromfile(self.cfg.filename).get("load_from")
             start = self._load_from or "the config's initial weights"
             self.logger.warning(f"{self.work_dir} holds no checkpoint to resume; training starts from {start}")
-        elif (moved := Path(self.work_dir, Path(self._load_from).name)).is_file():
-            self._load_from = str(moved)  # the record is an absolute path, and the folder may have been copied
 
     def _init_model_weights(self) -> None:
         if not (self._has_initial_weights or self._has_loaded):
@@ -101,9 +181,13 @@ class GroundingRunner(Runner):
         self._has_initial_weights = True
 
     def build_train_loop(self, loop: BaseLoop | dict[str, Any]) -> BaseLoop:
-        if not isinstance(loop, BaseLoop):
-            self._train_dataloader = self._with_feature_cache(self._train_dataloader)
-        return super().build_train_loop(loop)
+        if isinstance(loop, BaseLoop):
+            return loop
+        loader = self._train_dataloader = self._with_feature_cache(self._train_dataloader)
+        built = super().build_train_loop(loop)
+        if isinstance(loader, dict) and "worker_init_fn" not in loader:
+            built.dataloader.worker_init_fn = functools.partial(_seed_worker, self.rank)
+        return built
 
     def build_val_loop(self, loop: BaseLoop | dict[str, Any]) -> BaseLoop:
         if not isinstance(loop, BaseLoop):
@@ -167,6 +251,8 @@ class GroundingRunner(Runner):
             raise GroundingError(f"{filename}: these are bare weights and cannot be resumed; use them as `load_from`")
         if self._resume and "optimizer" not in checkpoint:
             self.logger.warning(f"{filename} holds no optimiser state, so the optimiser starts afresh")
+        if self._resume or not self._is_starting:
+            warn_of_other_settings(checkpoint, self.cfg, filename)
         if isinstance(checkpoint.get("meta"), dict):
             checkpoint["meta"].pop("config", None)  # `Runner.resume` would execute it
         self.call_hook("after_load_checkpoint", checkpoint=checkpoint)

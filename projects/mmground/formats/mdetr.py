@@ -1,6 +1,8 @@
 """MDETR's JSON files (Flickr30k, RefCOCO and the mixed one): COCO-like, with an `images` entry for each caption."""
 
+import itertools
 import os
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -19,21 +21,40 @@ def read(source: Source, document: coco_json.Document) -> Iterator[Entry]:
         folders: str | Mapping[str, Any] = source.images
     else:
         folders = source.image_folder(home / "images", home / "flickr30k-images", home / "train2014")
+    counts: Counter[str] = Counter()
     for where, img_id, image, annotations in document.annotated_images():
         with fields.located(f"{where} (sample {img_id!r})"):
-            record = _record(img_id, image, annotations, folders)
+            record = _record(img_id, image, annotations, folders, counts)
         yield Entry(where, record)
+    source.notes += [f"{source.path}: {count:,} {what}" for what, count in counts.items() if count]
 
 
 def _record(
-    img_id: int | str, image: dict[str, Any], annotations: list[coco_json.Annotation], folders: str | Mapping[str, Any]
+    img_id: int | str,
+    image: dict[str, Any],
+    annotations: list[coco_json.Annotation],
+    folders: str | Mapping[str, Any],
+    counts: Counter[str],
 ) -> Record:
     check_limit(len(annotations), MAX_BOXES, "boxes in a sample")
     name = coco_json.file_name(image)
     listed = fields.as_list(image.get("tokens_positive_eval") or [], '"tokens_positive_eval"')
     check_limit(len(listed), MAX_PHRASES, "phrases in a sample")
-    phrases = [_spans(phrase, '"tokens_positive_eval"') for phrase in listed]
-    marked = [_spans(item.tokens_positive, f'"tokens_positive" of annotation {item.id!r}') for item in annotations]
+    text = fields.as_caption(fields.required(image, "caption"), '"caption"')
+
+    def spans_of(value: Any, name: str) -> _Spans:
+        """MDETR's writer can end a span one past the caption, and can leave a phrase without any."""
+        spans = _spans(value, name)
+        counts["spans end one past their caption, and are read to its end"] += sum(
+            end == len(text) + 1 for _, end in spans
+        )
+        cut = ((start, end - (end == len(text) + 1)) for start, end in spans)
+        return tuple(span for span in cut if span != (len(text), len(text)))
+
+    phrases = [spans for phrase in listed if (spans := spans_of(phrase, '"tokens_positive_eval"'))]
+    marked = [spans_of(item.tokens_positive, f'"tokens_positive" of annotation {item.id!r}') for item in annotations]
+    counts["phrases and boxes mark no words, and are left out"] += len(listed) - len(phrases) + marked.count(())
+    annotations, marked = list(itertools.compress(annotations, marked)), list(filter(None, marked))
     labels = {spans: _listed_phrases(spans, phrases) for spans in marked}
     for spans in sorted(spans for spans, found in labels.items() if not found):
         labels[spans] = [len(phrases)]
@@ -44,7 +65,7 @@ def _record(
         img_id,
         os.path.join(_folder(folders, image), name),
         coco_json.image_size(image),
-        fields.as_caption(fields.required(image, "caption"), '"caption"'),
+        text,
         [[list(span) for span in phrase] for phrase in phrases],
         [],
         source_image_id=_optional(image, "original_img_id", _optional(image, "original_id", Path(name).stem)),

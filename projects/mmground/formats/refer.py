@@ -71,7 +71,10 @@ def _entries(
 def _wanted_splits(source: Source, known: list[str]) -> list[str]:
     if source.split is None and len(known) == 1:
         return known
-    if source.split in known:
+    if source.split in ("testA", "testB", "testC"):  # a ref may be in two of them, as "testAB"
+        if parts := [name for name in known if name.startswith("test") and source.split[-1] in name]:
+            return parts
+    elif source.split in known:
         return [str(source.split)]
     if source.split == "test" and (parts := [name for name in known if name.startswith("test")]):
         return parts

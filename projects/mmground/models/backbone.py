@@ -7,6 +7,7 @@ from typing import Any
 from mmdet.registry import MODELS
 from torch import Tensor, nn
 
+from mmground.errors import GroundingError
 from mmground.models.pretrained import HFEncoder
 
 
@@ -21,6 +22,7 @@ class HFBackbone(HFEncoder):
         name, config, pretrained, frozen, with_cp, revision: As in `HFEncoder`.
         out_indices: Which hidden states to return; -1 is the model's final output.
         norm_eval: Keep the statistics of batch norm fixed in training.
+        frozen_stages: As in mmdet: 0 freezes the stem, and n also the first n stages, or layers of a transformer.
     """
 
     def __init__(
@@ -33,8 +35,10 @@ class HFBackbone(HFEncoder):
         out_indices: Sequence[int] = (-1,),
         norm_eval: bool = True,
         revision: str | None = None,
+        frozen_stages: int = -1,
     ) -> None:
         self.norm_eval = norm_eval
+        self.frozen_parts: list[nn.Module] = []
         super().__init__(name, config, pretrained, frozen, with_cp, revision)
         self.out_indices = tuple(out_indices)
         takes_any_size = "interpolate_pos_encoding" in inspect.signature(self.model.forward).parameters
@@ -42,9 +46,23 @@ class HFBackbone(HFEncoder):
         for key, parameter in self.model.named_parameters():
             if key.endswith("mask_token"):  # used in pre-training only
                 parameter.requires_grad_(False)
+        if frozen_stages >= 0:
+            self._freeze(frozen_stages)
+
+    def _freeze(self, count: int) -> None:
+        stem = next((part for name, part in self.model.named_children() if name in ("embedder", "embeddings")), None)
+        stages = next((part for part in self.model.modules() if isinstance(part, nn.ModuleList)), ())
+        if stem is None or count > len(stages):
+            raise GroundingError(
+                f"HFBackbone: frozen_stages={count} needs a stem and so many stages; this model has {len(stages)}"
+            )
+        self.frozen_parts = [part.requires_grad_(False) for part in (stem, *list(stages)[:count])]
+        self.train()
 
     def train(self, mode: bool = True) -> "HFBackbone":
         super().train(mode)
+        for part in self.frozen_parts:
+            part.eval()
         if self.norm_eval:
             for module in self.modules():
                 if isinstance(module, nn.modules.batchnorm._BatchNorm):

@@ -192,6 +192,10 @@ class GroundingDetector(BaseDetector):
         stages: Stages | None = None,
     ) -> list[DetDataSample]:
         """Fill each sample's `pred_instances`. Images of one size run together, so padding never changes a result."""
+        if not all(isinstance(sample.get("text"), str) for sample in batch_data_samples):
+            raise GroundingError(
+                f"{type(self).__name__} needs a text: `texts=` of DetInferencer, `text_prompt=` of inference_detector"
+            )
         rows_by_size = rows_by_key(tuple(sample.img_shape[:2]) for sample in batch_data_samples)
         for (height, width), rows in rows_by_size.items():
             samples = [batch_data_samples[row] for row in rows]

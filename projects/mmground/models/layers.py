@@ -103,3 +103,9 @@ class FeedForward(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         return self.add(tokens, self.fc2(self.dropout(self.fc1(tokens).relu())))
+
+
+def is_mixed_precision(like: Tensor) -> bool:
+    """Whether autocast is on for a tensor's device. A value that is not finite may then be a passing overflow."""
+    unit = like.new_ones(1, 1, dtype=torch.float32)
+    return (unit @ unit).dtype != torch.float32

@@ -3,12 +3,20 @@
 from typing import Any
 from unittest import mock
 
+import torch
 from mmengine.model import BaseModule
 from torch import nn
 from transformers import AutoConfig, AutoModel
 from transformers.utils import logging
 
 from mmground.errors import GroundingError
+
+# The commits that the bundled models were trained with, which are the default for these names.
+PINNED = {
+    "facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056",
+    "google/owlvit-base-patch32": "cbc355fb364588351c5d51c7f74465e8e7ec6f72",
+    "sentence-transformers/all-MiniLM-L6-v2": "1110a243fdf4706b3f48f1d95db1a4f5529b4d41",
+}
 
 
 class HFEncoder(BaseModule):
@@ -20,7 +28,7 @@ class HFEncoder(BaseModule):
         pretrained: False builds the named architecture with random weights.
         frozen: The encoder gets no gradient and stays in evaluation mode.
         with_cp: Recompute activations in the backward pass, to save memory.
-        revision: A commit on the hub. A shipped model names the one that it was trained with.
+        revision: A commit on the hub. The default is the one in `PINNED`, or else the latest.
     """
 
     auto_class: Any = AutoModel
@@ -35,7 +43,7 @@ class HFEncoder(BaseModule):
         revision: str | None = None,
     ) -> None:
         super().__init__()
-        overrides = dict(config or {})
+        overrides, revision = dict(config or {}), revision or PINNED.get(name or "")
         try:
             if name is None:
                 if "model_type" not in overrides:
@@ -58,6 +66,13 @@ class HFEncoder(BaseModule):
         if with_cp and not frozen:
             self.model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
         self.train()
+
+    def checksum(self) -> str:
+        """Changes with any bit of a weight, but not with their names or order as transformers has them."""
+        total = sum(
+            int(p.detach().float().reshape(-1).view(torch.int32).sum(dtype=torch.int64)) for p in self.parameters()
+        )
+        return f"{total % 2**64:016x}"
 
     def init_weights(self) -> None:
         """Keep the weights: mmengine would have the transformers model draw new ones."""

@@ -52,7 +52,7 @@ class HFTextEncoder(HFEncoder):
         self.keep_dropout = keep_dropout
         super().__init__(name, config, pretrained, frozen, with_cp, revision)
         if vocabulary is None:
-            backend, pad_id, limit = hub_backend(str(name), revision)
+            backend, pad_id, limit = hub_backend(str(name), self.revision)
         limit = min(limit, getattr(self.model.config, "max_position_embeddings", limit))
         self.tokenizer = TextTokenizer(backend, pad_id, min(max_tokens or limit, limit), truncate)
         self.last_layers = last_layers

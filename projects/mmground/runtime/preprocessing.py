@@ -12,7 +12,7 @@ from mmengine.dataset import Compose
 from mmengine.registry import DefaultScope
 from torch import Tensor
 
-from mmground.errors import GroundingError
+from mmground.errors import GroundingError, is_out_of_memory
 
 _LOADERS = ("LoadGroundingImage", "LoadImageFromFile", "LoadAnnotations")
 
@@ -70,7 +70,7 @@ class ImagePreprocessor:
         except KeyError as error:
             raise GroundingError(f"the test pipeline reads {error}, but in inference it gets only the image") from error
         except (ValueError, cv2.error) as error:  # such as a side that a resize rounds to nothing
-            cause = str(error).strip()
+            cause = "out of memory" if is_out_of_memory(error) else str(error).strip()
             raise GroundingError(f"{name}: the test pipeline cannot take {shape[1]}x{shape[0]}: {cause}") from error
         batch = self.data_preprocessor({"inputs": [packed["inputs"]], "data_samples": [packed["data_samples"]]}, False)
         sample: DetDataSample = batch["data_samples"][0]

@@ -1,12 +1,16 @@
 """Noticing when weights meet other settings than those that they were trained with."""
 
+import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from mmengine.config import Config
 
-from mmground.bundled.folders import plain_config
+from mmground.bundled.catalog import bundled_file
+from mmground.bundled.folders import WEIGHTS, is_model_folder, plain_config, read_manifest
 from mmground.errors import GroundingError, warn
+from mmground.models.pretrained import frozen_encoders
 from mmground.runtime.preprocessing import image_transforms
 
 # These change how a model trains, or where it starts, and not what its weights answer.
@@ -49,3 +53,18 @@ def warn_of_other_settings(checkpoint: Mapping[str, Any], cfg: Config, source: o
         shown = "; ".join(f"{key} was {theirs.get(key, 'unset')} and is {ours.get(key, 'unset')}" for key in keys[:4])
         more = f"; and {len(keys) - 4} more" * (len(keys) > 4)
         warn(f"{source}: these weights were trained with other settings: {shown}{more}")
+
+
+def warn_of_other_encoders(model: Any, weights: Path) -> None:
+    """Compare the frozen encoders with the checksums that a bundled model or a model folder keeps of its own."""
+    if weights.name == WEIGHTS and is_model_folder(weights.parent):
+        expected = {
+            place: each.get("checksum") for place, each in read_manifest(weights.parent).get("encoders", {}).items()
+        }
+    elif weights == bundled_file(weights.name):
+        expected = json.loads(bundled_file("encoders.json").read_text())[weights.stem]
+    else:
+        return
+    for place, encoder in frozen_encoders(model).items():
+        if expected.get(place) not in (None, encoder.checksum()):
+            warn(f"{weights}: `{place}` ({encoder.name}) is not the encoder that these weights were trained with")

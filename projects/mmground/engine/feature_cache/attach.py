@@ -1,6 +1,5 @@
 """The `feature_cache` setting: fill the cache for a data set, and make the data set read it."""
 
-from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,6 +21,7 @@ from mmground.engine.feature_cache.pipeline import (
     text_key,
 )
 from mmground.engine.feature_cache.store import FeatureStore, digest, encoder_key
+from mmground.engine.preflight import dataset_parts
 from mmground.errors import GroundingError
 from mmground.formats.fields import located
 from mmground.images import image_size
@@ -52,7 +52,7 @@ def with_feature_cache(dataloader: dict[str, Any], model: GroundingDetector, cfg
         print_log(f"Using the feature cache in {settings['root']} for: {', '.join(frozen)}", "current")
         dataset = dataloader["dataset"]
         dataset = DATASETS.build(dataset) if isinstance(dataset, dict) else dataset
-        for part in _parts(dataset):
+        for part in dataset_parts(dataset):
             _attach(part, model, cfg, frozen, Path(settings["root"]))
     finally:
         model.train(was_training)
@@ -94,15 +94,6 @@ def _stage_settings(model: GroundingDetector, part: str) -> list[str]:
 
 def _settings(encoder: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in encoder.items() if key != "revision"}  # the weights are in the key themselves
-
-
-def _parts(dataset: Any) -> Iterator[Any]:
-    """The data sets that own a pipeline, inside any wrappers."""
-    if hasattr(dataset, "pipeline"):
-        yield dataset
-    else:
-        for part in getattr(dataset, "datasets", None) or [dataset.dataset]:
-            yield from _parts(part)
 
 
 def _attach(dataset: Any, model: GroundingDetector, cfg: Config, frozen: dict[str, list[str]], root: Path) -> None:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from mmcv.transforms import Compose
 from mmengine.dist import barrier, get_dist_info
+from mmengine.logging import print_log
 from tqdm import tqdm
 
 from mmground.engine.feature_cache.pipeline import Transform
@@ -37,9 +38,12 @@ def fill(
 ) -> None:
     """Encode the missing jobs. The ranks divide them, then each does what its own machine's disk still lacks."""
     rank, world_size = get_dist_info()
-    for first, step in ((rank, world_size), (0, 1)):
+    for first, step, is_last in ((rank, world_size, False), (0, 1, True)):
         stored = store.stored_keys()
         missing = [job for job in itertools.islice(jobs.items(), first, None, step) if job[0] not in stored]
+        if is_last and (damaged := [job for job in jobs.items() if job[0] in stored and not store.is_whole(job[0])]):
+            print_log(f"{store.folder}: {len(damaged):,} damaged entries are encoded anew", "current")
+            missing += damaged
         with tqdm(
             total=len(missing), desc="Filling the feature cache", unit=unit, disable=not missing or rank > 0
         ) as bar:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load, save
 from torch import Tensor, nn
 
@@ -39,6 +39,14 @@ class FeatureStore:
     def stored_keys(self) -> set[str]:
         return {name.removesuffix(".safetensors") for name in os.listdir(self.folder)}
 
+    def is_whole(self, key: str) -> bool:
+        """Whether an entry has a sound header and all of its bytes, as after a crash it may not."""
+        try:
+            with safe_open(f"{self.folder}/{key}.safetensors", "np") as file:
+                return bool(file.keys())
+        except (OSError, SafetensorError):
+            return False
+
     def write(self, key: str, tensors: Sequence[Tensor], source: str) -> None:
         """Store the features of `source`, which an error names."""
         halves = {str(number): tensor.to("cpu", torch.float16).contiguous() for number, tensor in enumerate(tensors)}
@@ -53,5 +61,5 @@ class FeatureStore:
             with open(path, "rb") as file:
                 tensors = load(file.read())
         except (OSError, SafetensorError) as error:
-            raise GroundingError(f"{path}: a damaged cache entry ({error}); delete it and start again") from None
+            raise GroundingError(f"{path}: a damaged cache entry ({error}); the next run encodes it anew") from None
         return tuple(tensors[str(number)] for number in range(len(tensors)))

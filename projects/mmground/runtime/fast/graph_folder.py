@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from mmground import __version__
-from mmground.files import atomic_path
+from mmground.files import atomic_path, cache_folder
 from mmground.models.weights import weights_digest
 
 CAPACITY = 4 * 2**30
@@ -20,9 +20,7 @@ _OWN_FILE = re.compile(r"([0-9a-f]{32}-[a-z0-9-]+|\.[0-9a-f]{32})\.onnx")  # wit
 
 
 def default_folder() -> Path:
-    """`fast` under $MMGROUND_CACHE, or else under the user's cache folder."""
-    root = os.environ.get("MMGROUND_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "mmground")
-    return Path(root, "fast").expanduser()
+    return cache_folder("fast")
 
 
 def model_key(model: nn.Module) -> str:

@@ -1,0 +1,131 @@
+"""An ordinary config that trains a model on, from where it stands."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from mmengine.config import Config
+
+from mmground.apis.finetuning.data import Splits
+from mmground.errors import GroundingError
+from mmground.models import GroundingDetector
+from mmground.models.pretrained import frozen_encoders
+from mmground.runtime.preprocessing import image_transforms
+
+_KEPT = (
+    "custom_imports",
+    "default_scope",
+    "env_cfg",
+    "log_processor",
+    "model",
+    "score_threshold",
+    "visualizer",
+    "weight_keys",
+)
+_MOST_EPOCHS, _FEWEST_STEPS, _VALIDATIONS = 50, 500, 8
+
+
+def leading_metric(model: Any, has_classes: bool) -> str:
+    """The score that chooses the best epoch."""
+    return "bbox/AP50" if has_classes else "CMAP50" if getattr(model, "learns_absence", True) else "Acc@0.5"
+
+
+def make_config(
+    model: Any, start: Config, weights: Path, splits: Splits, prompts: Mapping[str, str], folder: Path, cache: Path
+) -> Config:
+    """The config for the files in `folder`. `set_length` completes it."""
+    if not isinstance(model, GroundingDetector) or model.comes_trained:
+        raise GroundingError(
+            f"{type(model).__name__} cannot be fine-tuned; start from a bundled model or a model folder"
+        )
+    cfg = Config({key: value for key, value in start.to_dict().items() if key in _KEPT})
+    *resizing, pack = (dict(step) for step in image_transforms(start))
+    boxes, metric = dict(type="LoadAnnotations"), leading_metric(model, bool(prompts))
+    with_area = dict(type="FilterAnnotations", min_gt_bbox_wh=(0.01, 0.01), keep_empty=False)
+    sampled = [dict(type="SampleClasses")] * bool(prompts)
+    pipelines = {
+        "train": [dict(type="LoadGroundingImage"), *sampled, boxes, *resizing, with_area, pack],
+        "val": [dict(type="LoadImageFromFile"), *resizing, boxes, pack],
+    }
+    for name, pipeline in pipelines.items():
+        own = dict(ann_file=str(folder / f"{name}.jsonl"), class_prompts=dict(prompts), test_mode=name == "val")
+        sampler = dict(type="ImageGroupSampler", shuffle=name == "train")
+        dataset = dict(type="GroundingDataset", **own, pipeline=pipeline)
+        cfg[f"{name}_dataloader"] = dict(
+            batch_size=4 if prompts else 16, num_workers=0, sampler=sampler, dataset=dataset
+        )
+    kind = {"bbox/AP50": "BoxAPMetric", "CMAP50": "CMAPMetric", "Acc@0.5": "RefAccuracyMetric"}[metric]
+    is_pretrained = len(frozen_encoders(model)) >= 2
+    cfg.merge_from_dict(
+        dict(
+            runner_type="mmdet.GroundingRunner",
+            load_from=str(weights),
+            work_dir=str(folder),
+            class_prompts=dict(prompts) or None,
+            feature_cache=dict(root=str(cache)) if is_pretrained else None,
+            test_dataloader=cfg.val_dataloader,
+            val_evaluator=[dict(type=kind)],
+            test_evaluator=[dict(type=kind)],
+            val_cfg=dict(type="ValLoop"),
+            test_cfg=dict(type="GroundingTestLoop"),
+            train_cfg=dict(type="EpochBasedTrainLoop", max_epochs=1),
+            optim_wrapper=dict(
+                constructor="GroupOptimWrapperConstructor",
+                optimizer=dict(type="MuonAdamW", lr=1.5e-3, weight_decay=0.05)
+                if is_pretrained
+                else dict(type="AdamW", lr=5e-5),
+                paramwise_cfg=dict(decay_vectors=False),
+                clip_grad=dict(max_norm=1.0),
+            ),
+            param_scheduler=dict(type="GroupLR", by_epoch=False, default=dict(warmup=0.03, decay_start=0.3)),
+            default_hooks=dict(
+                logger=dict(type="LoggerHook", interval=100),
+                checkpoint=dict(type="CheckpointHook", max_keep_ckpts=2, save_best=metric, rule="greater"),
+                visualization=dict(type="CaptionVisualizationHook"),
+            ),
+            custom_hooks=[dict(type="TrainedWeightsHook")],
+            randomness=dict(seed=0),
+        )
+    )
+    cfg.model.feature_augment = None  # a mirrored thing may be another class, or no longer fit its caption
+    _fit_model(cfg, model, splits, list(prompts.values()), start)
+    return cfg
+
+
+def _fit_model(cfg: Config, model: Any, splits: Splits, prompts: list[str], start: Config) -> None:
+    """Give a model over a frozen detector an adapter for the classes, and any other enough queries."""
+    new: list[str] = []
+    if model.text_neck is not None and prompts:
+        known = list(start.model.text_neck.get("classes", ()))
+        adapter = dict(key_channels=model.text_neck.phrase_encoder.out_channels, num_classes=len(prompts))
+        changes = {"neck.adapter": adapter, "text_neck.classes": prompts, "encoder.num_classes": len(prompts)}
+        cfg.merge_from_dict(
+            {f"model.{key}": value for key, value in {**changes, "trained_parts": ["neck.adapter"]}.items()}
+        )
+        if known and known != prompts:
+            raise GroundingError(
+                "the model was fine-tuned on other classes; start from dq-detr-open, with all the data"
+            )
+        new = ["neck.adapter."]
+    elif model.text_neck is not None:
+        cfg.model.pop("trained_parts", None)
+        cfg.optim_wrapper.optimizer.lr = 7e-4
+    elif (count := getattr(model.bbox_head, "max_boxes", None)) and count < (
+        wanted := min(math.ceil(1.3 * splits.most_boxes), 256)
+    ):
+        cfg.model.bbox_head.num_queries = wanted
+        if hasattr(model.bbox_head.start, "anchor_logits"):  # learned queries, which start anew
+            new = ["bbox_head.start.", "bbox_head.own_anchor_logits"]
+    keys = cfg.get("weight_keys") or {}
+    cfg.weight_keys = {name: [*keys.get(name, ()), *new] for name in ("missing", "unexpected")}
+
+
+def set_length(cfg: Config, seconds: float, epoch_seconds: float, val_seconds: float, steps_per_epoch: int) -> int:
+    """Choose and return the number of epochs: as many as fit the time, but no more than help."""
+    fitting = int((seconds - min(_VALIDATIONS * val_seconds, seconds / 4)) / epoch_seconds)
+    epochs = max(1, min(fitting, max(_MOST_EPOCHS, math.ceil(_FEWEST_STEPS / steps_per_epoch))))
+    interval = math.ceil(epochs / max(1, min(_VALIDATIONS, seconds / 4 / val_seconds)))
+    cfg.train_cfg.update(max_epochs=epochs, val_interval=interval)
+    cfg.default_hooks.checkpoint.interval = interval
+    return epochs

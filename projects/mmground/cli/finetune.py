@@ -1,0 +1,50 @@
+"""`mmground finetune`: train a model on your own data, into a model folder."""
+
+import argparse
+from pathlib import Path
+
+from mmground.bundled.catalog import OPEN_MODEL, resolve_model
+from mmground.cli.data_options import add_source_arguments, image_folders, printable
+from mmground.cli.model_options import check_model_folder, logs_on_stderr
+from mmground.compat import allocator
+from mmground.errors import GroundingError
+from mmground.formats.class_lists import read_classes
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "DATA's own train and val splits are used where it has them. A test split is never read."
+    add_source_arguments(parser)
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="the model folder to write")
+    parser.add_argument("--val", type=Path, metavar="DATA", help="what chooses the epoch and the threshold")
+    parser.add_argument("--model", default=OPEN_MODEL, metavar="M", help="where to start (default: %(default)s)")
+    parser.add_argument("--weights", metavar="F", help="a .pth or .safetensors file; a config needs one")
+    parser.add_argument("--minutes", type=float, default=15, metavar="N", help="for the whole command (default: 15)")
+    parser.add_argument(
+        "--classes", nargs="+", metavar="NAME=PROMPT", help="other words for some of the data's classes"
+    )
+    parser.add_argument("--seed", type=int, default=0, help="of the training, and of a val split that is made")
+    parser.add_argument("--overwrite", action="store_true", help="replace the model in DIR")
+
+
+def run(args: argparse.Namespace) -> int:
+    if not 0 < args.minutes < 1e6 or args.seed < 0:
+        raise GroundingError("--minutes must be above 0, and --seed must not be negative")
+    resolve_model(args.model, args.weights)
+    check_model_folder(args.out, args.overwrite)
+    options = {
+        "split": args.split,
+        "images": image_folders(args),
+        "prompts": args.classes and read_classes(args.classes),
+    }
+    allocator.keep_large_blocks()
+    with logs_on_stderr():
+        from mmground.apis.finetuning import finetune
+
+        outcome = finetune(
+            args.data, args.out, args.val, args.model, args.weights, args.minutes, seed=args.seed, **options
+        )
+    score = outcome.scores[outcome.metric]
+    interval = " (95% interval of the gain: {:+.1f} to {:+.1f})".format(*score.interval) if score.interval else ""
+    print(f"{outcome.metric} on val: {score.baseline:.1f} before, {score.score:.1f} after{interval}")
+    print(printable(f"Wrote the model folder {args.out} after {outcome.epochs} epochs; use it with --model {args.out}"))
+    return 0
