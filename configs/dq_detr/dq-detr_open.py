@@ -11,6 +11,7 @@ lessons = dict(
     flickr=dict(root=_base_.data_root, split="flickr8k-train", images=6000, texts=2),
     everyday=dict(root="data/coco/val2017", texts=12),
 )
+feature_cache = dict(amp=True)
 
 load, boxes, pack = dict(type="LoadGroundingImage"), dict(type="LoadAnnotations"), dict(type="PackGroundingInputs")
 full = dict(type="ResizeToGrid", long_side=768, min_short_side=512)

@@ -23,7 +23,7 @@ from mmground.bundled.catalog import BUNDLED
 from mmground.compat import allocator
 from mmground.errors import GroundingError
 from mmground.images import read_rgb
-from mmground.runtime.fast.hardware import describe_cpu
+from mmground.runtime.hardware import describe_cpu
 from mmground.runtime.preprocessing import ImagePreprocessor, innermost_dataset
 from mmground.runtime.queries import Photo, Query
 

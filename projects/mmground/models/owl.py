@@ -48,15 +48,20 @@ class OwlProposer(_OwlHalf):
     def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
         if max(pixels.shape[2:]) > self.size:
             raise GroundingError(f"{self.name} takes at most {self.size} pixels a side, not {tuple(pixels.shape[2:])}")
-        vision, head = self.model.vision_model, self.model.class_head
-        patches = vision.embeddings.patch_embedding(pixels).permute(0, 2, 3, 1)
+        vision = self.model.vision_model
+        patches = vision.embeddings.patch_embedding(pixels).float().permute(0, 2, 3, 1)
         count, height, width = patches.shape[:3]
         positions = vision.embeddings.position_embedding.weight
         patches = patches + positions[1:].reshape(self.side, self.side, -1)[:height, :width]
         first = (vision.embeddings.class_embedding + positions[0]).expand(count, 1, -1)
         tokens = vision.pre_layernorm(torch.cat([first, patches.flatten(1, 2)], 1))
-        tokens = vision.post_layernorm(vision.encoder(inputs_embeds=tokens)[0])
-        cells = self.model.layer_norm(tokens[:, 1:] * tokens[:, :1]).reshape(patches.shape)
+        tokens = vision.post_layernorm(vision.encoder(inputs_embeds=tokens)[0].float())
+        with torch.autocast(pixels.device.type, enabled=False):  # 16 bits would move a box by pixels
+            return self.read_cells(self.model.layer_norm(tokens[:, 1:] * tokens[:, :1]).reshape(patches.shape))
+
+    def read_cells(self, cells: Tensor) -> tuple[Tensor, ...]:
+        """The three maps, from the (N, H, W, C) features."""
+        head = self.model.class_head
         keys = torch.cat([F.normalize(head.dense0(cells), dim=-1), head.logit_shift(cells)], -1)
         keys = keys * (F.elu(head.logit_scale(cells)) + 1)
 

@@ -1,5 +1,6 @@
 """The `feature_cache` setting: fill the cache for a data set, and make the data set read it."""
 
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,7 @@ from mmground.models import GroundingDetector
 from mmground.models.probes import probe_pixels, probe_tokens
 from mmground.models.replay import intercepted
 from mmground.models.samples import sample_name
+from mmground.runtime.hardware import has_bf16
 
 _STAGES = {"backbone": "extract_feat", "language_model": "encode_tokens"}
 
@@ -36,11 +38,12 @@ _STAGES = {"backbone": "extract_feat", "language_model": "encode_tokens"}
 def with_feature_cache(dataloader: dict[str, Any], model: GroundingDetector, cfg: Config) -> dict[str, Any]:
     """A copy of a data loader's config whose data set carries the outputs of the model's frozen encoders.
 
-    The cache lies under `cfg.feature_cache["root"]`, and is filled first where it has gaps.
+    The cache lies under `cfg.feature_cache["root"]`, and is filled first where it has gaps. With `amp=True`, a
+    device that has bfloat16 instructions uses them to encode the images.
     """
     settings = dict(cfg.feature_cache)
-    if set(settings) != {"root"}:
-        raise GroundingError(f"feature_cache takes `root` alone, not {sorted(settings)}")
+    if set(settings) - {"amp"} != {"root"}:
+        raise GroundingError(f"feature_cache takes `root`, and may take `amp`, not {sorted(settings)}")
     was_training = model.training
     model.train()
     constant = [name for name, part in model.named_children() if name in _STAGES and _is_constant(part)]
@@ -128,9 +131,14 @@ def _attach(dataset: Any, model: GroundingDetector, cfg: Config, frozen: dict[st
         fill(phrase_store, wanted, partial(encode_phrases, model, phrase_store), 128, "phrase")
     if "backbone" in frozen:
         key = encoder_key(model.backbone, [_settings(cfg.model.backbone), cfg.model.get("data_preprocessor")])
-        image_store = FeatureStore(root / "-".join(["image", key, *frozen["backbone"]]))
+        device = next(model.parameters()).device
+        amp = bool(cfg.feature_cache.get("amp")) and (
+            torch.cuda.is_bf16_supported() if device.type == "cuda" else has_bf16()
+        )
+        image_store = FeatureStore(root / "-".join(["image", key, *frozen["backbone"], *["bf16"] * amp]))
         images, jobs = _image_jobs(first_sample, steps)
-        fill(image_store, jobs, partial(encode_images, model, image_store), 8, "image")
+        with torch.autocast(device.type, torch.bfloat16) if amp else nullcontext():
+            fill(image_store, jobs, partial(encode_images, model, image_store), 8, "image")
     dataset.pipeline = StoredPipeline(transforms, image_store, images, text_store, queries, phrase_store, phrases)
 
 

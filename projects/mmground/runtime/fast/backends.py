@@ -8,7 +8,7 @@ import torch
 from onnx import helper
 from torch import Tensor
 
-from mmground.runtime.fast import hardware
+from mmground.runtime import hardware
 from mmground.runtime.fast.attention import fuse_attention
 from mmground.runtime.fast.graph_folder import GraphFolder
 from mmground.runtime.fast.onnx_engine import RuntimeEngine, embedding_tables
