@@ -1,4 +1,4 @@
-"""Packaging. Beside the three packages, a wheel holds the configs, the tools and a start-up file."""
+"""Packaging. Beside the packages, a wheel holds the configs, the tools and a start-up file."""
 
 import re
 import shutil
@@ -26,6 +26,7 @@ class BuildWithConfigs(build_py):
         target = Path(self.build_lib, "mmground", ".mim")
         for folder in ("configs", "tools"):
             shutil.copytree(ROOT / folder, target / folder, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copy(ROOT / "model-index.yml", target)
 
 
 setup(

@@ -1,5 +1,5 @@
 # The papers' configs have no weights and no results here: nobody has trained them at full size.
-# docs/small-models.md has the scores of the two bundled models.
+# The bundled models' cards, in projects/mmground/bundled, have their scores.
 Collections:
   - Name: DQ-DETR
     README: projects/dq_detr/README.md
@@ -11,6 +11,11 @@ Collections:
     Paper:
       Title: Improving One-stage Visual Grounding by Recursive Sub-query Construction
       URL: https://arxiv.org/abs/2008.01059
+  - Name: MDETR
+    README: projects/mdetr/README.md
+    Paper:
+      Title: "MDETR: Modulated Detection for End-to-End Multi-Modal Understanding"
+      URL: https://arxiv.org/abs/2104.12763
 
 Models:
   - Name: dq-detr_r101_16xb4-25e_mixed
@@ -46,6 +51,15 @@ Models:
   - Name: dq-detr_r50_text-mask_4xb4-24e_flickr30k
     In Collection: DQ-DETR
     Config: configs/dq_detr/dq-detr_r50_text-mask_4xb4-24e_flickr30k.py
+  - Name: dq-detr_r101_mdetr-start_1xb4-3e_flickr30k
+    In Collection: DQ-DETR
+    Config: configs/dq_detr/dq-detr_r101_mdetr-start_1xb4-3e_flickr30k.py
+  - Name: dq-detr_open
+    In Collection: DQ-DETR
+    Config: configs/dq_detr/dq-detr_open.py
+    Weights: projects/mmground/bundled/dq-detr-open.safetensors
+    Metadata:
+      Training Data: Part of Flickr30k Entities, and model-labelled COCO photographs
   - Name: dq-detr_tiny_flickr30k
     In Collection: DQ-DETR
     Config: configs/dq_detr/dq-detr_tiny_flickr30k.py
@@ -97,3 +111,15 @@ Models:
     Weights: projects/mmground/bundled/resc-tiny.safetensors
     Metadata:
       Training Data: The images of Flickr30k Entities that are also in Flickr8k
+  - Name: mdetr_r101_flickr30k
+    In Collection: MDETR
+    Config: configs/mdetr/mdetr_r101_flickr30k.py
+  - Name: mdetr_r101_refcoco
+    In Collection: MDETR
+    Config: configs/mdetr/mdetr_r101_refcoco.py
+  - Name: mdetr_r101_refcoco+
+    In Collection: MDETR
+    Config: configs/mdetr/mdetr_r101_refcoco+.py
+  - Name: mdetr_r101_refcocog
+    In Collection: MDETR
+    Config: configs/mdetr/mdetr_r101_refcocog.py

@@ -5,6 +5,14 @@ import pytest
 
 
 @pytest.fixture(scope="session")
+def open_model():
+    """The inferencer of dq-detr-open, whose frozen parts come from the Hugging Face hub."""
+    from mmground import GroundingInferencer
+
+    return GroundingInferencer("dq-detr-open", device="cpu")
+
+
+@pytest.fixture(scope="session")
 def repo():
     """The root of the checkout."""
     return Path(__file__).resolve().parents[1]

@@ -3,13 +3,15 @@
 from mmengine.evaluator import DumpResults
 from mmengine.registry import RUNNERS
 
-from mmground.bundled.catalog import weights_path
+from mmground.bundled.catalog import NO_WEIGHTS, weights_path
 from mmground.cli.scripts import load_config, parser_for
 
 
 def main() -> None:
     parser = parser_for("Test a grounding model")
-    parser.add_argument("checkpoint", help="a .pth or .safetensors file, or the name of a bundled model")
+    parser.add_argument(
+        "checkpoint", help="a .pth or .safetensors file, the name of a bundled model, or `none` for a peer"
+    )
     parser.add_argument("--out", help="a .pkl file for every sample's predictions, caption and ground truth")
     parser.add_argument("--show", action="store_true", help="show each prediction in a window")
     parser.add_argument("--show-dir", help="write pictures to this folder; a relative one is under the log folder")
@@ -21,7 +23,7 @@ def main() -> None:
     if args.out and not args.out.endswith((".pkl", ".pickle")):
         parser.error("--out takes a .pkl file; `mmground predict` writes predictions as JSON lines")
     cfg = load_config(args)
-    cfg.load_from = str(weights_path(args.checkpoint))
+    cfg.load_from = NO_WEIGHTS if args.checkpoint == NO_WEIGHTS else str(weights_path(args.checkpoint))
     cfg.resume = False
     if args.show or args.show_dir:
         cfg.default_hooks.visualization.update(

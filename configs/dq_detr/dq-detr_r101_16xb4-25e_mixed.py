@@ -16,7 +16,9 @@ train_dataloader = dict(
 )
 # One test run scores val and test, each under its own name. Validation sees val alone.
 splits = [{**_base_.val_dataloader.dataset, "split": split, "dataset_name": split} for split in ("val", "test")]
-test_dataloader = dict(dataset=dict(_delete_=True, type="ConcatDataset", datasets=splits))
+test_dataloader = dict(
+    dataset=dict(_delete_=True, type="GroundingSplits", datasets=splits, pipeline=_base_.test_pipeline)
+)
 
 train_cfg = dict(max_epochs=25)
 auto_scale_lr = dict(base_batch_size=64)

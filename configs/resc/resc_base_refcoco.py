@@ -14,7 +14,7 @@ test_sets = [
     dict(_base_.val_dataloader.dataset, ann_file=files.format(split), images=images, dataset_name=split)
     for split in ("val", "testA", "testB")
 ]
-test_dataloader = dict(dataset=dict(type="ConcatDataset", datasets=test_sets))
+test_dataloader = dict(dataset=dict(type="GroundingSplits", datasets=test_sets, pipeline=_base_.test_pipeline))
 
 val_evaluator = [dict(type="RefAccuracyMetric", length_bins="refcoco")]
 test_evaluator = val_evaluator

@@ -38,7 +38,9 @@ def prepare(image: Image.Image, settings: dict[str, Any]) -> tuple[np.ndarray, n
     pixels, new = np.asarray(image), size
     if how is not None:
         new, factor = np.array(how["size"]), min(np.sort(how["size"]) / np.sort(size))
-        if how["mode"] != "stretch":
+        if how["mode"] == "grid":
+            new = np.maximum(how["min_short_side"], how["step"] * np.floor(new * size / size.max() / how["step"] + 0.5))
+        elif how["mode"] != "stretch":
             new = np.maximum(1, np.floor(size * factor + 0.5) if how["mode"] == "fit" else np.round(size * factor))
         width, height = map(int, new)
         pixels = resample(image, (width, height), how)

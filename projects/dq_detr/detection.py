@@ -10,8 +10,8 @@ from mmdet.structures import DetDataSample
 from mmengine.structures import InstanceData
 from torch import Tensor
 
-from dq_detr.postprocess import to_pixels
 from mmground.errors import GroundingError
+from mmground.models.extraction import to_pixels
 from mmground.models.features import phrase_token_masks
 from mmground.models.samples import given_phrases, sample_name
 from mmground.models.tokenization import TextTokenizer

@@ -5,16 +5,14 @@ from typing import Any
 
 from mmdet.registry import MODELS
 from mmdet.structures import DetDataSample
-from mmdet.structures.bbox import bbox_cxcywh_to_xyxy
 from mmengine.structures import InstanceData
 from torch import Tensor
 
 from dq_detr.detection import caption_sample, detect_instances, split_classes
-from dq_detr.phrases import phrase_mask
-from dq_detr.postprocess import extract_instances
-from dq_detr.warm_start import load_detr
+from dq_detr.warm_start import load_detr, load_mdetr
 from mmground.errors import GroundingError
 from mmground.models import GroundingDetector, ImageFeatures, TextFeatures
+from mmground.models.extraction import extract_instances, extraction_outputs
 from mmground.spans import Span
 
 
@@ -24,7 +22,7 @@ class DQDETR(GroundingDetector):
 
     Args:
         encoder: Joins image and text: a `JointEncoder` or a `MultiScaleEncoder`. Its `text_dims` is filled in.
-        warm_start: A transformers DETR whose backbone and encoder `init_weights` loads.
+        warm_start: What `init_weights` loads the fitting parts of: a transformers DETR, or a converted MDETR's .pth.
         trained_parts: The paths of the only modules that may train.
         test_cfg: `split_lists=True` asks each item of a text such as "cat . red cup" by itself.
             `mode="detection"` takes the given phrases as class names, and keeps `max_per_img` (100) boxes.
@@ -56,7 +54,7 @@ class DQDETR(GroundingDetector):
         is_fresh = not self.is_init
         super().init_weights()
         if self.warm_start and is_fresh:
-            load_detr(self, self.warm_start)
+            (load_mdetr if self.warm_start.endswith(".pth") else load_detr)(self, self.warm_start)
 
     def queries(self, sample: DetDataSample) -> list[str]:
         if self.detects:
@@ -82,13 +80,7 @@ class DQDETR(GroundingDetector):
         return [caption_sample(sample, caption) for caption in split_classes(sample, self.tokenizer)]
 
     def named_outputs(self, outputs: tuple[Tensor, ...], texts: TextFeatures) -> dict[str, Tensor]:
-        boxes, probabilities = outputs
-        return {
-            "boxes": bbox_cxcywh_to_xyxy(boxes),
-            "scores": 1 - probabilities[..., -1],
-            "in_phrase": phrase_mask(probabilities, texts.is_word, self.bbox_head.mask_ratio),
-            "token_probabilities": probabilities[..., :-1],
-        }
+        return extraction_outputs(outputs[0], outputs[1], texts.is_word, self.bbox_head.mask_ratio)
 
     def decode(self, outputs: tuple[Tensor, ...], texts: TextFeatures, sample: DetDataSample) -> InstanceData:
         boxes, probabilities = outputs

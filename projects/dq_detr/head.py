@@ -17,11 +17,11 @@ from dq_detr.losses import Criterion
 from dq_detr.matcher import Matcher, denoising_matches
 from dq_detr.memory import Memory
 from dq_detr.phrases import PhrasePredictor, phrase_mask
-from dq_detr.postprocess import extract_instances
 from dq_detr.queries import Queries, random_anchors
 from dq_detr.targets import build_targets
 from mmground.errors import GroundingError
 from mmground.models import ImageFeatures, TextFeatures
+from mmground.models.extraction import extract_instances
 from mmground.models.layers import is_mixed_precision, mlp, run_layer, sine_code
 from mmground.models.samples import restore_boxes
 

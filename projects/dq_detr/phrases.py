@@ -1,11 +1,11 @@
-"""Phrase extraction: from a text query to a distribution over tokens, a mask, and the caption's own words."""
+"""Phrase extraction: from a text query to a distribution over tokens."""
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from mmground.spans import snap_to_words, within_one_part
+from mmground.models.extraction import masks_to_spans as masks_to_spans
+from mmground.models.extraction import phrase_mask as phrase_mask
 
 
 class PhrasePredictor(nn.Module):
@@ -30,20 +30,3 @@ class PhrasePredictor(nn.Module):
             logits = unit @ keys.transpose(1, 2) / self.temperature
         tokens = logits[..., :-1] if prior is None else logits[..., :-1] + prior
         return torch.cat([tokens.masked_fill(~is_token[:, None], -1e4), logits[..., -1:]], -1).log_softmax(-1)
-
-
-def phrase_mask(probabilities: Tensor, is_word: Tensor, ratio: float) -> Tensor:
-    """(..., Q, T): the word tokens with at least `ratio` of the likeliest word token's probability.
-
-    The loss is lowest at 1/n on each of a phrase's n tokens, so a fixed threshold could not suit every length.
-    """
-    is_word = is_word[..., None, :]
-    words = probabilities[..., :-1].detach() * is_word
-    return (words >= ratio * words.amax(-1, keepdim=True)) & is_word
-
-
-def masks_to_spans(masks: np.ndarray, offsets: np.ndarray, text: str) -> list[list[list[int]]]:
-    """The whole words of `text` under each (T,) row of `masks`; many rows are alike, and are worked out once."""
-    rows = {mask.tobytes(): mask for mask in masks}
-    spans = {key: within_one_part(text, snap_to_words(text, offsets[mask].tolist())) for key, mask in rows.items()}
-    return [[list(span) for span in spans[mask.tobytes()]] for mask in masks]

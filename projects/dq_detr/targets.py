@@ -12,8 +12,8 @@ from torch import Tensor
 
 from mmground.errors import GroundingError
 from mmground.models import TextFeatures
-from mmground.models.features import phrase_token_masks
-from mmground.models.samples import given_phrases, sample_name
+from mmground.models.extraction import sample_token_masks
+from mmground.models.samples import sample_name
 
 
 @dataclass
@@ -28,19 +28,6 @@ class Targets:
     sizes: list[int]  # how many pairs each text has
     count: Tensor  # the batch's number of pairs, averaged over ranks, and at least 1
     samples: Sequence[DetDataSample]
-
-
-def sample_token_masks(sample: DetDataSample, offsets: np.ndarray) -> np.ndarray:
-    """(P, T) tokens of a sample's phrases. A span that the caption does not hold is an error."""
-    phrases = given_phrases(sample) or [[(0, len(sample.text))]]  # a bare text is one referring expression
-    for number, spans in enumerate(phrases):
-        for start, end in spans:
-            if not 0 <= start < end <= len(sample.text):
-                raise GroundingError(
-                    f"{sample_name(sample)}: the span [{start}, {end}) of phrase {number} is outside "
-                    f"its caption of {len(sample.text)} characters"
-                )
-    return phrase_token_masks(phrases, offsets)
 
 
 def build_targets(samples: Sequence[DetDataSample], texts: TextFeatures) -> Targets:

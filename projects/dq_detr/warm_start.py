@@ -1,4 +1,4 @@
-"""Filling the backbone, neck and encoder from a DETR that was trained on COCO."""
+"""Filling the parts that DQ-DETR shares with DETR or MDETR from their trained weights."""
 
 import re
 from pathlib import Path
@@ -8,6 +8,8 @@ from safetensors.torch import load_file
 from torch import nn
 
 from mmground.errors import GroundingError
+from mmground.models.layers import split_projections
+from mmground.models.weights import load_state, read_checkpoint
 
 _RENAMES = (
     (r"^model\.backbone\.conv_encoder\.model\.", "backbone."),
@@ -19,6 +21,29 @@ _RENAMES = (
 )
 _FILLED = ("backbone.", "neck.", "encoder.layers.")
 _SPARE = ("k_proj.bias", "num_batches_tracked")  # the first cancels in the softmax, and the second is no weight
+_FROM_MDETR = (
+    (r"^decoder\.(layers\.\d+)\.self_attn\.attn\.", r"bbox_head.\1.self_attention."),
+    (r"^decoder\.(layers\.\d+)\.cross_attn\.attn\.", r"bbox_head.\1.cross_attention."),
+    (r"^decoder\.(layers\.\d+)\.ffn\.layers\.0\.0\.", r"bbox_head.\1.ffn.fc1."),
+    (r"^decoder\.(layers\.\d+)\.ffn\.layers\.1\.", r"bbox_head.\1.ffn.fc2."),
+    (r"^decoder\.(layers\.\d+)\.norms\.0\.", r"bbox_head.\1.add_self.norm."),
+    (r"^decoder\.(layers\.\d+)\.norms\.1\.", r"bbox_head.\1.add_cross.norm."),
+    (r"^decoder\.(layers\.\d+)\.norms\.2\.", r"bbox_head.\1.ffn.add.norm."),
+    (r"^decoder\.post_norm\.", "bbox_head.norm."),
+)
+
+
+def load_mdetr(model: nn.Module, path: str) -> None:
+    """Load the file of `mmground convert mdetr`. All before the decoder must fit, and the decoder's layers may.
+
+    Its queries, box network and classes are left out: here a box is a change to an anchor, and a token has no class.
+    """
+    theirs = read_checkpoint(path)["state_dict"]
+    for pattern, replacement in _FROM_MDETR:
+        theirs = {re.sub(pattern, replacement, key): value for key, value in theirs.items()}
+    load_state(
+        model, split_projections(theirs), path, ["bbox_head."], ["bbox_head.", "query_position", "classes.", "box."]
+    )
 
 
 def load_detr(model: nn.Module, name: str) -> None:

@@ -51,3 +51,12 @@ def test_backbones_give_maps():
     assert [level.shape for level in vit(torch.zeros(2, 3, 42, 70))] == [(2, 16, 3, 5)] * 2
     resnet = HFBackbone(config=dict(model_type="resnet", embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1]))
     assert resnet(torch.zeros(2, 3, 32, 64))[0].shape == (2, 16, 4, 8)
+
+
+def test_frozen_stages_of_a_hub_backbone():
+    config = dict(model_type="resnet", embedding_size=8, hidden_sizes=[8, 8], depths=[1, 1])
+    backbone = HFBackbone(config=config, frozen_stages=1)
+    trained = {name.split(".layers")[0] for name, value in backbone.named_parameters() if value.requires_grad}
+    assert trained == {"model.encoder.stages.1"}
+    with pytest.raises(GroundingError, match="frozen_stages=3"):
+        HFBackbone(config=config, frozen_stages=3)

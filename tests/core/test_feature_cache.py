@@ -106,12 +106,13 @@ def test_what_would_make_the_cache_wrong_is_refused(cfg, tmp_path):
         with_feature_cache(loader(tmp_path / "scenes"), build(cfg), cfg)
 
 
-def test_a_damaged_entry_is_named(cfg, tmp_path):
-    dataset = with_feature_cache(loader(tmp_path / "scenes"), build(cfg), cfg)["dataset"]
-    damaged = entries(tmp_path, "image")[0]
-    damaged.write_bytes(b"")
-    with pytest.raises(GroundingError, match=f"{damaged.name}: a damaged cache entry"):
-        batch_of(dataset)
+def test_damaged_entries_are_filled_again_in_one_run(cfg, tmp_path):
+    with_feature_cache(loader(tmp_path / "scenes"), build(cfg), cfg)
+    whole = {path: path.read_bytes() for path in (*entries(tmp_path, "image"), entries(tmp_path, "text")[0])}
+    for (path, content), size in zip(whole.items(), (0, 20, -1, 100), strict=True):
+        path.write_bytes(content[:size])
+    assert batch_of(with_feature_cache(loader(tmp_path / "scenes"), build(cfg), cfg)["dataset"])
+    assert [path.stat().st_size for path in whole] == list(map(len, whole.values()))
 
 
 def test_mirroring_moves_boxes_with_the_maps_and_spares_captions_about_sides(cfg, tmp_path):

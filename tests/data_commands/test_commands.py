@@ -166,6 +166,7 @@ def test_check_data_lists_every_problem_in_one_pass(command):
     report = command("check-data", "train.jsonl", "--json")
     assert [(problem["sample"], problem["kind"]) for problem in report["problems"]] == [
         ("good", "repeated_id"),
+        ("good", "turned_image"),
         *[("spans", "bad_span")] * 2,
         *[("boxes", f"{kind}_box") for kind in ("empty", "inverted", "outside")],
         ("size", "wrong_size"),
@@ -175,7 +176,7 @@ def test_check_data_lists_every_problem_in_one_pass(command):
     ]
     assert (report["samples"], report["phrases"], report["boxes"]) == (8, 13, 22)
     assert "EXIF" in command("check-data", "train.jsonl", "--strict", status=1)
-    clean = write("clean.jsonl", caption("a"))
+    clean = write("clean.jsonl", caption("a", width=80, height=70))
     assert "No problems" in command("check-data", clean, "--strict")
     assert "shared_image" in command("check-data", clean, "--against", "train.jsonl")
 

@@ -216,7 +216,7 @@ def test_no_two_pairs_share_a_picture(make_inferencer, noise, tmp_path):
         ("circle " * 600, {}, "602 tokens, past the limit"),
         ("x" * 20_001, {}, "20,001 characters"),
         ("caf\udce9", {}, "not valid Unicode"),
-        (None, {}, "a text is a string"),
+        (None, {}, "give either texts"),
         ([], {}, "has no text"),
         ("a circle", {"phrases": "square"}, "not in the caption"),
         ("a circle, a circle", {"phrases": "circle"}, "ambiguous"),

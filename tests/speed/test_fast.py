@@ -25,6 +25,7 @@ def int8_pays(monkeypatch):
     """Small models take the paths of large ones, on a CPU with AVX2 only."""
     monkeypatch.setattr(quantising, "MIN_STAGE_WEIGHTS", 1)
     monkeypatch.setattr(quantising, "MIN_MATRIX_WEIGHTS", 1000)
+    monkeypatch.setattr(paths, "MIN_BF16_WEIGHTS", 1)
     monkeypatch.setattr(hardware, "cpu_flags", lambda: {"avx2"})
 
 
@@ -165,6 +166,7 @@ def test_the_cache_drops_what_was_used_longest_ago(tmp_path):
 @pytest.mark.parametrize(("flags", "offered"), [({"avx2"}, False), ({"avx512f"}, False), ({"amx_bf16"}, True)])
 def test_bf16_is_offered_only_with_its_instructions(flags, offered, tmp_path, monkeypatch):
     monkeypatch.setattr(hardware, "cpu_flags", lambda: flags)
+    monkeypatch.setattr(paths, "_weights_used", lambda *_: 10**8)
     call = type("Call", (), {"name": "image"})()
     found = paths.paths(call, {"pixels": torch.zeros(1)}, lambda: ModelStore("0" * 32, tmp_path))
     assert ("bf16" in [path.label for path in found]) == offered

@@ -4,9 +4,9 @@ flip_and_colour = [dict(type="GroundingFlip", prob=0.5), dict(type="RandomSatura
 warp = dict(type="BoxKeepingAffine")
 
 train_pipeline = [load, annotate, *flip_and_colour, dict(type="Letterbox", size=256), warp, pack]
-test_pipeline = [load, dict(type="Letterbox", size=256), annotate, pack]
+test_pipeline = [dict(type="LoadImageFromFile"), dict(type="Letterbox", size=256), annotate, pack]
 large_train_pipeline = [load, annotate, *flip_and_colour, dict(type="Letterbox", size=512), warp, pack]
-large_test_pipeline = [load, dict(type="Letterbox", size=512), annotate, pack]
+large_test_pipeline = [dict(type="LoadImageFromFile"), dict(type="Letterbox", size=512), annotate, pack]
 del load, annotate, pack, flip_and_colour, warp
 
 train_dataloader = dict(

@@ -66,6 +66,7 @@ class PhraseFinder(nn.Module):
 
     spare_words: Tensor
     known: Tensor
+    class_prefix = f"{CLASS_MARK} "
 
     def __init__(
         self,
@@ -83,7 +84,7 @@ class PhraseFinder(nn.Module):
         self.tokenizer = TextTokenizer(self.phrase_encoder.backend, 0, 2**31)
         self.embed_dims, self.least_probability = embed_dims, least_probability
         self.vector_settings = [phrase_encoder, sorted(place_words), *classes]  # what cached vectors depend on
-        self.is_taught = False
+        self.is_taught, self.max_class_tokens = False, self.phrase_encoder.max_tokens
         words = [self.tokenizer.backend.encode(word).ids[1:-1] for word in (*ARTICLES, CLASS_MARK, *place_words)]
         self.register_buffer("spare_words", pad_sequence(list(map(torch.tensor, words)), True, -1), persistent=False)
         (self.mark,) = words[len(ARTICLES)]
@@ -105,9 +106,9 @@ class PhraseFinder(nn.Module):
 
     def class_text(self, prompt: str) -> str:
         """The text that asks for a class."""
-        if (count := self.tokenizer.count(prompt) - 2) > (limit := self.phrase_encoder.max_tokens):
+        if (count := self.tokenizer.count(prompt) - 2) > (limit := self.max_class_tokens):
             raise GroundingError(f"the class {prompt!r} has {count} tokens, past the limit of {limit}")
-        return f"{CLASS_MARK} {prompt}"
+        return self.class_prefix + prompt
 
     def forward(self, texts: TextFeatures) -> Tensor:
         """The channels of `FoundPhrases`."""

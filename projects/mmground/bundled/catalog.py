@@ -14,6 +14,7 @@ TOOLS_ROOT = _SHIPPED / "tools"
 
 DEFAULT_MODEL = "dq-detr-tiny"
 OPEN_MODEL = "dq-detr-open"
+NO_WEIGHTS = "none"  # the checkpoint that a test script is given for a model which brings its weights
 BUNDLED = {
     OPEN_MODEL: "dq_detr/dq-detr_open.py",
     "dq-detr-tiny": "dq_detr/dq-detr_tiny_flickr30k.py",

@@ -23,15 +23,23 @@ def _dataset(name: str) -> str:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("paper", choices=["resc"], help="whose checkpoint it is")
+    parser.add_argument("paper", choices=["resc", "mdetr"], help="whose checkpoint it is")
     parser.add_argument("checkpoint", type=Path, help="the authors' file, such as ReSC_unc_model_best.pth.tar")
     parser.add_argument(
-        "--dataset", type=_dataset, choices=DATASETS, help="what it was trained on, for the anchors (default: refcoco)"
+        "--dataset",
+        type=_dataset,
+        choices=DATASETS,
+        help="what it was trained on (default: refcoco for ReSC, flickr30k for MDETR)",
     )
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="gets config.py and weights.pth")
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.paper == "mdetr":
+        dataset = args.dataset or "flickr30k"
+        importlib.import_module("mdetr.convert").convert_file(args.checkpoint, dataset, args.out)
+        print(f"MDETR with the test data of {dataset}: {args.out / 'config.py'}, {args.out / 'weights.pth'}")
+        return 0
     dataset = args.dataset or DATASETS[0]
     conversion = importlib.import_module(f"{args.paper}.convert").convert_file(args.checkpoint, dataset, args.out)
     print(f"ReSC-{conversion.size.capitalize()} for {dataset}: {args.out / 'config.py'}, {args.out / 'weights.pth'}")

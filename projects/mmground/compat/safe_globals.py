@@ -3,6 +3,8 @@
 Remedy: tell the safe loader about those few classes, and leave it on.
 """
 
+import argparse
+import pathlib
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +26,8 @@ def _statistic(owner: object, name: str) -> Callable[..., Any]:
 def allowed() -> dict[str, Any]:
     """What a checkpoint may name beyond tensors and containers."""
     names: dict[str, Any] = {
+        "argparse.Namespace": argparse.Namespace,  # the `args` that many training scripts save, with their paths
+        "pathlib.PosixPath": pathlib.PurePosixPath,
         "builtins.getattr": _statistic,
         "mmengine.logging.history_buffer.HistoryBuffer": HistoryBuffer,
         "numpy.dtype": np.dtype,

@@ -2,3 +2,4 @@
 
 from mmground.datasets.grounding import GroundingDataset as GroundingDataset
 from mmground.datasets.shapes import ShapesDataset as ShapesDataset
+from mmground.datasets.splits import GroundingSplits as GroundingSplits

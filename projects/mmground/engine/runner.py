@@ -18,7 +18,7 @@ from mmengine.runner import BaseLoop, EpochBasedTrainLoop, Runner, set_random_se
 from torch import nn
 from torch.utils.checkpoint import checkpoint as recompute
 
-from mmground.bundled.catalog import weights_path
+from mmground.bundled.catalog import NO_WEIGHTS, weights_path
 from mmground.compat import allocator, cpu_ranks
 from mmground.engine import checkpoints, feature_cache
 from mmground.engine.optimizer import AutocastOptimWrapper
@@ -194,6 +194,12 @@ class GroundingRunner(Runner):
             self._val_dataloader = self._with_feature_cache(self._val_dataloader)
         return super().build_val_loop(loop)
 
+    def build_test_loop(self, loop: BaseLoop | dict[str, Any]) -> BaseLoop:
+        dataset = self._test_dataloader.get("dataset") if isinstance(self._test_dataloader, dict) else None
+        if isinstance(dataset, dict) and dataset.get("type") == "ConcatDataset":
+            dataset.pop("pipeline", None)  # inherited from a `GroundingSplits`
+        return super().build_test_loop(loop)
+
     def _with_feature_cache(self, dataloader: Any) -> Any:
         if not self.cfg.get("feature_cache") or not isinstance(dataloader, dict):
             return dataloader
@@ -246,6 +252,11 @@ class GroundingRunner(Runner):
 
     def load_checkpoint(self, filename: str, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """Load a file's weights. mmengine's other arguments have no say: `weight_keys` decides what must fit."""
+        if filename == NO_WEIGHTS:
+            if not getattr(self.bare_model, "comes_trained", False):
+                raise GroundingError(f"{type(self.bare_model).__name__} has no weights of its own; give a checkpoint")
+            self._has_loaded = True
+            return {}
         checkpoint = read_checkpoint(weights_path(filename))
         if self._resume and not {"meta", "message_hub"} <= checkpoint.keys():
             raise GroundingError(f"{filename}: these are bare weights and cannot be resumed; use them as `load_from`")

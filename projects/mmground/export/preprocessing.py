@@ -12,6 +12,7 @@ from mmground.errors import GroundingError
 from mmground.models import GroundingDetector
 from mmground.pictures import DEFAULT_THRESHOLD
 from mmground.runtime.preprocessing import ImagePreprocessor
+from mmground.transforms.grid import ResizeToGrid
 from mmground.transforms.letterbox import Letterbox
 
 FORMAT_VERSION = 1
@@ -31,6 +32,10 @@ def describe_preprocessing(model: GroundingDetector, cfg: Config) -> dict[str, A
         "std": _numbers(normaliser.std) if normalises else [1.0] * 3,
         "max_tokens": model.tokenizer.max_tokens,
         "score_threshold": cfg.get("score_threshold", DEFAULT_THRESHOLD),
+        "classes": cfg.get("class_prompts"),
+        "class_prefix": model.text_neck.class_prefix if model.text_neck else "",
+        "max_class_tokens": model.text_neck.max_class_tokens if model.text_neck else None,
+        "split_lists": bool(model.test_cfg.get("split_lists")),
     }
 
 
@@ -45,13 +50,16 @@ def _resize(steps: Sequence[Any], name: str) -> dict[str, Any] | None:
     if len(steps) == 1 and type(step) is Letterbox:
         how = {"interpolation": step.interpolation, "backend": "cv2", "fill": list(step.fill[::-1])}
         return {"mode": "letterbox", "size": [step.size, step.size], **how}
+    if len(steps) == 1 and type(step) is ResizeToGrid:
+        how = {"interpolation": step.interpolation, "backend": step.backend, "step": step.step}
+        return {"mode": "grid", "size": list(step.scale), "min_short_side": step.min_short_side, **how}
     if len(steps) == 1 and type(step) in (Resize, BaseResize) and step.scale:
         how = {"interpolation": step.interpolation, "backend": step.backend}
         return {"mode": "fit" if step.keep_ratio else "stretch", "size": list(step.scale), **how}
     found = ", ".join(type(step).__name__ for step in steps)
     raise GroundingError(
-        f"{name}: an export can describe one `Resize` with a `scale` or one `Letterbox`, and the test pipeline has "
-        f"{found}; export with a config whose pipeline has only that, and do the other steps in your own program"
+        f"{name}: an export can describe one `Resize` with a `scale`, `ResizeToGrid` or `Letterbox`, and the test "
+        f"pipeline has {found}; export with a config that has only that, and do the other steps in your own program"
     )
 
 

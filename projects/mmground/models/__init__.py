@@ -6,6 +6,7 @@ from mmground.models.feature_augment import MirrorFeatures
 from mmground.models.features import ImageFeatures, TextFeatures, Tokens
 from mmground.models.joint_encoder import JointEncoder
 from mmground.models.owl import OwlPhraseEncoder, OwlProposer
+from mmground.models.peers import ZeroShotPeer
 from mmground.models.text_encoder import HFTextEncoder, RetokenisedTextEncoder
 from mmground.models.tokenization import TextTokenizer
 
@@ -23,4 +24,5 @@ __all__ = [
     "TextFeatures",
     "TextTokenizer",
     "Tokens",
+    "ZeroShotPeer",
 ]

@@ -18,7 +18,14 @@ from mmground.errors import GroundingError
 from mmground.formats.records import rows_by_key
 from mmground.models.classes import class_instances, class_samples, item_instances, item_sample, list_items
 from mmground.models.features import ImageFeatures, TextFeatures, Tokens, distinct
-from mmground.models.replay import encoder_output, intercepted, padded_images, stored_images, stored_texts
+from mmground.models.replay import (
+    encoder_output,
+    intercepted,
+    padded_images,
+    replayed_texts,
+    stored_images,
+    stored_rows,
+)
 from mmground.models.samples import restore_boxes, sample_name
 from mmground.models.tokenization import TextTokenizer
 from mmground.spans import Span
@@ -127,6 +134,13 @@ class GroundingDetector(BaseDetector):
         """What an ONNX export returns for the outputs of `ground`."""
         return {f"output_{number}": output for number, output in enumerate(outputs)}
 
+    def class_outputs(
+        self, outputs: tuple[Tensor, ...], texts: TextFeatures, sample: DetDataSample
+    ) -> tuple[Tensor, Tensor]:
+        """The (classes, Q, 4) xyxy fractions and (classes, Q) scores of a class list, from the rows of its texts."""
+        named = self.named_outputs(outputs, texts)
+        return named["boxes"], named["scores"]
+
     def encode_texts(
         self, samples: Sequence[DetDataSample], stages: Stages | None = None
     ) -> tuple[TextFeatures | None, list[int]]:
@@ -137,9 +151,9 @@ class GroundingDetector(BaseDetector):
         if not names:
             return None, counts
         tokens = self.tokenizer(list(names), list(names.values()))
-        stored = {text: row for s in samples if "stored_features" in s for text, row in s.stored_features.texts.items()}
-        if stored.keys() & names.keys():
-            with intercepted(self, "language_model", partial(stored_texts, list(map(stored.get, names)))):
+        stored = stored_rows(samples, names)
+        if any(row is not None for row in stored):
+            with intercepted(self, "language_model", partial(replayed_texts, stored)):
                 features = tokens.encoded(self.encode_tokens(tokens))
         else:
             features = tokens.encoded((stages or self).encode_tokens(tokens))
@@ -220,8 +234,7 @@ class GroundingDetector(BaseDetector):
             start += count
             own = tuple(output[rows] for output in outputs)
             if sample.get("class_prompts"):
-                named = self.named_outputs(own, texts[rows])
-                instances = class_instances(named["boxes"], named["scores"], sample)
+                instances = class_instances(*self.class_outputs(own, texts[rows], sample), sample)
             elif items := self.items_of(sample):
                 parts = [slice(row, row + 1) for row in range(count)]
                 decoders = [

@@ -18,10 +18,12 @@ class TextInput(nn.Module):
     A `kernel_size` also gives each token its position and its neighbours, which a frozen encoder leaves faint.
     """
 
-    def __init__(self, text_dims: int, embed_dims: int, dropout: float, kernel_size: int = 0) -> None:
+    def __init__(
+        self, text_dims: int, embed_dims: int, dropout: float, kernel_size: int = 0, eps: float = 1e-5
+    ) -> None:
         super().__init__()
         self.linear = nn.Linear(text_dims, embed_dims)
-        self.norm = nn.LayerNorm(embed_dims)
+        self.norm = nn.LayerNorm(embed_dims, eps)
         self.dropout = nn.Dropout(dropout)
         self.context = nn.Conv1d(embed_dims, embed_dims, kernel_size, padding=kernel_size // 2) if kernel_size else None
 
@@ -69,6 +71,7 @@ class JointEncoder(nn.Module):
         with_cp: Recompute each layer in the backward pass.
         update_image: False, beyond the paper, updates only the text, so that captions share their image's tokens.
         text_kernel_size: Beyond the paper; see `TextInput`.
+        text_norm_eps: Of the norm that follows the text's projection. MDETR's weights need 1e-12.
     """
 
     def __init__(
@@ -83,9 +86,10 @@ class JointEncoder(nn.Module):
         with_cp: bool = False,
         update_image: bool = True,
         text_kernel_size: int = 0,
+        text_norm_eps: float = 1e-5,
     ) -> None:
         super().__init__()
-        self.text_input = TextInput(text_dims, embed_dims, text_dropout, text_kernel_size)
+        self.text_input = TextInput(text_dims, embed_dims, text_dropout, text_kernel_size, text_norm_eps)
         self.position = SinePositionalEncoding(embed_dims // 2, normalize=True)
         self.layers: Any = self.build_layers(num_layers, embed_dims, num_heads, feedforward_dims, dropout)
         self.with_cp = with_cp

@@ -1,7 +1,7 @@
 """The blocks that transformers are made of."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import pairwise
 from typing import Any
 
@@ -77,6 +77,24 @@ class Attention(nn.Module):
     def forward(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
         query, key, value = self.q_proj(query), self.k_proj(key), self.v_proj(value)
         return self.attend(self.heads(query), self.heads(key), self.heads(value), mask)
+
+
+def split_projections(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """A state dict with the `in_proj` tensors of torch's attention as those of `Attention`."""
+    split = {}
+    for key, value in state.items():
+        place, found, kind = key.partition("in_proj_")
+        parts = (
+            zip((f"{place}{name}_proj.{kind}" for name in "qkv"), value.chunk(3), strict=False)
+            if found
+            else [(key, value)]
+        )
+        split |= {
+            name: part.clone() if found else part
+            for name, part in parts
+            if not (found and name.endswith("k_proj.bias"))
+        }
+    return split
 
 
 class AddNorm(nn.Module):

@@ -1,6 +1,6 @@
 """Running a stage with an encoder's output from the feature cache in place of the encoder."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -9,7 +9,7 @@ import torch
 from mmdet.structures import DetDataSample
 from torch import Tensor, nn
 
-from mmground.models.features import ImageFeatures, distinct
+from mmground.models.features import ImageFeatures, Tokens, distinct
 
 
 @dataclass
@@ -76,7 +76,27 @@ def _pad_maps(maps: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     return batch, is_padding
 
 
-def stored_texts(known: Sequence[Tensor | None], encoder: nn.Module, ids: Tensor, is_token: Tensor) -> Tensor:
+def stored_texts(
+    samples: Sequence[DetDataSample], texts: Sequence[str], tokens: Tokens, encode: Callable[[Tokens], Tensor]
+) -> Tensor:
+    """(B, T, C) features of `texts`. Those that the samples do not hold go to `encode`."""
+    known = stored_rows(samples, texts)
+    if all(row is None for row in known):
+        return encode(tokens)
+    rest = Tokens(*(part[[row is None for row in known]] for part in vars(tokens).values()))
+    device = next(sample.stored_features.device for sample in samples if "stored_features" in sample)
+    return replayed_texts(known, lambda *_: encode(rest), tokens.ids.to(device), tokens.is_token.to(device))
+
+
+def stored_rows(samples: Sequence[DetDataSample], texts: Iterable[str]) -> list[Tensor | None]:
+    """Each text's stored features, where a sample holds them."""
+    stored = {text: row for s in samples if "stored_features" in s for text, row in s.stored_features.texts.items()}
+    return list(map(stored.get, texts))
+
+
+def replayed_texts(
+    known: Sequence[Tensor | None], encoder: Callable[..., Tensor], ids: Tensor, is_token: Tensor
+) -> Tensor:
     """A text encoder's output, given that of some rows. It runs for the others, such as edited captions."""
     is_known = torch.tensor([row is not None for row in known], device=ids.device)
     rows = torch.cat([row for row in known if row is not None]).to(ids.device, torch.float32)

@@ -18,10 +18,11 @@ from mmground.compat import old_loader, safe_globals
 from mmground.errors import GroundingError
 
 
-def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
+def read_checkpoint(path: str | os.PathLike[str], keys: Sequence[str] = ("state_dict",)) -> dict[str, Any]:
     """Read a .pth or .safetensors file onto the CPU, as a dict whose `state_dict` holds the weights.
 
-    A file that holds anything but tensors, plain data and mmengine's logs is refused.
+    A file that holds anything but tensors, plain data and mmengine's logs is refused. The weights are those under the
+    first of `keys` that has some, or else the whole file.
     """
     if not Path(path).is_file():
         raise GroundingError(f"{path}: the weights file does not exist")
@@ -36,7 +37,8 @@ def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise GroundingError(
             f"{path}: cannot read the weights; the file may be damaged or cut short: {cause}"
         ) from None
-    checkpoint = content if isinstance(content, dict) and "state_dict" in content else {"state_dict": content}
+    key = next((key for key in keys if isinstance(content, dict) and content.get(key) is not None), None)
+    checkpoint = {"state_dict": content} if key is None else {**content, "state_dict": content[key]}
     state = checkpoint["state_dict"]
     if not (isinstance(state, dict) and state and all(isinstance(value, Tensor) for value in state.values())):
         raise GroundingError(f"{path}: the file holds no state dict of tensors")

@@ -49,7 +49,9 @@ def warn_of_other_settings(checkpoint: Mapping[str, Any], cfg: Config, source: o
     except (KeyError, TypeError, GroundingError):
         return
     ours = answering_settings(cfg)
-    if theirs and (keys := sorted(key for key in theirs.keys() | ours.keys() if theirs.get(key) != ours.get(key))):
+    if "model.type" in theirs and (
+        keys := sorted(key for key in theirs.keys() | ours.keys() if theirs.get(key) != ours.get(key))
+    ):
         shown = "; ".join(f"{key} was {theirs.get(key, 'unset')} and is {ours.get(key, 'unset')}" for key in keys[:4])
         more = f"; and {len(keys) - 4} more" * (len(keys) > 4)
         warn(f"{source}: these weights were trained with other settings: {shown}{more}")

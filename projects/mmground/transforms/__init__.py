@@ -9,12 +9,14 @@ from mmground.transforms.grid import ResizeToGrid
 from mmground.transforms.letterbox import Letterbox
 from mmground.transforms.loading import LoadGroundingImage, PackGroundingInputs
 from mmground.transforms.negatives import AddNegativePhrases
+from mmground.transforms.processor import HFImageProcessor
 
 __all__ = [
     "AddNegativePhrases",
     "BoxKeepingAffine",
     "BoxKeepingCrop",
     "GroundingFlip",
+    "HFImageProcessor",
     "Letterbox",
     "LoadGroundingImage",
     "PackGroundingInputs",

@@ -63,7 +63,7 @@ def make_config(
             load_from=str(weights),
             work_dir=str(folder),
             class_prompts=dict(prompts) or None,
-            feature_cache=dict(root=str(cache)) if is_pretrained else None,
+            feature_cache=dict(root=str(cache), amp=True) if is_pretrained else None,
             test_dataloader=cfg.val_dataloader,
             val_evaluator=[dict(type=kind)],
             test_evaluator=[dict(type=kind)],

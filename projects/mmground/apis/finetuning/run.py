@@ -1,7 +1,9 @@
 """Score a model, train it for a given time, and keep its best epoch."""
 
+import copy
 import itertools
 import time
+import uuid
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -70,7 +72,7 @@ def finetune(
     del network
     splits.write(folder)
 
-    runner = RUNNERS.build(cfg.copy())
+    runner = _runner(cfg, {"default_hooks.checkpoint": None, "default_hooks.logger": None})
     loader = runner.train_dataloader  # this fills the feature cache
     before, val_seconds = _scored(runner, folder / "before.jsonl")
     epoch_seconds = _step_seconds(runner) * len(loader)
@@ -80,7 +82,9 @@ def finetune(
     epochs = set_length(cfg, 0.85 * max(left, 1), epoch_seconds, val_seconds, len(loader))
     del runner, loader
     (folder / CONFIG).write_text(config_text(cfg), encoding="utf-8")
-    runner = RUNNERS.build(Config.fromfile(folder / CONFIG))
+    runner = _runner(Config.fromfile(folder / CONFIG), {})
+    for part in (runner.logger, *runner.logger.handlers):
+        part.setLevel("INFO")
     runner.train()
     load_weights(runner.bare_model, runner.message_hub.get_info("best_ckpt"), **cfg.weight_keys)
     after = _scored(runner, folder / "after.jsonl")[0]
@@ -102,6 +106,13 @@ def finetune(
         card(outcome, splits, Path(model).name, "trained_parts" in cfg.model),
     )
     return outcome
+
+
+def _runner(cfg: Config, options: dict[str, Any]) -> Any:
+    """A runner that has not printed its config and its hooks."""
+    cfg = copy.deepcopy(cfg)
+    cfg.merge_from_dict({"log_level": "WARNING", "experiment_name": uuid.uuid4().hex, **options})
+    return RUNNERS.build(cfg)
 
 
 def _scored(runner: Any, predictions: Path) -> tuple[Evaluation, float]:

@@ -1,6 +1,7 @@
 """The ways to run a stage on this hardware, fastest first."""
 
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache, partial
 
@@ -16,6 +17,7 @@ from mmground.runtime.fast.quantising import Quantiser
 from mmground.runtime.fast.stage_calls import Engine, Inputs, StageCall, split_rows
 from mmground.runtime.tracing import Graph, trace
 
+MIN_BF16_WEIGHTS = 5_000_000  # a smaller stage spends its time elsewhere, and would lose precision for nothing
 _CALIBRATION_ROWS = 8
 _FORMAT = 1  # raise it when the same model should give another file
 
@@ -49,9 +51,20 @@ def backends(call: StageCall, first: Inputs, store: Callable[[], GraphFolder]) -
         graph = cache(partial(trace_stage, call))
         limit = 127 if hardware.has_vnni() else 63
         yield from _kept(store(), call, f"int8-{limit}", lambda: _int8_model(graph(), call, first, limit))
-        if hardware.has_bf16():
+        if hardware.has_bf16() and _weights_used(call, first) >= MIN_BF16_WEIGHTS:
             yield Backend("bf16", False, lambda: autocast(call, torch.bfloat16))
         yield from _kept(store(), call, "fp32", lambda: fuse_attention(graph()).with_weights().SerializeToString())
+
+
+def _weights_used(call: StageCall, first: Inputs) -> int:
+    """Of the linear layers and convolutions that a stage runs."""
+    used: set[torch.nn.Module] = set()
+    layers = (part for part in call.stages.model.modules() if isinstance(part, (torch.nn.Linear, torch.nn.Conv2d)))
+    with ExitStack() as stack:
+        for layer in layers:
+            stack.enter_context(layer.register_forward_pre_hook(lambda layer, _: used.add(layer)))
+        call(next(split_rows(first, 1)))
+    return sum(parameter.numel() for layer in used for parameter in layer.parameters())
 
 
 def autocast(engine: Engine, dtype: torch.dtype) -> Engine:

@@ -1,0 +1,14 @@
+# Grounding DINO (Liu et al., 2023). Its released weights are untried here: docs/peers.md.
+_base_ = ["../_base_/datasets/flickr30k_test.py", "../_base_/default_runtime.py"]
+custom_imports = dict(imports=["mmground.register"])
+
+peer = "IDEA-Research/grounding-dino-tiny"
+model = dict(type="ZeroShotPeer", name=peer)
+test_pipeline = [
+    dict(type="LoadImageFromFile"),
+    dict(type="HFImageProcessor", name=peer),
+    dict(type="LoadAnnotations"),
+    dict(type="PackGroundingInputs"),
+]
+test_dataloader = dict(dataset=dict(pipeline=test_pipeline))
+score_threshold = 0.25

@@ -1,0 +1,15 @@
+# OWL-ViT B/32 (Minderer et al., 2022), as transformers runs it: docs/peers.md.
+_base_ = ["../_base_/datasets/flickr30k_test.py", "../_base_/default_runtime.py"]
+custom_imports = dict(imports=["mmground.register"])
+
+peer = "google/owlvit-base-patch32"
+model = dict(type="ZeroShotPeer", name=peer, test_cfg=dict(split_lists=True))
+test_pipeline = [
+    dict(type="LoadImageFromFile"),
+    dict(type="HFImageProcessor", name=peer),
+    dict(type="LoadAnnotations"),
+    dict(type="PackGroundingInputs"),
+]
+test_dataloader = dict(dataset=dict(pipeline=test_pipeline))
+test_evaluator = [dict(type="CMAPMetric", allow_given_phrases=True), dict(type="PhraseRecallMetric")]
+score_threshold = 0.1

@@ -1,0 +1,8 @@
+"""MDETR, DQ-DETR's baseline, for inference and testing. Importing this package registers it."""
+
+import mmground.register  # noqa: F401
+
+# isort: split
+from mdetr.detector import MDETR
+
+__all__ = ["MDETR"]

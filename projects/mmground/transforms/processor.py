@@ -1,0 +1,30 @@
+"""A hub model's own preparation of an image."""
+
+from typing import Any
+
+import numpy as np
+from mmcv.transforms import BaseTransform
+from mmdet.registry import TRANSFORMS
+from transformers import AutoProcessor
+
+from mmground.errors import GroundingError
+from mmground.models.pretrained import PINNED
+
+
+@TRANSFORMS.register_module()
+class HFImageProcessor(BaseTransform):
+    """Resize and normalise with transformers' processor, for testing. `img` becomes RGB floats, and no box moves."""
+
+    def __init__(self, name: str, revision: str | None = None) -> None:
+        try:
+            self.processor = AutoProcessor.from_pretrained(name, revision=revision or PINNED.get(name)).image_processor
+        except OSError as error:
+            raise GroundingError(f"{name}: cannot load the image processor: {error}") from error
+        self.pads_to_square = type(self.processor).__name__.startswith("Owlv2")
+
+    def transform(self, results: dict[str, Any]) -> dict[str, Any]:
+        rgb = np.ascontiguousarray(results["img"][..., ::-1])
+        pixels = self.processor(rgb, input_data_format="channels_last", return_tensors="pt")["pixel_values"][0].numpy()
+        height, width = (max(rgb.shape[:2]),) * 2 if self.pads_to_square else rgb.shape[:2]
+        scale = pixels.shape[2] / width, pixels.shape[1] / height
+        return {**results, "img": pixels.transpose(1, 2, 0), "img_shape": pixels.shape[1:], "scale_factor": scale}

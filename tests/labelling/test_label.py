@@ -1,0 +1,141 @@
+"""`mmground label`, and what other tools make of its files."""
+
+import json
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from xml.etree import ElementTree
+
+import cv2
+import numpy as np
+import pytest
+import supervision
+from pycocotools.coco import COCO
+
+from mmground import GroundingInferencer
+from mmground.cli import main
+from mmground.formats import read_records
+
+CLASSES = ["circle", "红 <sq&uare>", "no"]
+OUT = {"coco": "l.json", "yolo": "yolo", "voc": "voc", "label-studio": "s.json", "cvat": "c.xml", "jsonl": "l.jsonl"}
+
+
+@pytest.fixture
+def photos(tmp_path, blocks):
+    (tmp_path / "photos/sub folder").mkdir(parents=True)
+    for seed, name in enumerate(["a.jpg", "a.png", "sub folder/a.jpg", "é #1.bmp"]):
+        blocks(seed, (90 + 10 * seed, 60)).save(tmp_path / "photos" / name)
+    return tmp_path / "photos"
+
+
+@pytest.fixture
+def label(photos, model_folder, tmp_path):
+    def run(form="coco", *options, source=photos):
+        out = tmp_path / "out" / OUT[form]
+        return main(
+            ["label", str(source), "--model", str(model_folder), "--out", str(out), "--format", form, *options]
+        ), out
+
+    return run
+
+
+@pytest.fixture
+def wanted(photos, model_folder):
+    results = GroundingInferencer(model_folder)(sorted(photos.rglob("*.*")))["predictions"]
+    return [(r["width"], r["height"], item["label"], *item["box"]) for r in results for item in r["predictions"]]
+
+
+@pytest.mark.parametrize("form", OUT)
+def test_what_is_written_reads_back_the_same(label, form, wanted, boxes_of, assert_same):
+    status, out = label(form)
+    assert status == 0 and len(wanted) >= 12
+    assert_same(boxes_of(out), wanted, 0.51 if form == "voc" else 0.02)
+    assert list(read_records(out).source.classes) == CLASSES
+
+
+@pytest.mark.parametrize("form", ["coco", "yolo", "voc"])
+def test_supervision_and_pycocotools_accept_it(label, form, photos, wanted, assert_same):
+    out, kind = label(form)[1], supervision.DetectionDataset
+    if form == "coco":
+        assert all(0 <= item["score"] <= 1 for item in COCO(out).anns.values())
+        dataset = kind.from_coco(str(photos), str(out))
+    elif form == "yolo":
+        dataset = kind.from_yolo(str(out / "images"), str(out / "labels"), str(out / "data.yaml"))
+    else:
+        dataset = kind.from_pascal_voc(str(out / "JPEGImages"), str(out / "Annotations"))
+    found = [
+        (*image.shape[1::-1], dataset.classes[label], *box)
+        for _, image, boxes in dataset
+        for label, box in zip(boxes.class_id, boxes.xyxy, strict=True)
+    ]
+    assert_same(found, wanted, 1.51 if form == "voc" else 0.02)  # it takes 1 off VOC's coordinates
+
+
+def test_label_studio_gets_pre_annotations_that_fit_their_interface(label):
+    """The fields of https://labelstud.io/guide/predictions."""
+    out = label("label-studio")[1]
+    view = ElementTree.parse(out.with_suffix(".config.xml"))
+    control, names = view.find("RectangleLabels"), [item.get("value") for item in view.iter("Label")]
+    assert names == CLASSES and control.get("toName") == view.find("Image").get("name")
+    tasks = json.loads(out.read_text())
+    assert tasks[2]["data"] == {view.find("Image").get("value")[1:]: "/data/local-files/?d=sub%20folder/a.jpg"}
+    for region in (region for task in tasks for region in task["predictions"][0]["result"]):
+        value = region["value"]
+        assert (region["type"], region["from_name"], region["to_name"]) == (
+            "rectanglelabels",
+            *map(control.get, ("name", "toName")),
+        )
+        assert region["original_height"] == 60 and value["rectanglelabels"][0] in names
+        assert (
+            0 <= value["x"] <= value["x"] + value["width"] <= 100.001 and 0 <= value["y"] + value["height"] <= 100.001
+        )
+
+
+def test_bad_files_are_listed_and_cost_no_other(label, photos, capsys):
+    (photos / "cut.jpg").write_bytes((photos / "a.jpg").read_bytes()[:900])
+    (photos / "empty.png").touch()
+    (photos / "broken.mp4").write_text("no video")
+    status, out = label()
+    said = capsys.readouterr().err
+    assert status == 2 and all(name in said for name in ("cut.jpg", "empty.png", "broken.mp4"))
+    assert len(COCO(out).imgs) == 4
+
+
+def test_corrected_labels_are_not_written_over(label, capsys):
+    out = label()[1]
+    assert label()[0] == 0
+    out.write_text(corrected := out.read_text().replace("circle", "ball"))
+    assert label()[0] == 2 and "--overwrite" in capsys.readouterr().err and out.read_text() == corrected
+
+
+def test_a_video_gives_frames_and_an_annotated_video(label, tmp_path, blocks, boxes_of):
+    writer = cv2.VideoWriter(str(tmp_path / "clip.avi"), cv2.VideoWriter_fourcc(*"MJPG"), 10, (90, 60))
+    for seed in range(10):
+        writer.write(np.array(blocks(seed)))
+    writer.release()
+    status, out = label("coco", "--every", "4", "--pictures", str(tmp_path / "seen"), source=tmp_path / "clip.avi")
+    assert status == 0 and boxes_of(out)
+    assert [Path(record["img_path"]).name for record in read_records(out)] == [
+        f"clip_avi_{n:06}.jpg" for n in (0, 4, 8)
+    ]
+    assert cv2.VideoCapture(str(tmp_path / "seen/clip.avi.mp4")).get(cv2.CAP_PROP_FRAME_COUNT) == 3
+
+
+@pytest.mark.parametrize("count", [120, pytest.param(1000, marks=pytest.mark.slow)])
+def test_a_killed_run_goes_on_to_the_file_of_a_whole_one(label, photos, model_folder, blocks, tmp_path, capsys, count):
+    for seed in range(4, count):
+        blocks(seed).save(photos / f"{seed}.jpg")
+    out = label()[1]
+    whole = out.read_bytes()
+    out.unlink()
+    command = [sys.executable, "-m", "mmground", "label", photos, "--model", model_folder, "--out", out]
+    partial = Path(f"{out}.partial")
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+        while process.poll() is None and not (partial.exists() and partial.read_bytes().count(b"\n") > count / 3):
+            time.sleep(0.002)
+        process.kill()
+    assert process.returncode == -signal.SIGKILL and not out.exists()
+    assert label()[0] == 0 and "from an earlier run" in capsys.readouterr().out
+    assert out.read_bytes() == whole and not partial.exists()

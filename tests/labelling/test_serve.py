@@ -1,0 +1,88 @@
+"""Uploads to a running `mmground serve`."""
+
+import io
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import requests
+
+from mmground import GroundingInferencer
+from mmground.cli import main
+
+
+@pytest.fixture(scope="module")
+def address(model_folder):
+    command = [
+        sys.executable,
+        "-m",
+        "mmground",
+        "serve",
+        "--model",
+        model_folder,
+        "--port",
+        "0",
+        "--max-upload-mb",
+        "1",
+    ]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        yield next(found[0] for line in process.stdout if (found := re.search(r"http://127\.0\.0\.1:\d+", line)))
+        process.terminate()
+
+
+def png(image):
+    image.save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+def post(address, content, **fields):
+    return requests.post(f"{address}/predict", files={"image": ("any name", content)}, data=fields, timeout=120)
+
+
+def test_sixteen_clients_get_their_own_answers(address, blocks, model_folder):
+    questions = [
+        {"texts": [f"{n} red circles", "a square"]} if n % 2 else {"classes": [f"c{n}", "red"]} for n in range(16)
+    ]
+    with ThreadPoolExecutor(16) as pool:
+        answers = list(pool.map(lambda n: post(address, png(blocks(n)), **questions[n]).json(), range(16)))
+    inferencer = GroundingInferencer(model_folder)
+    for number, answer in enumerate(answers):
+        wanted = inferencer(blocks(number), **questions[number])["predictions"]
+        for ours, theirs in zip(answer["predictions"], wanted, strict=True):
+            assert ours["text"] == theirs["text"]
+            assert ours["predictions"][0]["box"] == pytest.approx(theirs["predictions"][0]["box"], abs=1e-3)
+
+
+def test_health_the_description_and_the_models_own_classes(address, blocks):
+    health = requests.get(f"{address}/health", timeout=120).json()
+    assert health["status"] == "ok" and len(health["classes"]) == 3
+    assert "/predict" in requests.get(f"{address}/openapi.json", timeout=120).json()["paths"]
+    assert post(address, png(blocks(0))).json()["predictions"][0]["classes"] == health["classes"]
+
+
+def test_bad_input_gets_its_cause_and_no_path_is_read(address, blocks, tmp_path):
+    good, names = png(blocks(0)), tmp_path / "names.txt"
+    names.write_text("secret")
+    blocks(0).save(tmp_path / "a.png")
+    for content, fields, status, cause in [
+        (b"text", {"texts": "a"}, 400, "not an image"),
+        (str(tmp_path / "a.png").encode(), {"texts": "a"}, 400, "not an image"),
+        (good[:100], {"texts": "a"}, 400, "cannot read"),
+        (good, {"texts": " "}, 400, "blank"),
+        (good, {"texts": "a " * 200}, 400, "past the limit"),
+        (good, {"texts": "a", "classes": "b"}, 400, "either"),
+        (good, {"texts": "a", "threshold": "7"}, 400, "from 0 to 1"),
+        (good, {"texts": "a", "threshold": "high"}, 422, "threshold"),
+        (bytes(2**20 + 1), {"texts": "a"}, 413, "past the limit"),
+    ]:
+        response = post(address, content, **fields)
+        assert response.status_code == status and cause in response.text
+    assert "secret" not in post(address, good, classes=str(names)).text
+
+
+@pytest.mark.parametrize("command", ["serve", "demo"])
+def test_a_busy_port_names_the_option(address, capsys, command):
+    assert main([command, "--port", address.rpartition(":")[2]]) == 2
+    assert "--port" in capsys.readouterr().err

@@ -1,0 +1,87 @@
+"""The table of docs/open-model.md for any model: questions about everyday things, and optionally other data sets.
+
+QUESTIONS is a JSONL file with one phrase a line. An id starts with its kind: `present`, `absent` or `side`.
+"""
+
+import argparse
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from mmground.apis.predicting import predict_records
+from mmground.cli.model_options import add_model_arguments, load_inferencer
+from mmground.errors import report_errors_briefly
+from mmground.formats import Records, read_records
+from mmground.formats.predictions import read_predictions
+from mmground.scoring.boxes import box_iou
+from mmground.scoring.evaluation import Evaluation, evaluate
+from mmground.scoring.intervals import Scorer, confidence_intervals
+
+HEADLINE = ("any_box/R@1", "CMAP50", "phrase_AP50", "bbox/AP50", "bbox/AP")
+
+
+def best_boxes(records: Records, path: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each question's kind, its best score, and whether that box has an IoU of 0.5 with a true one."""
+    rows = []
+    for record, (_, found) in zip(records, read_predictions(path), strict=True):
+        truth = np.reshape([item["bbox"] for item in record["instances"]], (-1, 4))
+        is_right = box_iou(found.boxes[:1], truth).max(initial=0) >= 0.5
+        rows.append((record["img_id"].partition("_")[0], found.scores.max(initial=0), is_right))
+    kinds, scores, hits = map(np.array, zip(*rows, strict=True))
+    return kinds, scores, hits
+
+
+def question_scores(
+    kinds: np.ndarray, scores: np.ndarray, hits: np.ndarray, threshold: float, weights: np.ndarray | None
+) -> dict[str, float]:
+    present, absent, side = (
+        (kinds == kind) * (1 if weights is None else weights) for kind in ("present", "absent", "side")
+    )
+    wins = (np.sign(scores[:, None] - scores) + 1) / 2
+    shares = {
+        "present: the best box is right": np.average(hits, weights=present),
+        "present against absent: AUROC": present @ wins @ absent / (present.sum() * absent.sum()),
+        f"present: a box from {threshold:g}": np.average(scores >= threshold, weights=present),
+        f"absent: a box from {threshold:g}": np.average(scores >= threshold, weights=absent),
+        "side: the best box is right": np.average(hits, weights=side),
+    }
+    return {name: 100 * float(share) for name, share in shares.items()}
+
+
+def report(scorer: Scorer, records: Records | Evaluation, resamples: int) -> None:
+    intervals = confidence_intervals(scorer, records.image_numbers, resamples)
+    for name, value in scorer(None).items():
+        print("{:40} {:.1f} ({:.1f} to {:.1f})".format(name, value, *intervals[name]), flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("questions", type=Path, metavar="QUESTIONS")
+    parser.add_argument(
+        "--data", nargs="+", action="append", default=[], metavar="DATA [SPLIT]", help="may be repeated"
+    )
+    parser.add_argument("--out-dir", type=Path, required=True, help="gets the predictions")
+    parser.add_argument("--resamples", type=int, default=400, help="for the 95%% intervals (default: %(default)s)")
+    add_model_arguments(parser, "dq-detr-open")
+    args = parser.parse_args()
+    report_errors_briefly()
+    inferencer = load_inferencer(args, show_progress=True, cache_bytes=2**30)  # the files share their photographs
+    predict_records(inferencer, records := read_records(args.questions), out := args.out_dir / "questions.jsonl")
+    report(partial(question_scores, *best_boxes(records, out), inferencer.score_threshold), records, args.resamples)
+    for number, source in enumerate(args.data):
+        predict_records(inferencer, records := read_records(*source), out := args.out_dir / f"data_{number}.jsonl")
+        result = evaluate(records, out)
+        tables = [result.box_table] if result.box_table else [result.cmap_table, result.hit_rates[0]]
+        print(*source)
+
+        def headline(weights: np.ndarray | None, tables: list = tables) -> dict[str, float]:
+            return {
+                name: value for table in tables for name, value in table.scores(weights).items() if name in HEADLINE
+            }
+
+        report(headline, result, args.resamples)
+
+
+if __name__ == "__main__":
+    main()
