@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from mmground.models.extraction import masks_to_spans as masks_to_spans
 from mmground.models.extraction import phrase_mask as phrase_mask
+from mmground.spans import masks_to_spans as masks_to_spans
 
 
 class PhrasePredictor(nn.Module):

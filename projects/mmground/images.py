@@ -169,3 +169,9 @@ def read_rgb(path: str | os.PathLike[str] | bytes, name: object = None) -> np.nd
             ):  # what follows the file's end shows, so some of the picture is missing
                 raise
             return first
+
+
+def grid_size(width: int, height: int, long_side: int, min_short_side: int, step: int) -> tuple[int, int]:
+    """The (width, height) that `ResizeToGrid` gives an image."""
+    short = max(min_short_side, step * int(long_side * min(width, height) / max(width, height) / step + 0.5))
+    return (long_side, short) if width >= height else (short, long_side)

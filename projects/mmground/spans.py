@@ -215,3 +215,22 @@ def replace_text(
             for phrase in moved
         ]
     return text, moved
+
+
+def given_phrases(sample: Any) -> Sequence[Phrase]:
+    """A sample's phrases; none for a bare text, which mmdet marks with -1."""
+    phrases = sample.get("tokens_positive")
+    return () if phrases is None or isinstance(phrases, int) else phrases
+
+
+def list_items(text: str) -> list[Span]:
+    """The parts of a text that has several, and none of more than four words; none for any other text."""
+    parts = text_parts(text)
+    return parts if len(parts) > 1 and all(len(text[start:end].split()) <= 4 for start, end in parts) else []
+
+
+def masks_to_spans(masks: Any, offsets: Any, text: str) -> list[list[list[int]]]:
+    """The whole words of `text` under each (T,) row of `masks`; many rows are alike, and are worked out once."""
+    rows = {mask.tobytes(): mask for mask in masks}
+    spans = {key: within_one_part(text, snap_to_words(text, offsets[mask].tolist())) for key, mask in rows.items()}
+    return [[list(span) for span in spans[mask.tobytes()]] for mask in masks]

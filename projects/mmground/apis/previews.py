@@ -13,8 +13,8 @@ from mmground.datasets.grounding import with_own_loader
 from mmground.errors import GroundingError
 from mmground.formats import Record
 from mmground.pictures import Panel, draw_panels
+from mmground.pictures.findings import ground_truth
 from mmground.runtime.preprocessing import innermost_dataset, step_name
-from mmground.visualization.findings import ground_truth
 
 
 class PipelinePreview:

@@ -4,32 +4,30 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from mmdet.structures import DetDataSample
 
 from mmground.formats.class_lists import class_caption
 from mmground.formats.predictions import Predictions, to_line
-from mmground.models.samples import given_phrases
 from mmground.pictures import Finding, draw_panels, prediction_panel
-from mmground.spans import phrase_text
-from mmground.visualization.findings import extracted, grounded
+from mmground.pictures.findings import extracted, grounded
+from mmground.spans import given_phrases, phrase_text
 
 _LONGEST_LIST = 200  # characters; under a longer class list stand only the classes that have a box
 
 
-def prediction_line(sample: DetDataSample) -> dict[str, Any]:
+def prediction_line(sample: Any) -> dict[str, Any]:
     """A line of the predictions format, with every prediction."""
     given = sample.get("uses_given_phrases", False)
     return to_line(Predictions.from_instances(sample.img_id, sample.pred_instances, given), sample.text)
 
 
-def _of_given_phrases(sample: DetDataSample, threshold: float | None, default: float) -> list[list[Finding]]:
+def _of_given_phrases(sample: Any, threshold: float | None, default: float) -> list[list[Finding]]:
     """A given phrase keeps its best box, unless that is under a threshold that was asked for."""
     if threshold is None:
         return grounded(sample, default)
     return [[found for found in group if (found.score or 0) >= threshold] for group in grounded(sample, threshold)]
 
 
-def describe(sample: DetDataSample, threshold: float | None, default: float) -> dict[str, Any]:
+def describe(sample: Any, threshold: float | None, default: float) -> dict[str, Any]:
     """`prediction_line` with the image, the text and the boxes of each given phrase."""
     line = prediction_line(sample)
     height, width = sample.ori_shape[:2]
@@ -53,14 +51,14 @@ def describe(sample: DetDataSample, threshold: float | None, default: float) -> 
     return result
 
 
-def shown_findings(sample: DetDataSample, threshold: float | None, default: float) -> list[Finding]:
+def shown_findings(sample: Any, threshold: float | None, default: float) -> list[Finding]:
     """The boxes of the given phrases, or else those of the phrases that the model found."""
     if given_phrases(sample) and not sample.get("class_prompts"):
         return [found for group in _of_given_phrases(sample, threshold, default) for found in group]
     return extracted(sample, default if threshold is None else threshold)
 
 
-def draw_answer(rgb: np.ndarray, sample: DetDataSample, threshold: float | None, default: float) -> np.ndarray:
+def draw_answer(rgb: np.ndarray, sample: Any, threshold: float | None, default: float) -> np.ndarray:
     """The picture of `shown_findings`."""
     findings = shown_findings(sample, threshold, default)
     text = sample.text

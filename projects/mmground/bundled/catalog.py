@@ -4,7 +4,7 @@ import difflib
 import os
 from pathlib import Path
 
-from mmground.bundled.folders import CONFIG, MANIFEST, WEIGHTS, is_model_folder, read_manifest
+from mmground.bundled.folders import CONFIG, MANIFEST, WEIGHTS, is_export, is_model_folder, read_manifest
 from mmground.errors import GroundingError
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -71,6 +71,10 @@ def resolve_model(
     if is_model_folder(config):
         read_manifest(config)
         return config / CONFIG, weights_path(config / WEIGHTS if weights is None else weights)
+    if is_export(config):
+        raise GroundingError(
+            f"{model}: an export runs in `infer`, `label` and `serve`; give the model that it came from"
+        )
     if config.is_dir():
         raise GroundingError(f"{model}: a model folder has a {MANIFEST}; `mmground pack` makes one from a checkpoint")
     if config.suffix in (".pth", ".pt", ".safetensors"):

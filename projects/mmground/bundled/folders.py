@@ -3,6 +3,7 @@
 import ast
 import json
 import os
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,30 @@ MANIFEST, CONFIG, WEIGHTS, CARD, PLOT = "model.json", "config.py", "weights.safe
 
 def is_model_folder(model: object) -> bool:
     return isinstance(model, (str, os.PathLike)) and os.path.isfile(os.path.join(os.path.expanduser(model), MANIFEST))
+
+
+def is_export(model: object) -> bool:
+    """Whether this is the folder of `mmground export`."""
+    return (
+        isinstance(model, (str, os.PathLike))
+        and Path(model, "model.onnx").expanduser().is_file()
+        and not is_model_folder(model)
+    )
+
+
+def read_export_settings(folder: str | os.PathLike[str]) -> dict[str, Any]:
+    """The content of an export's preprocessing.json."""
+    path = Path(folder, "preprocessing.json").expanduser()
+    try:
+        settings = json.loads(path.read_bytes())
+        version, *_ = itemgetter(
+            "format_version", "resize", "channel_order", "mean", "std", "max_tokens", "score_threshold"
+        )(settings)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise GroundingError(f"{path}: not the settings of an export: {type(error).__name__}: {error}") from None
+    if version != 1:
+        raise GroundingError(f"{path}: this is format {version!r}, and this mmground reads 1; upgrade it")
+    return settings
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from mmground.cli.model_options import (
     add_batch_size,
     add_classes,
     add_model_arguments,
-    load_inferencer,
+    load_any_inferencer,
     logs_on_stderr,
     own_classes,
 )
@@ -89,7 +89,7 @@ def run(args: argparse.Namespace) -> int:
 
     results, faults, answered = sys.stdout, {}, 0
     with logs_on_stderr():
-        inferencer = load_inferencer(args, rounds=args.rounds)
+        inferencer = load_any_inferencer(args, rounds=args.rounds)
         threshold = inferencer.score_threshold if args.threshold is None else args.threshold
         answers = inferencer.stream(queries, args.batch_size, lambda _, error: faults.setdefault(str(error)))
         total = len(images) * max(len(words), 1)

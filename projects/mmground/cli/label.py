@@ -11,7 +11,7 @@ from mmground.cli.model_options import (
     add_batch_size,
     add_classes,
     add_model_arguments,
-    load_inferencer,
+    load_any_inferencer,
     logs_on_stderr,
     own_classes,
 )
@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
     if not args.overwrite:
         job.protect_corrections()
     with logs_on_stderr():
-        inferencer = load_inferencer(args, show_progress=True)
+        inferencer = load_any_inferencer(args, show_progress=True)
         try:
             report = label(
                 inferencer, job, classes, args.threshold, args.batch_size, args.restart, Path(args.model).name

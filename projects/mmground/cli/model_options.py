@@ -8,10 +8,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mmground.bundled.catalog import BUNDLED, DEFAULT_MODEL, resolve_model
-from mmground.bundled.folders import CARD, MANIFEST, WEIGHTS, is_model_folder, read_manifest
+from mmground.bundled.folders import (
+    CARD,
+    MANIFEST,
+    WEIGHTS,
+    is_export,
+    is_model_folder,
+    read_export_settings,
+    read_manifest,
+)
 from mmground.cli.data_options import positive_integer
 from mmground.compat import allocator
-from mmground.errors import GroundingError
+from mmground.errors import GroundingError, warn
+from mmground.runtime import require_onnx
 
 if TYPE_CHECKING:
     from mmground.apis.inferencer import GroundingInferencer
@@ -41,7 +50,9 @@ def add_classes(parser: argparse.ArgumentParser) -> None:
 
 
 def own_classes(model: str) -> dict[str, str] | None:
-    """The classes of a model folder that has some."""
+    """The classes of a model folder or an export that has some."""
+    if is_export(model):
+        return read_export_settings(model).get("classes")
     return read_manifest(Path(model)).get("classes") if is_model_folder(model) else None
 
 
@@ -81,3 +92,18 @@ def load_inferencer(args: argparse.Namespace, model: str | None = None, **option
     allocator.keep_large_blocks()
     cfg_options = parse_cfg_options(args.cfg_options)
     return GroundingInferencer(model, args.weights, args.device, fast=args.fast, cfg_options=cfg_options, **options)
+
+
+def load_any_inferencer(args: argparse.Namespace, **options: Any) -> Any:
+    """`load_inferencer`, or for an export one that imports neither torch nor the OpenMMLab packages."""
+    if not is_export(args.model):
+        return load_inferencer(args, **options)
+    if args.weights or args.cfg_options or args.device not in (None, "cpu") or options.pop("rounds", False):
+        raise GroundingError(f"{args.model}: an export runs as it is, on the CPU: it takes no other model options")
+    if args.fast:
+        warn("an export runs as it was written; `mmground export --fast` writes a faster one")
+    require_onnx("an export")
+
+    from mmground.apis.exported import ExportedInferencer
+
+    return ExportedInferencer(args.model, **options)

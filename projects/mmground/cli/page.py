@@ -20,10 +20,10 @@ from mmground.cli.summary import summarise
 from mmground.errors import GroundingError, GroundingWarning
 from mmground.images import read_rgb
 from mmground.pictures import draw_rounds
+from mmground.pictures.findings import rounds_of
 from mmground.pictures.panels import scaled
 from mmground.runtime.queries import make_queries
 from mmground.spans import find_all
-from mmground.visualization.findings import rounds_of
 
 SENTENCE, CLASSES = "A sentence", "A list of classes"
 # scikit-image's photographs, which are in the public domain or under CC0.

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from mmground.bundled.catalog import OPEN_MODEL
 from mmground.cli.data_options import positive_integer
-from mmground.cli.model_options import add_model_arguments, load_inferencer
+from mmground.cli.model_options import add_model_arguments, load_any_inferencer
 from mmground.errors import GroundingError
 
 
@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
     from mmground.cli.service import build_service
 
     with listen(args.host, args.port) as listener:  # a busy port shows before the model is loaded
-        service = build_service(load_inferencer(args), Path(args.model).name, args.max_upload_mb * 2**20)
+        service = build_service(load_any_inferencer(args), Path(args.model).name, args.max_upload_mb * 2**20)
         address = f"http://{args.host}:{listener.getsockname()[1]}"
         print(f"The service is at {address}, and {address}/docs describes it (Ctrl+C stops it)", flush=True)
         uvicorn.Server(uvicorn.Config(service, log_level="warning")).run([listener])

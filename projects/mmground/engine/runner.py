@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from mmdet.registry import RUNNERS
 from mmengine.config import Config
+from mmengine.device import get_device
 from mmengine.dist import barrier, broadcast_object_list, master_only
 from mmengine.model import is_model_wrapper
 from mmengine.optim import AmpOptimWrapper, OptimWrapper
@@ -88,6 +89,8 @@ class GroundingRunner(Runner):
             report_errors_briefly()  # after the process group, whose own exception hook would swallow the message
 
     def wrap_model(self, model_wrapper_cfg: dict[str, Any] | None, model: nn.Module) -> nn.Module:
+        if not any(parameter.requires_grad for parameter in model.parameters()):
+            return model.to(get_device())  # it can only be tested, and DDP refuses it
         if self.distributed and not is_model_wrapper(model):
             if cpu_ranks.is_needed() and self.cfg.pop("sync_bn", None):
                 self.logger.warning("sync_bn needs GPUs; each rank keeps batch statistics of its own")

@@ -12,12 +12,10 @@ from mmdet.structures import DetDataSample
 from mmengine.structures import InstanceData
 from torch import Tensor
 
-from mmground.formats.limits import MAX_PREDICTIONS
+from mmground.formats.limits import LEAST_CLASS_SCORE, MAX_PREDICTIONS
 from mmground.models.samples import given_phrases
-from mmground.spans import Span, phrase_text, shift_spans, text_parts
-
-LEAST_SCORE = 1e-3  # a class keeps its best box, and those that reach this
-_ITEM_WORDS = 4
+from mmground.spans import Span, phrase_text, shift_spans
+from mmground.spans import list_items as list_items
 
 
 def _row(sample: DetDataSample, text: str, phrases: list[Any], labels: Sequence[int]) -> DetDataSample:
@@ -46,7 +44,7 @@ def class_samples(sample: DetDataSample, queries: Sequence[str]) -> list[DetData
 def class_instances(boxes: Tensor, scores: Tensor, sample: DetDataSample) -> InstanceData:
     """The (classes, Q) boxes, as xyxy fractions, and scores of a sample as its `pred_instances`."""
     merit = scores.scatter(1, scores.argmax(1, keepdim=True), 2.0).flatten()
-    kept = merit.argsort(descending=True, stable=True)[: min(int((merit >= LEAST_SCORE).sum()), MAX_PREDICTIONS)]
+    kept = merit.argsort(descending=True, stable=True)[: min(int((merit >= LEAST_CLASS_SCORE).sum()), MAX_PREDICTIONS)]
     kept = kept[scores.flatten()[kept].argsort(descending=True, stable=True)]
     labels = (kept // scores.shape[1]).tolist()
     names = [phrase_text(sample.text, spans) for spans in sample.tokens_positive]
@@ -59,12 +57,6 @@ def class_instances(boxes: Tensor, scores: Tensor, sample: DetDataSample) -> Ins
         spans=[sample.tokens_positive[label] for label in labels],
         label_names=[names[label] for label in labels],
     )
-
-
-def list_items(text: str) -> list[Span]:
-    """The parts of a text that has several, and only short ones; none for any other text."""
-    parts = text_parts(text)
-    return parts if len(parts) > 1 and all(len(text[start:end].split()) <= _ITEM_WORDS for start, end in parts) else []
 
 
 def item_sample(sample: DetDataSample, item: Span) -> tuple[DetDataSample, list[int]]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from mmground.errors import GroundingError
 from mmground.models.features import phrase_token_masks
 from mmground.models.samples import given_phrases, sample_name
-from mmground.spans import phrase_text, snap_to_words, within_one_part
+from mmground.spans import masks_to_spans, phrase_text
 
 
 def phrase_mask(probabilities: Tensor, is_word: Tensor, ratio: float) -> Tensor:
@@ -21,13 +21,6 @@ def phrase_mask(probabilities: Tensor, is_word: Tensor, ratio: float) -> Tensor:
     is_word = is_word[..., None, :]
     words = probabilities[..., :-1].detach() * is_word
     return (words >= ratio * words.amax(-1, keepdim=True)) & is_word
-
-
-def masks_to_spans(masks: np.ndarray, offsets: np.ndarray, text: str) -> list[list[list[int]]]:
-    """The whole words of `text` under each (T,) row of `masks`; many rows are alike, and are worked out once."""
-    rows = {mask.tobytes(): mask for mask in masks}
-    spans = {key: within_one_part(text, snap_to_words(text, offsets[mask].tolist())) for key, mask in rows.items()}
-    return [[list(span) for span in spans[mask.tobytes()]] for mask in masks]
 
 
 def sample_token_masks(sample: DetDataSample, offsets: np.ndarray) -> np.ndarray:

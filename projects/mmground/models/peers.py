@@ -16,12 +16,12 @@ from transformers import AutoModelForZeroShotObjectDetection
 from mmground.errors import GroundingError
 from mmground.formats.class_lists import class_caption
 from mmground.models.detector import GroundingDetector
-from mmground.models.extraction import masks_to_spans, sample_token_masks, to_pixels
+from mmground.models.extraction import sample_token_masks, to_pixels
 from mmground.models.features import ImageFeatures, TextFeatures, Tokens, phrase_token_masks
 from mmground.models.pretrained import HFEncoder
 from mmground.models.samples import given_phrases
 from mmground.models.tokenization import TextTokenizer, hub_backend
-from mmground.spans import phrase_text
+from mmground.spans import masks_to_spans, phrase_text
 
 _OWLS, _DINOS = ("owlvit", "owlv2"), ("grounding-dino", "mm-grounding-dino")
 

@@ -1,12 +1,10 @@
 """Small questions that models ask of a `DetDataSample`."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
 
 from mmdet.structures import DetDataSample
 from torch import Tensor
 
-from mmground.spans import Phrase
+from mmground.spans import given_phrases as given_phrases
 
 
 def sample_name(sample: DetDataSample) -> str:
@@ -14,12 +12,6 @@ def sample_name(sample: DetDataSample) -> str:
     img_id, path = sample.get("img_id"), sample.get("img_path")
     name = f"the text {sample.text[:60]!r}" if img_id is None else f"sample {img_id!r}"
     return f"{name} ({path})" if path else name
-
-
-def given_phrases(sample: DetDataSample | Mapping[str, Any]) -> Sequence[Phrase]:
-    """A sample's phrases; none for a bare text, which mmdet marks with -1."""
-    phrases = sample.get("tokens_positive")
-    return () if phrases is None or isinstance(phrases, int) else phrases
 
 
 def restore_boxes(boxes: Tensor, sample: DetDataSample) -> Tensor:

@@ -223,3 +223,7 @@ def _counted(images: Iterator[Any], count: int) -> Iterator[Any]:
     if number != count:
         amount = "more" if number > count else number
         raise GroundingError(f"{amount} images came with {count} texts; give one text for all, or one for each image")
+
+
+def warn_of_unknown_words(text: str) -> None:
+    warn(f"the model knows next to none of the words in {text[:60]!r}, so its boxes mean nothing")

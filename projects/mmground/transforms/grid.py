@@ -5,11 +5,7 @@ from typing import Any
 from mmdet.datasets.transforms import Resize
 from mmdet.registry import TRANSFORMS
 
-
-def grid_size(width: int, height: int, long_side: int, min_short_side: int, step: int) -> tuple[int, int]:
-    """The (width, height) that `ResizeToGrid` gives an image."""
-    short = max(min_short_side, step * int(long_side * min(width, height) / max(width, height) / step + 0.5))
-    return (long_side, short) if width >= height else (short, long_side)
+from mmground.images import grid_size
 
 
 @TRANSFORMS.register_module()

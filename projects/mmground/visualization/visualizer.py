@@ -7,7 +7,7 @@ from mmdet.visualization import DetLocalVisualizer
 from mmengine.dist import master_only
 
 from mmground.pictures import DEFAULT_THRESHOLD, Panel, draw_panels, prediction_panel, save_picture
-from mmground.visualization.findings import extracted, ground_truth
+from mmground.pictures.findings import extracted, ground_truth
 
 
 def draw_sample(

@@ -6,6 +6,7 @@ depends on its batch, and it holds several copies of the weights in memory.
 """
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import onnx
@@ -18,7 +19,9 @@ from mmground.runtime.fast.rounding import Bytes, channel_balance, round_convolu
 from mmground.runtime.tracing import Graph, names_read
 
 MIN_STAGE_WEIGHTS = 1_000_000  # in a smaller stage the conversions cost what the products gain
+MIN_VISION_WEIGHTS = 50_000_000  # a smaller vision transformer has no precision to spare
 MIN_MATRIX_WEIGHTS = 256 * 256
+_GELU_LEAST, _GELU_ZERO = -0.18, 32
 _BETWEEN_CONVOLUTIONS = ("Add", "LeakyRelu", "MaxPool")
 
 
@@ -35,15 +38,17 @@ class Quantiser(Rewriter):
         self.limit = limit
         self.stage = stage
         self.convolutions = self._layers("Conv")
-        # In a vision transformer, scaling each token costs most of the gain, and the features lose 7%.
-        self.products = {} if stage == "image" else self._layers("MatMul")
+        self.products = self._layers("MatMul")
+        if stage == "image":  # without VNNI, scaling each token costs a vision transformer most of the gain
+            gains = limit == 127 and sum(weight.size for weight in self.products.values()) >= MIN_VISION_WEIGHTS
+            self.products = {name: self.products[name] for name in self._before_norms() & self.products.keys() if gains}
         # A transformer head has as many tokens, and does with one scale for a tensor; it then takes one row a call.
-        self.per_token = stage == "text" or bool(self.convolutions)
+        self.per_token = stage != "head" or bool(self.convolutions)
         self.ranges: dict[str, Range] = {}
         self.balances: dict[str, np.ndarray] = {}
         self.bytes: dict[str, Bytes] = {}
         self.only_bytes: set[str] = set()
-        self.tokens: dict[str, tuple[str, str, np.ndarray]] = {}
+        self.tokens: dict[str, Any] = {}
 
     @property
     def pays(self) -> bool:
@@ -62,6 +67,14 @@ class Quantiser(Rewriter):
                 feeds_layer.update(names_read(node))
         least = MIN_STAGE_WEIGHTS * (20 if self.stage == "text" else 1)  # a text has few tokens to gain on
         return layers if sum(weight.size for weight in layers.values()) >= least else {}
+
+    def _before_norms(self) -> set[str]:
+        """The tensors that some layer norm depends on. What follows the last one is a head, such as that of boxes."""
+        names: set[str] = set()
+        for node in reversed(self.old):
+            if node.op_type == "LayerNormalization" or names.intersection(node.output):
+                names.update(names_read(node))
+        return names
 
     def _suits(self, node: onnx.NodeProto, weight: np.ndarray) -> bool:
         if node.op_type == "MatMul":
@@ -166,23 +179,28 @@ class Quantiser(Rewriter):
             rounded, scale = round_weights(weight.T, self.limit)
             inputs: tuple[object, ...] = (source, rounded.T, scale, "", bias)
             return self.add("DynamicQuantizeMatMul", *inputs, output=output, domain=RUNTIME_DOMAIN)
-        tokens, sizes, balance = self._token_bytes(source)
+        (tokens, step, zero), sizes, balance = self._token_bytes(source)
         rounded, scale = round_weights(weight.T * balance, 127)
         bias = bias + (weight.T - rounded * scale[:, None] / balance) @ self.ranges[source].mean
         zeros: np.ndarray = np.zeros_like(scale, np.int8)
         if self.limit < 127:  # unsigned weights take a kernel that is a little slower, and cannot saturate
             rounded, zeros = ((values.astype(np.int16) + 128).astype(np.uint8) for values in (rounded, zeros))
-        inputs = (tokens, rounded.T, np.float32(1 / 127), scale, np.uint8(128), zeros)
+        inputs = (tokens, rounded.T, step, scale, zero, zeros)
         product = self.add("MatMulIntegerToFloat", *inputs, domain=RUNTIME_DOMAIN)
         return self.add("Add", self.add("Mul", product, sizes), bias, output=output)
 
-    def _token_bytes(self, name: str) -> tuple[str, str, np.ndarray]:
-        """A tensor's rows as bytes, the size of each, and what its channels were divided by beforehand."""
+    def _token_bytes(self, name: str) -> tuple[tuple[str, np.float32, np.uint8], str, np.ndarray]:
+        """A tensor's rows as bytes with their step and zero, each row's size, and what its channels were divided by."""
         if name not in self.tokens:
-            amplitude = self.ranges[name].amplitude
+            amplitude, low = self.ranges[name].amplitude, float(self.ranges[name].low.min())
             balance = channel_balance(amplitude, float(np.median(amplitude)))
             balanced = self.add("Mul", name, 1 / balance)
-            sizes = self.add("Add", self.add("ReduceMax", self.add("Abs", balanced), axes=[-1]), np.float32(1e-20))
-            unit = self.add("Div", balanced, sizes)
-            self.tokens[name] = self.add("QuantizeLinear", unit, np.float32(1 / 127), np.uint8(128)), sizes, balance
+            if _GELU_LEAST < low < 0:  # it needs few steps below zero, which nearly doubles those above
+                zero = _GELU_ZERO
+                sizes = self.add("Max", self.add("ReduceMax", balanced, axes=[-1]), np.float32(-low * (255 / zero - 1)))
+            else:
+                zero = 128
+                sizes = self.add("Add", self.add("ReduceMax", self.add("Abs", balanced), axes=[-1]), np.float32(1e-20))
+            how = np.float32(1 / (255 - zero)), np.uint8(zero)
+            self.tokens[name] = (self.add("QuantizeLinear", self.add("Div", balanced, sizes), *how), *how), sizes, balance
         return self.tokens[name]

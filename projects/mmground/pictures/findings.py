@@ -1,43 +1,43 @@
-"""What a picture shows of a `DetDataSample`."""
+"""What a picture shows of a `DetDataSample`, or of an export's answer with the same fields."""
+
+from typing import Any
 
 import numpy as np
-from mmdet.structures import DetDataSample
-from mmdet.structures.bbox import get_box_tensor
 
 from mmground.errors import GroundingError
-from mmground.models.samples import given_phrases
+from mmground.formats.predictions import to_array
 from mmground.pictures import Finding, Rounds
-from mmground.spans import Phrase, phrase_iou, word_indices, words
+from mmground.spans import Phrase, given_phrases, phrase_iou, word_indices, words
 
 
-def _phrase(sample: DetDataSample, label: int) -> Phrase:
+def _phrase(sample: Any, label: int) -> Phrase:
     phrases = given_phrases(sample)
     return phrases[label] if phrases else [(0, len(sample.text))]
 
 
-def predicted_spans(sample: DetDataSample) -> list[Phrase]:
+def predicted_spans(sample: Any) -> list[Phrase]:
     """Each prediction's phrase. mmdet's own models give only its index among the sample's phrases."""
     instances = sample.pred_instances
     return instances.spans if "spans" in instances else [_phrase(sample, label) for label in instances.labels.tolist()]
 
 
-def ground_truth(sample: DetDataSample) -> list[Finding]:
+def ground_truth(sample: Any) -> list[Finding]:
     """The sample's boxes, then its phrases that have none."""
-    boxes, labels = get_box_tensor(sample.gt_instances.bboxes).tolist(), sample.gt_instances.labels.tolist()
+    boxes, labels = to_array(sample.gt_instances.bboxes).tolist(), sample.gt_instances.labels.tolist()
     unboxed = [spans for label, spans in enumerate(given_phrases(sample)) if label not in labels]
     return [Finding(_phrase(sample, label), box) for box, label in zip(boxes, labels, strict=True)] + [
         Finding(spans) for spans in unboxed
     ]
 
 
-def extracted(sample: DetDataSample, threshold: float) -> list[Finding]:
+def extracted(sample: Any, threshold: float) -> list[Finding]:
     """The predictions that reach the threshold, best first."""
     instances = sample.pred_instances
     rows = zip(predicted_spans(sample), instances.bboxes.tolist(), instances.scores.tolist(), strict=True)
     return sorted((Finding(*row) for row in rows if row[2] >= threshold), key=lambda finding: -(finding.score or 0))
 
 
-def grounded(sample: DetDataSample, threshold: float) -> list[list[Finding]]:
+def grounded(sample: Any, threshold: float) -> list[list[Finding]]:
     """The boxes of each given phrase: the one that Recall@1 takes, then the others that reach the threshold.
 
     A box belongs to a phrase when their phrase IoU is at least 0.5. Where the first box does not, and its words are no
@@ -48,7 +48,7 @@ def grounded(sample: DetDataSample, threshold: float) -> list[list[Finding]]:
     groups, units = [], words(sample.text)
     for label, phrase in enumerate(given_phrases(sample)):
         own = [other for other in predictions if phrase_iou(sample.text, other.spans, phrase) >= 0.5]
-        if "phrase_scores" in instances and len(instances):
+        if "phrase_scores" in instances and len(instances.scores):
             row = int(instances.phrase_scores[:, label].argmax())
             found = predicted_spans(sample)[row]
             agrees = phrase_iou(sample.text, found, phrase) >= 0.5 or word_indices(units, found) < word_indices(
@@ -61,7 +61,7 @@ def grounded(sample: DetDataSample, threshold: float) -> list[list[Finding]]:
     return groups
 
 
-def rounds_of(sample: DetDataSample) -> list[Rounds]:
+def rounds_of(sample: Any) -> list[Rounds]:
     """The rounds of each of ReSC's queries, in the order of the phrases."""
     instances = sample.pred_instances
     if "word_attention" not in instances:
@@ -82,7 +82,7 @@ def rounds_of(sample: DetDataSample) -> list[Rounds]:
     return queries
 
 
-def _image_region(sample: DetDataSample, rows: int, columns: int) -> tuple[float, float, float, float]:
+def _image_region(sample: Any, rows: int, columns: int) -> tuple[float, float, float, float]:
     corner = np.array(sample.get("pad_offset", (0, 0)))
     extent = np.array(sample.ori_shape[1::-1]) * sample.get("scale_factor", (1, 1))
     fractions = (np.stack([corner, corner + extent]) / sample.img_shape[1::-1]).clip(0, 1)

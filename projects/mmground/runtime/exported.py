@@ -1,0 +1,102 @@
+"""An export's network with its preprocessing, on ONNX Runtime alone."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+from PIL import Image
+from tokenizers import Tokenizer
+
+from mmground.bundled.folders import read_export_settings
+from mmground.errors import GroundingError
+from mmground.images import grid_size
+
+_TEXTS_AT_ONCE = 128  # bounds the memory of a long class list, whose image is then encoded for each part
+
+
+@dataclass
+class Row:
+    """The outputs for one text, with boxes in the photograph's pixels."""
+
+    boxes: np.ndarray  # (Q, 4)
+    scores: np.ndarray  # (Q,)
+    offsets: np.ndarray  # (T, 2)
+    in_phrase: np.ndarray | None = None  # (Q, T)
+    token_probabilities: np.ndarray | None = None  # (Q, T)
+
+
+class ExportedNetwork:
+    """docs/export.md describes the files."""
+
+    def __init__(self, folder: Path) -> None:
+        self.settings = read_export_settings(folder)
+        options = onnxruntime.SessionOptions()
+        options.enable_mem_pattern, options.log_severity_level = False, 4
+        try:
+            self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+            self.session = onnxruntime.InferenceSession(str(folder / "model.onnx"), options, ["CPUExecutionProvider"])
+        except Exception as error:  # neither library has a base class for its errors
+            raise GroundingError(f"{folder}: cannot read the export: {str(error).partition(chr(10))[0]}") from None
+        self.tokenizer.encode_special_tokens = True  # a typed "[SEP]" is text
+        names = [output.name for output in self.session.get_outputs()]
+        self.outputs = [name for name in names if name in Row.__annotations__]
+        if not {"boxes", "scores"} <= set(names):
+            raise GroundingError(f"{folder}: the export has no `boxes` and `scores`; give its detector `named_outputs`")
+
+    def __call__(self, rgb: np.ndarray, texts: Sequence[str]) -> list[Row]:
+        pixels, scale, offset = prepare(rgb, self.settings)
+        rows = []
+        for start in range(0, len(texts), _TEXTS_AT_ONCE):
+            inputs, offsets = self._tokens(texts[start : start + _TEXTS_AT_ONCE])
+            inputs |= {"pixels": pixels, "image_index": np.zeros(len(offsets), np.int64)}
+            found = self.session.run(self.outputs, {each.name: inputs[each.name] for each in self.session.get_inputs()})
+            outputs = dict(zip(self.outputs, found, strict=True))
+            corners = outputs["boxes"].reshape(len(offsets), -1, 2, 2) * pixels.shape[:1:-1]
+            outputs["boxes"] = ((corners - offset) / scale).clip(0, rgb.shape[1::-1]).reshape(len(offsets), -1, 4)
+            rows += [Row(offsets=own, **{k: v[row] for k, v in outputs.items()}) for row, own in enumerate(offsets)]
+        return rows
+
+    def _tokens(self, texts: Sequence[str]) -> tuple[dict[str, np.ndarray], np.ndarray]:
+        encodings, limit = self.tokenizer.encode_batch(list(texts)), self.settings["max_tokens"]
+        pairs = list(zip(texts, encodings, strict=True))
+        is_word = np.array([[bool(text[a:b].strip()) for a, b in each.offsets] for text, each in pairs])
+        for (text, each), own in zip(pairs, is_word, strict=True):
+            if sum(each.attention_mask) > limit or each.overflowing or not own.any():
+                raise GroundingError(f"the text {text[:60]!r} is blank, or past the limit of {limit} tokens")
+        ids, is_token = zip(*((each.ids, each.attention_mask) for each in encodings), strict=True)
+        inputs = {"input_ids": np.array(ids, np.int64), "is_token": np.array(is_token, bool), "is_word": is_word}
+        return inputs, np.array([each.offsets for each in encodings]) * is_word[..., None]
+
+
+def prepare(rgb: np.ndarray, settings: dict[str, Any]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The (1, 3, H, W) input, and the (x, y) scale and offset of the image in it."""
+    how, size, offset = settings["resize"], np.array(rgb.shape[1::-1]), np.zeros(2, int)
+    new: Any = size
+    if how is not None:
+        fitted = size * min(np.sort(how["size"]) / np.sort(size))
+        new = {"stretch": how["size"], "fit": np.floor(fitted + 0.5), "letterbox": np.round(fitted)}.get(how["mode"])
+        if new is None:
+            new = grid_size(rgb.shape[1], rgb.shape[0], how["size"][0], how["min_short_side"], how["step"])
+        new = np.maximum(1, new).astype(int)
+        rgb = _resized(rgb, tuple(new.tolist()), how)
+        if how["mode"] == "letterbox":
+            left, top = offset = (np.array(how["size"]) - new) // 2
+            canvas = np.full((*how["size"], 3), how["fill"], np.uint8)
+            canvas[top : top + new[1], left : left + new[0]] = rgb
+            rgb = canvas
+    pixels = (rgb if settings["channel_order"] == "rgb" else rgb[..., ::-1]).astype(np.float32)
+    pixels = (pixels - np.array(settings["mean"], np.float32)) / np.array(settings["std"], np.float32)
+    return np.ascontiguousarray(pixels.transpose(2, 0, 1)[None]), new / size, offset
+
+
+def _resized(rgb: np.ndarray, size: Any, how: dict[str, Any]) -> np.ndarray:
+    name = how["interpolation"].upper()
+    if how["backend"] == "pillow":
+        return np.asarray(Image.fromarray(rgb).resize(size, Image.Resampling[name]))
+    import cv2  # slow to import, and the bundled models do without
+
+    mode = {"BILINEAR": "LINEAR", "BICUBIC": "CUBIC", "LANCZOS": "LANCZOS4"}.get(name, name)
+    return cv2.resize(rgb, size, interpolation=getattr(cv2, f"INTER_{mode}"))
