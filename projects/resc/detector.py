@@ -32,6 +32,7 @@ class ReSC(GroundingDetector):
 
     init_cfg: Any
     learns_absence = False
+    splits_lists = True
 
     def init_weights(self) -> None:
         """As in mmengine, but an `init_cfg` of type "Pretrained" is read safely and must fit; see `load_pretrained`."""

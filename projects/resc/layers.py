@@ -94,8 +94,8 @@ class SelfAttentionLayer(nn.Module):
         )
 
     def forward(self, tokens: Tensor) -> Tensor:
-        heads = (split_heads(part, self.num_heads) for part in self.qkv(tokens).chunk(3, -1))
-        tokens = tokens + self.out(attend(*heads))
+        query, key, value = (split_heads(part, self.num_heads) for part in self.qkv(tokens).chunk(3, -1))
+        tokens = tokens + self.out(attend(query, key, value))
         return tokens + self.ffn(tokens)
 
 

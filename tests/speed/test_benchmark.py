@@ -4,9 +4,10 @@ import json
 
 import pytest
 
-from mmground.benchmark.report import LINES
+from mmground.benchmark.report import LINES, data_lines
 from mmground.benchmark.turns import ratios, spread, take_turns
 from mmground.cli import main
+from mmground.pictures.scenes import generate
 
 
 def test_subjects_take_turns_and_the_warm_up_is_left_out():
@@ -53,3 +54,23 @@ def test_bad_input_gets_one_message(capfd):
 def test_the_peer_is_timed(capfd):
     assert main(["benchmark", "--model", "resc_shapes", "--parts", "inference", "--rounds", "1", "--images", "1"]) == 0
     assert "Grounding DINO: random weights, forward pass at 224x224" in capfd.readouterr().out
+
+
+def test_a_data_set_is_timed_and_scored_as_eval_scores_it(build, saved, tmp_path, capfd):
+    data, model = str(generate(tmp_path / "scenes", 5, 0)), saved(*build("dq-detr"))
+    assert main(["predict", data, "--out", str(tmp_path / "found.jsonl"), *model]) == 0
+    assert main(["eval", data, str(tmp_path / "found.jsonl"), "--json"]) == 0
+    expected = json.loads(capfd.readouterr().out.splitlines()[-1])
+    assert main(["benchmark", "--data", data, "--json", *model]) == 0
+    results = json.loads(capfd.readouterr().out)
+    assert "inference" not in results and expected["any_box/R@10"] > 0
+    for path in ("default", "fast"):
+        scores = results["data"][path]["scores"]
+        assert scores == pytest.approx({name: expected[name] for name in scores}, abs=0.5)
+    assert "CMAP50" in "".join(data_lines(results["data"]))
+
+
+@pytest.mark.slow
+def test_the_open_model_is_timed_beside_the_detector_under_it(capfd):
+    assert main(["benchmark", "--model", "dq-detr-open", "--parts", "inference", "--rounds", "1", "--images", "1"]) == 0
+    assert "times as fast as transformers' google/owlvit-base-patch32" in capfd.readouterr().out

@@ -89,7 +89,7 @@ class MultiScaleEncoder(JointEncoder):
 
     def build_layers(self, count: int, *sizes: Any) -> nn.ModuleList:
         self.level_embedding = nn.Parameter(torch.randn(self.sampling[0], sizes[0], 1, 1))
-        return nn.ModuleList(MultiScaleLayer(*sizes, *self.sampling) for _ in range(count))
+        return nn.ModuleList(MultiScaleLayer(*sizes + self.sampling) for _ in range(count))
 
     def forward(self, images: ImageFeatures, texts: TextFeatures) -> tuple[ImageFeatures, TextFeatures]:
         masks = [

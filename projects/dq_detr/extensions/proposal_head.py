@@ -67,7 +67,7 @@ class ProposalHead(DualQueryHead):
         memory, targets = Memory.build(images, texts), build_targets(batch_data_samples, texts)
         if texts.cells is not None:
             with torch.autocast(targets.boxes.device.type, enabled=False):
-                return cell_losses(*texts.cells, memory.layout_per_text(memory.centres), targets)
+                return cell_losses(texts.cells[0], texts.cells[1], memory.layout_per_text(memory.centres), targets)
         boxes, phrases = (torch.stack(layers) for layers in self.run_decoder(self.start(memory), memory))
         is_incomplete = _incomplete_ends(batch_data_samples, texts).gather(1, texts.proposals.ends)
         with torch.autocast(boxes.device.type, enabled=False):
@@ -114,7 +114,7 @@ class ProposalHead(DualQueryHead):
 
 def _rows_of(images: ImageFeatures, texts: ProposedTexts, rows: Tensor) -> tuple[ImageFeatures, ProposedTexts]:
     found = FoundPhrases(*(part[rows] for part in vars(texts.found).values()))
-    masks = {"is_token": texts.is_token[rows], "is_word": texts.is_word[rows]}
+    masks: Any = {"is_token": texts.is_token[rows], "is_word": texts.is_word[rows]}
     texts = replace(texts, features=found.tokens, found=found, proposals=texts.proposals[rows], **masks)
     return replace(images, index=rows if images.index is None else images.index[rows]), texts
 

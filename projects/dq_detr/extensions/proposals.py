@@ -114,6 +114,7 @@ class ProposalEncoder(nn.Module):
 
     def forward(self, images: ImageFeatures, texts: TextFeatures) -> tuple[ImageFeatures, ProposedTexts]:
         found = FoundPhrases.unpack(texts.features, self.embed_dims)
+        proposals: Any
         with torch.autocast(texts.features.device.type, enabled=False):
             logits, boxes, rows = self.match(images, found)
             if self.training and found.is_class.all():
@@ -123,7 +124,7 @@ class ProposalEncoder(nn.Module):
         images = ImageFeatures(images.maps[:1], images.is_padding and images.is_padding[:1], images.index)
         return images, ProposedTexts(
             found.tokens, texts.is_token, texts.is_word, texts.offsets, None, found, proposals, cells
-        )  # type: ignore[arg-type]
+        )
 
     def match(self, images: ImageFeatures, found: FoundPhrases) -> tuple[Tensor, Tensor, Tensor]:
         """The (M, S) logits of all M phrases, some (N, S, 4) xyxy boxes, and which of those N are each phrase's."""

@@ -12,7 +12,7 @@ from mmground.errors import GroundingError
 from mmground.formats.limits import LEAST_CLASS_SCORE, MAX_PREDICTIONS
 from mmground.formats.records import PathLike
 from mmground.runtime.exported import ExportedNetwork, Row
-from mmground.runtime.queries import Query
+from mmground.runtime.queries import Query, UnknownWords
 from mmground.spans import Span, list_items, masks_to_spans, phrase_text, shift_spans
 
 
@@ -36,6 +36,7 @@ class ExportedInferencer(Inferencer):
         self.network = ExportedNetwork(self.folder)
         self.settings = self.network.settings
         self.score_threshold, self.classes = self.settings["score_threshold"], self.settings.get("classes")
+        self._check_words = UnknownWords(self.network.reader)
         status = (self.folder / "model.onnx").stat()
         self._identity = ascii((self.settings, status.st_size, status.st_mtime_ns))
 
@@ -48,6 +49,7 @@ class ExportedInferencer(Inferencer):
         return digest.hexdigest()
 
     def forward(self, inputs: list[Query]) -> list[Fields]:
+        self._check_words(inputs)
         samples = []
         for photo, group in groupby(inputs, lambda query: query.photo):
             asked = [(query, self._parts(query)) for query in group]

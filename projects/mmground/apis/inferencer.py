@@ -1,7 +1,7 @@
 """The Python entry for inference."""
 
 from collections.abc import Mapping
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from mmground.runtime.answering import MEMO_BYTES, Answerer
 from mmground.runtime.fast import build_stages
 from mmground.runtime.folding import shallow_copy
 from mmground.runtime.preprocessing import ImagePreprocessor, image_transforms
-from mmground.runtime.queries import Query, warn_of_unknown_words
+from mmground.runtime.queries import Query, UnknownWords
 
 CACHE_BYTES = MEMO_BYTES
 
@@ -81,12 +81,12 @@ class GroundingInferencer(Inferencer, BaseInferencer):
         self.classes: dict[str, str] | None = cfg.get("class_prompts")
         self.pipeline = self._init_pipeline(cfg)
         self.stages: Stages | None = None
-        self._is_unknown = lru_cache(maxsize=8192)(lambda text: model.tokenizer.is_unknown(text))
         if isinstance(model, GroundingDetector):
             if rounds:
                 model = shallow_copy(model)  # the caller's own stays as it is
                 model.test_cfg = {**model.test_cfg, "with_rounds": True}
             self.stages = build_stages(model, fast)
+            self._check_words = UnknownWords(model.tokenizer.reader or model.tokenizer.backend)
         elif fast:
             raise GroundingError(f"the fast path needs a `GroundingDetector`, and {type(model).__name__} is none")
         self._answerer = Answerer(model, self.pipeline, self.stages, cache_bytes)
@@ -97,11 +97,7 @@ class GroundingInferencer(Inferencer, BaseInferencer):
     def forward(self, inputs: list[Query]) -> list[DetDataSample]:
         """A sample with `pred_instances` for each query of a batch."""
         if self.stages is not None:
-            asked = dict.fromkeys(
-                text for query in inputs for text in query.metainfo.get("class_prompts", [query.text])
-            )
-            for text in filter(self._is_unknown, asked):
-                warn_of_unknown_words(text)
+            self._check_words(inputs)
         try:
             return self._answerer(inputs)
         except Exception as error:  # each library has a kind of its own for this

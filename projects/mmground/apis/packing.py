@@ -27,11 +27,11 @@ def pin_encoders(model: Any, cfg: Config) -> dict[str, dict[str, str]]:
     """Name in the config the commit of each encoder that stays on the hub, and return those by the encoder's place."""
     pinned = {}
     for place, encoder in frozen_encoders(model).items():
-        if Path(encoder.name).is_dir():
+        if Path(name := str(encoder.name)).is_dir():
             continue  # a local one travels with the trained weights
-        revision = encoder.revision or Path(hf_hub_download(encoder.name, "config.json")).parent.name
+        revision = encoder.revision or Path(hf_hub_download(name, "config.json")).parent.name
         cfg.merge_from_dict({f"model.{place}.revision": revision})
-        pinned[place] = {"name": encoder.name, "revision": revision, "checksum": encoder.checksum()}
+        pinned[place] = {"name": name, "revision": revision, "checksum": encoder.checksum()}
     return pinned
 
 

@@ -1,4 +1,4 @@
-"""The three measurements, each as plain data."""
+"""The measurements, each as plain data."""
 
 from contextlib import ExitStack
 from typing import Any
@@ -15,8 +15,11 @@ def inference(job: Job, rounds: int, with_peer: bool = True) -> dict[str, Any]:
         workers = {"plain": stack.enter_context(worker("Plain", job))}
         workers["default"] = stack.enter_context(worker("Inferencer", job, False))
         workers["fast"] = stack.enter_context(worker("Inferencer", job, True))
-        if with_peer:
-            workers["grounding_dino"] = stack.enter_context(worker("Peer", job, workers["plain"].facts()["input_size"]))
+        facts = workers["plain"].facts()
+        if with_peer and "proposer" in facts:
+            workers["proposer"] = stack.enter_context(worker("Proposer", job, *facts["proposer"]))
+        elif with_peer:
+            workers["grounding_dino"] = stack.enter_context(worker("Peer", job, facts["input_size"]))
         times = take_turns({name: handle.round for name, handle in workers.items()}, rounds)
         results = {name: handle.facts() for name, handle in workers.items()}
     for name, measures in times.items():
@@ -26,6 +29,19 @@ def inference(job: Job, rounds: int, with_peer: bool = True) -> dict[str, Any]:
                 "samples_per_second": spread([1 / value for value in values]),
                 "speedup": ratios(times["plain"]["latency"], values),
             }
+    if "proposer" in times:
+        theirs = times["proposer"]["one_text"]
+        results["proposer"]["against"] = {name: ratios(theirs, times[name]["one_text"]) for name in ("default", "fast")}
+    return results
+
+
+def data(job: Job) -> dict[str, Any]:
+    """The milliseconds a sample and the scores of one pass over the job's records, by default and with `--fast`."""
+    results = {}
+    for name, fast in (("default", False), ("fast", True)):
+        with worker("Predicting", job, fast) as handle:
+            scores = handle.round()
+            results[name] = {"ms": scores.pop("ms"), "scores": scores, **handle.facts()}
     return results
 
 

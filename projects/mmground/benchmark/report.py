@@ -6,7 +6,14 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
-_PATHS = {"plain": "plain fp32", "default": "default", "fast": "--fast", "grounding_dino": "Grounding DINO"}
+_PATHS = {
+    "plain": "plain fp32",
+    "default": "default",
+    "fast": "--fast",
+    "grounding_dino": "Grounding DINO",
+    "proposer": "transformers",
+}
+_HEADLINES = ("bbox/AP50", "bbox/AP"), ("CMAP50", "given_phrases/CMAP50", "any_box/R@1", "Acc@0.5")
 _CASES = {"latency": "single call", "one_text": "1 text an image", "five_texts": "5 texts an image"}
 
 
@@ -19,6 +26,27 @@ def _memory(facts: Mapping[str, Any]) -> str:
     return host + (f", GPU {facts['peak_gpu_memory_mb']:,.0f} MB" if "peak_gpu_memory_mb" in facts else "")
 
 
+def _drawn(table: Table, fast: Mapping[str, Any]) -> Iterator[str]:
+    console = Console(width=160, color_system=None)
+    with console.capture() as captured:
+        console.print(table)
+    yield from (line.rstrip() for line in captured.get().splitlines())
+    for stage, choice in fast["stages"].items():
+        yield f" --fast {stage}: {choice['path']}, agreement with fp32 {choice['agreement']:.1%}"
+
+
+def data_lines(results: Mapping[str, Any]) -> Iterator[str]:
+    yield f"One pass over the data on {results['default']['hardware']}"
+    scores = results["default"]["scores"]
+    names = [name for name in _HEADLINES["bbox/AP" not in scores] if name in scores]
+    table = Table("Path", "ms a sample", *names, "Peak memory", box=None)
+    for path, facts in results.items():
+        table.add_row(
+            _PATHS[path], f"{facts['ms']:,.1f}", *(f"{facts['scores'][n]:.2f}" for n in names), _memory(facts)
+        )
+    yield from _drawn(table, results["fast"])
+
+
 def inference_lines(results: Mapping[str, Any]) -> Iterator[str]:
     yield "Inference at {}x{} on {}".format(*results["plain"]["input_size"], results["plain"]["hardware"])
     table = Table("Path", "Case", "ms a sample", "Samples/s", "Speed-up", "Peak memory", box=None)
@@ -29,12 +57,11 @@ def inference_lines(results: Mapping[str, Any]) -> Iterator[str]:
             table.add_row(
                 _PATHS[name], _CASES[case], _figure(measured["ms"]), rate, speedup, "" if row else _memory(facts)
             )
-    console = Console(width=160, color_system=None)
-    with console.capture() as captured:
-        console.print(table)
-    yield from (line.rstrip() for line in captured.get().splitlines())
-    for stage, choice in results["fast"]["stages"].items():
-        yield f" --fast {stage}: {choice['path']}, agreement with fp32 {choice['agreement']:.1%}"
+    yield from _drawn(table, results["fast"])
+    if "proposer" in results:
+        for name, ratio in results["proposer"]["against"].items():
+            against = f"transformers' {results['proposer']['name']}"
+            yield f" {_PATHS[name]}: {_figure(ratio, '.2f')} times as fast as {against}, with one text an image"
     if "grounding_dino" in results:
         yield " Grounding DINO: random weights, forward pass at {}x{}".format(*results["grounding_dino"]["input_size"])
 

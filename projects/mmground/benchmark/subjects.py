@@ -5,6 +5,8 @@ import json
 import sys
 import time
 from collections.abc import Callable
+from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,26 +15,31 @@ from mmengine.config import Config
 from mmengine.optim import build_optim_wrapper
 from mmengine.runner import Runner
 from mmengine.utils.dl_utils import set_multi_processing
-from transformers import AutoConfig, AutoModelForZeroShotObjectDetection
+from PIL import Image
+from transformers import AutoConfig, AutoModelForZeroShotObjectDetection, AutoProcessor
 
 from mmground.apis.inferencer import GroundingInferencer
 from mmground.apis.loading import build_model, choose_device, config_scope, load_config, load_model
+from mmground.apis.predicting import predict_records
 from mmground.apis.results import prediction_line
 from mmground.benchmark.workload import CAPTIONS, Job, caption, photograph, training_file
-from mmground.bundled.catalog import BUNDLED
+from mmground.bundled.catalog import resolve_model
 from mmground.compat import allocator
 from mmground.errors import GroundingError
 from mmground.images import read_rgb
+from mmground.models.owl import OwlProposer
 from mmground.runtime.hardware import describe_cpu
 from mmground.runtime.preprocessing import ImagePreprocessor, innermost_dataset
 from mmground.runtime.queries import Photo, Query
+from mmground.scoring.evaluation import evaluate
 
+_WARMING_IMAGES = 16  # `--fast` calibrates on its first batch, and checks on the second
 _PEER_MIN_SIDE = 224  # it chooses its 900 queries among the cells of its maps
 
 
 def load(job: Job) -> tuple[Any, Config]:
     """The model. A config without weights gets the same random ones in every process."""
-    if job.weights is not None or job.model in BUNDLED:
+    if resolve_model(job.model, job.weights)[1]:
         return load_model(job.model, job.weights, job.device, job.cfg_options)
     device, cfg = choose_device(job.device), load_config(job.model, job.cfg_options)
     torch.manual_seed(0)
@@ -79,6 +86,7 @@ class Plain(Subject):
         self.device = next(self.model.parameters()).device
         self.image = ImagePreprocessor(cfg, self.model)(read_rgb(photograph(job.folder, 0)))
         self.text = caption(0, job.words)
+        self.proposer = self.model.backbone if isinstance(self.model.backbone, OwlProposer) else None
 
     @torch.no_grad()
     def round(self) -> dict[str, float]:
@@ -86,7 +94,8 @@ class Plain(Subject):
         return {"latency": self.seconds(lambda: self.model.predict(self.image.pixels, [sample]))}
 
     def facts(self) -> dict[str, Any]:
-        return {"input_size": list(self.image.pixels.shape[:1:-1])}
+        proposer = {"proposer": [self.proposer.name, self.proposer.revision]} if self.proposer else {}
+        return {"input_size": list(self.image.pixels.shape[:1:-1]), **proposer}
 
 
 class Inferencer(Subject):
@@ -116,6 +125,44 @@ class Inferencer(Subject):
         choices = getattr(self.inferencer.stages, "choices", {})
         paths = {name: {"path": choice.label, "agreement": choice.agreement} for name, choice in choices.items()}
         return {"stages": paths} if paths else {}
+
+
+class Predicting(Inferencer):
+    """`mmground predict` on the job's records, after a few of them have warmed it up."""
+
+    def round(self) -> dict[str, float]:
+        records: Any = self.job.records
+        first = list({record["img_path"]: record for record in islice(records, 500)}.values())[:_WARMING_IMAGES]
+        queries = (Query(Photo(record["img_path"]), record["text"][:80]) for record in first)
+        list(self.inferencer.stream(queries, self.job.batch_size))
+        self.inferencer.clear_caches()
+        self.inferencer.show_progress, out = sys.stderr.isatty(), self.job.folder / "predictions.jsonl"
+        seconds = self.seconds(lambda: predict_records(self.inferencer, records, out, self.job.batch_size))
+        return {"ms": 1000 * seconds / len(records), **evaluate(records, out).scores()}
+
+
+class Proposer(Subject):
+    """The hub's detector that a model stands on, as transformers runs it: from the image file to its boxes."""
+
+    def __init__(self, job: Job, name: str, revision: str | None) -> None:
+        self.job, self.name, self.device = job, name, choose_device(job.device)
+        self.processor = AutoProcessor.from_pretrained(name, revision=revision)
+        self.model = AutoModelForZeroShotObjectDetection.from_pretrained(name, revision=revision).to(self.device)
+
+    def round(self) -> dict[str, float]:
+        paths = [photograph(self.job.folder, number) for number in range(self.job.images)]
+        return {"one_text": self.seconds(lambda: list(map(self._answer, paths))) / len(paths)}
+
+    @torch.no_grad()
+    def _answer(self, path: Path) -> Any:
+        image, texts = Image.open(path).convert("RGB"), [[caption(0, self.job.words)]]
+        inputs = self.processor(text=texts, images=image, truncation=True, return_tensors="pt").to(self.device)
+        return self.processor.image_processor.post_process_object_detection(
+            self.model(**inputs), 0.1, [image.size[::-1]]
+        )
+
+    def facts(self) -> dict[str, Any]:
+        return {"name": self.name}
 
 
 class Peer(Subject):

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from mmground.formats import Records
 from mmground.pictures.scenes import WORDS
 
 IMAGE_SIZE = (640, 480)
@@ -27,6 +28,7 @@ class Job:
     batch_size: int = 8
     images: int = 8
     words: int = 10
+    records: Records | None = None  # real samples, for scores
 
 
 def photograph(folder: Path, number: int) -> Path:

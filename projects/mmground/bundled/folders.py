@@ -11,6 +11,7 @@ from mmground.errors import GroundingError
 
 FORMAT_VERSION = 1
 MANIFEST, CONFIG, WEIGHTS, CARD, PLOT = "model.json", "config.py", "weights.safetensors", "README.md", "curve.png"
+READER = "reader.json"  # in an export: the tokenizer of a text encoder that has its own
 
 
 def is_model_folder(model: object) -> bool:
@@ -67,7 +68,7 @@ def plain_config(source: str | bytes, name: object) -> dict[str, Any]:
 
     def value(node: Any) -> Any:
         if isinstance(node, ast.Call) and getattr(node.func, "id", "") == "dict":
-            return dict(*map(value, node.args), **{item.arg: value(item.value) for item in node.keywords})
+            return dict(*map(value, node.args), **{str(item.arg): value(item.value) for item in node.keywords})
         if isinstance(node, ast.Dict):
             return dict(zip(map(value, node.keys), map(value, node.values), strict=True))
         if isinstance(node, (ast.List, ast.Tuple)):

@@ -7,18 +7,22 @@ from pathlib import Path
 from typing import Any
 
 from mmground.benchmark import parts
-from mmground.benchmark.report import LINES
+from mmground.benchmark.report import LINES, data_lines
 from mmground.benchmark.workload import Job
 from mmground.bundled.catalog import resolve_model
-from mmground.cli.data_options import printable
+from mmground.cli.data_options import printable, read_noting
 from mmground.cli.model_options import add_batch_size, add_model_arguments, parse_cfg_options, positive_integer
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "The samples are made up, so no data set is needed. A config without --weights gets random ones."
+    parser.epilog = "Without --data the samples are made up. A config without --weights gets random ones."
     add_model_arguments(parser, without="--fast")
-    parser.add_argument("--parts", nargs="+", choices=LINES, default=list(LINES), help="what to measure (default: all)")
-    parser.add_argument("--no-peer", action="store_true", help="leave out Grounding DINO")
+    parser.add_argument("--parts", nargs="+", choices=LINES, help="what to measure (default: all, or none with --data)")
+    parser.add_argument("--data", type=Path, help="time and score one pass over this, with and without --fast")
+    parser.add_argument("--split", help="the split of --data")
+    parser.add_argument(
+        "--no-peer", action="store_true", help="leave out Grounding DINO, or the detector under the model"
+    )
     counts = {
         "--rounds": (5, "timed turns of each path, after one that warms up"),
         "--images": (8, "images in a turn that measures throughput"),
@@ -35,27 +39,38 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     results: dict[str, Any] = {"rounds": args.rounds}
     heading = f"Medians of {args.rounds} rounds, with the least and the greatest"
-    if set(args.parts) != {"cmap"}:
+    records = args.data and read_noting(args.data, args.split)
+    chosen = [*(args.parts or (() if args.data else LINES)), *["data"] * bool(args.data)]
+    if set(chosen) != {"cmap"}:
         has_weights = resolve_model(args.model, args.weights)[1]  # a wrong path shows before the slow imports
         weights = args.weights or ("bundled" if has_weights else "random")
         results |= {"model": args.model, "weights": weights, "words": args.words, "batch_size": args.batch_size}
         heading += f"; {args.model} with {weights} weights, texts of {args.words} words"
     options = parse_cfg_options(args.cfg_options) if args.cfg_options else {}
-    if not args.json:
+    if not args.json and chosen != ["data"]:
         print(printable(heading), flush=True)
     with tempfile.TemporaryDirectory(prefix="mmground-benchmark-") as folder:
         job = Job(
-            args.model, Path(folder), args.weights, args.device, options, args.batch_size, args.images, args.words
+            args.model,
+            Path(folder),
+            args.weights,
+            args.device,
+            options,
+            args.batch_size,
+            args.images,
+            args.words,
+            records,
         )
         measure = {
             "inference": lambda: parts.inference(job, args.rounds, not args.no_peer),
             "training": lambda: parts.training(job, args.rounds),
             "cmap": lambda: parts.cmap(args.cmap_samples, args.rounds),
+            "data": lambda: parts.data(job),
         }
-        for part in dict.fromkeys(args.parts):
+        for part in dict.fromkeys(chosen):
             results[part] = measure[part]()
             if not args.json:
-                print("", *LINES[part](results[part]), sep="\n", flush=True)
+                print("", *LINES.get(part, data_lines)(results[part]), sep="\n", flush=True)
     if args.json:
         print(json.dumps(results))
     return 0

@@ -2,12 +2,17 @@
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 from mmground.bundled.catalog import resolve_model
+from mmground.bundled.folders import read_export_settings
 from mmground.cli.data_options import printable
 from mmground.cli.model_options import add_model_arguments, logs_on_stderr, parse_cfg_options
 from mmground.errors import GroundingError
 from mmground.runtime import require_onnx
+from mmground.runtime.queries import list_images
+
+_PHOTOGRAPHS = 9
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,6 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser, without="--device --fast")
     files = "the folder for model.onnx, tokenizer.json and preprocessing.json"
     parser.add_argument("--out", "--out-dir", type=Path, required=True, metavar="DIR", help=files)
+    quantised = f"quantise the image encoder for this CPU, by {_PHOTOGRAPHS} typical photographs of this folder"
+    parser.add_argument("--int8", type=Path, metavar="PHOTOS", help=quantised)
     parser.add_argument("--overwrite", action="store_true", help="replace those files where they exist")
 
 
@@ -23,6 +30,10 @@ def run(args: argparse.Namespace) -> int:
     if args.out.is_file() or (args.out.suffix == ".onnx" and not args.out.is_dir()):
         raise GroundingError(f"{args.out}: --out names a folder, since an export has three files")
     require_onnx("an export")
+    photographs: list[Any] = list_images(args.int8) if args.int8 else []
+    if len(photographs) == 1:
+        raise GroundingError(f"{args.int8}: --int8 needs a folder with at least two photographs")
+    photographs = photographs[:: max(1, len(photographs) // _PHOTOGRAPHS)][:_PHOTOGRAPHS]
     with logs_on_stderr():
         from mmground.apis.loading import load_model
         from mmground.export.bundle import FILES, TOLERANCE, TRACED, export_model
@@ -31,10 +42,13 @@ def run(args: argparse.Namespace) -> int:
         if taken and not args.overwrite:
             raise GroundingError(f"{taken[0]}: the file exists; choose another --out, or pass --overwrite")
         model, cfg = load_model(args.model, args.weights, "cpu", parse_cfg_options(args.cfg_options))
-        checks = export_model(model, cfg, args.out)
+        checks = export_model(model, cfg, args.out, photographs)
     print(f"Traced on {TRACED}")
     for check in checks:
         ties = f", after {check.ties} batches that differed by more, as near ties do" if check.ties else ""
         print(f"Checked on {check.sizes}: within {check.error:.1e} of PyTorch (limit {TOLERANCE:g}){ties}")
+    if photographs:
+        score = read_export_settings(args.out)["int8_agreement"]
+        print(f"Then quantised: the image's features agree with fp32 to {score:.1%} on a further photograph")
     print(printable(f"Wrote {', '.join(FILES)} to {args.out}"))
     return 0

@@ -87,7 +87,8 @@ def run(args: argparse.Namespace) -> int:
     if out_dir is not None and Path(out_dir).exists() and not Path(out_dir).is_dir():
         raise GroundingError(f"{out_dir}: the folder for pictures is a file; choose another --out-dir")
 
-    results, faults, answered = sys.stdout, {}, 0
+    results, answered = sys.stdout, 0
+    faults: dict[str, None] = {}
     with logs_on_stderr():
         inferencer = load_any_inferencer(args, rounds=args.rounds)
         threshold = inferencer.score_threshold if args.threshold is None else args.threshold

@@ -101,7 +101,7 @@ def load_any_inferencer(args: argparse.Namespace, **options: Any) -> Any:
     if args.weights or args.cfg_options or args.device not in (None, "cpu") or options.pop("rounds", False):
         raise GroundingError(f"{args.model}: an export runs as it is, on the CPU: it takes no other model options")
     if args.fast:
-        warn("an export runs as it was written; `mmground export --fast` writes a faster one")
+        warn("an export runs as it was written; `mmground export --int8` writes a faster one")
     require_onnx("an export")
 
     from mmground.apis.exported import ExportedInferencer

@@ -76,7 +76,7 @@ class GroundingRunner(Runner):
         return super().from_cfg(cfg)
 
     @property
-    def bare_model(self) -> nn.Module:
+    def bare_model(self) -> Any:
         """The model without its distributed wrapper."""
         return unwrapped(self.model)
 

@@ -3,8 +3,10 @@
 import json
 import math
 import os
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +14,19 @@ import torch
 from mmengine.config import Config
 from torch import Tensor
 
+from mmground.bundled.folders import READER
 from mmground.errors import GroundingError
+from mmground.export.int8 import MAP, quantise_images
 from mmground.export.preprocessing import describe_preprocessing, tokenizer_json
 from mmground.files import atomic_path
+from mmground.images import read_rgb
 from mmground.models import GroundingDetector, ImageFeatures, Tokens
 from mmground.models.probes import probe_pixels, probe_tokens
 from mmground.runtime.folding import folded_stages, shallow_copy
+from mmground.runtime.hardware import has_vnni
+from mmground.runtime.preprocessing import ImagePreprocessor
 from mmground.runtime.sessions import RUNTIME_ERRORS, Session
-from mmground.runtime.tracing import trace
+from mmground.runtime.tracing import Graph, trace
 
 FILES = ("model.onnx", "tokenizer.json", "preprocessing.json")
 TOLERANCE = 1e-3
@@ -53,14 +60,20 @@ class Check:
 TRACED = Sizes(2, 96, 160, (6, 3, 4))
 
 
-def export_model(model: Any, cfg: Config, folder: str | os.PathLike[str]) -> list[Check]:
-    """Write `FILES` into `folder`, but only once the ONNX model has matched `model`, which is on the CPU."""
+def export_model(
+    model: Any, cfg: Config, folder: str | os.PathLike[str], int8: Sequence[str | os.PathLike[str]] = ()
+) -> list[Check]:
+    """Write `FILES` into `folder`, but only once the ONNX model has matched `model`, which is on the CPU.
+
+    Given photographs as `int8`, the image encoder is then quantised: the last one checks it, and the others calibrate.
+    """
     if not isinstance(model, GroundingDetector):
         raise GroundingError(f"an export needs a `GroundingDetector`, and {type(model).__name__} is none")
     if sum(parameter.nbytes for parameter in model.parameters()) > _PROTOBUF_BYTES:
         raise GroundingError("the model's weights are past the 2 GB that one ONNX file can hold")
     preprocessing = describe_preprocessing(model, cfg)
-    content = _onnx_model(folded_stages(model).model)
+    graph = _traced(folded_stages(model).model)
+    content = _without_maps(graph)
     width, height = (preprocessing["resize"] or {}).get("size", (224, 224))
     batches = (Sizes(1, height, width, (11,)), Sizes(3, 203, 131, (1, 14, 5, 2, 8)))
     try:
@@ -69,9 +82,18 @@ def export_model(model: Any, cfg: Config, folder: str | os.PathLike[str]) -> lis
     except RUNTIME_ERRORS as error:
         cause = str(error).partition("\n")[0][:300]
         raise GroundingError(f"the ONNX model fails at another size than it was traced at: {cause}") from error
+    if int8:
+        del session, content
+        prepare, made_up = ImagePreprocessor(cfg, model), made_up_inputs(model, Sizes(1, 96, 96, (3,)))
+        photographs = [{**made_up, "pixels": prepare(read_rgb(path), str(path)).pixels} for path in int8]
+        graph, preprocessing["int8_agreement"] = quantise_images(graph, plain, photographs)
+        content, preprocessing["needs_vnni"] = _without_maps(graph), has_vnni()
     contents = content, tokenizer_json(model).encode(), (json.dumps(preprocessing, indent=2) + "\n").encode()
+    files = dict(zip(FILES, contents, strict=True))
+    if model.tokenizer.reader is not None:
+        files[READER] = model.tokenizer.reader.to_str().encode()
     with ExitStack() as stack:  # an older export is replaced only when all of the new one is written
-        for name, data in zip(FILES, contents, strict=True):
+        for name, data in files.items():
             stack.enter_context(atomic_path(Path(folder, name))).write_bytes(data)
     return checks
 
@@ -89,29 +111,47 @@ def made_up_inputs(model: GroundingDetector, sizes: Sizes, seed: int = 0) -> dic
 
 @torch.no_grad()
 def answer(
-    model: GroundingDetector, pixels: Tensor, image_index: Tensor, input_ids: Tensor, is_token: Tensor, is_word: Tensor
+    model: GroundingDetector,
+    pixels: Tensor,
+    image_index: Tensor,
+    input_ids: Tensor,
+    is_token: Tensor,
+    is_word: Tensor,
+    *,
+    with_maps: bool = False,
 ) -> dict[str, Tensor]:
     """What the ONNX model computes."""
     tokens = Tokens.traced(input_ids, is_token, is_word)
-    texts = tokens.encoded(model.encode_tokens(tokens))
-    return model.named_outputs(model.ground(ImageFeatures(model.extract_feat(pixels), index=image_index), texts), texts)
+    texts, maps = tokens.encoded(model.encode_tokens(tokens)), model.extract_feat(pixels)
+    outputs = model.named_outputs(model.ground(ImageFeatures(maps, index=image_index), texts), texts)
+    return outputs | {f"{MAP}{level}": values for level, values in enumerate(maps) if with_maps}
 
 
-def _onnx_model(model: GroundingDetector) -> bytes:
+def _traced(model: GroundingDetector) -> Graph:
     inputs = made_up_inputs(model, TRACED)
-    outputs = answer(model, **inputs)
+    run = partial(answer, model, with_maps=True)
+    outputs = run(*inputs.values())
     axes = {name: {0: "texts", 1: "tokens"} for name in ("input_ids", "is_token", "is_word")}
     axes |= {"pixels": {0: "images", 2: "height", 3: "width"}, "image_index": {0: "texts"}}
-    axes |= {name: {0: "texts", **{n: f"{name}_{n}" for n in range(1, value.dim())}} for name, value in outputs.items()}
-    graph = trace(model, lambda *values: list(answer(model, *values).values()), inputs, list(outputs), axes)
-    return graph.with_weights().SerializeToString()
+    for name, value in outputs.items():
+        axes[name] = {0: "images" if name.startswith(MAP) else "texts"} | {
+            n: f"{name}_{n}" for n in range(1, value.dim())
+        }
+    return trace(model, lambda *values: list(run(*values).values()), inputs, list(outputs), axes)
+
+
+def _without_maps(graph: Graph) -> bytes:
+    model = graph.with_weights()
+    while model.graph.output[-1].name.startswith(MAP):
+        model.graph.output.pop()
+    return model.SerializeToString()
 
 
 def _check(session: Session, model: GroundingDetector, sizes: Sizes) -> Check:
     """Both models rank and threshold, so rounding can tip a near tie. A fault shows in every batch, and a tie not."""
     for seed in range(_ATTEMPTS):
         inputs = made_up_inputs(model, sizes, seed)
-        expected = answer(model, **inputs)
+        expected = answer(model, *inputs.values())
         errors = {name: _error(value, expected[name]) for name, value in zip(expected, session(inputs), strict=True)}
         name = max(errors, key=lambda name: errors[name])
         if errors[name] <= TOLERANCE:

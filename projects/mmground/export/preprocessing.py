@@ -35,7 +35,8 @@ def describe_preprocessing(model: GroundingDetector, cfg: Config) -> dict[str, A
         "classes": cfg.get("class_prompts"),
         "class_prefix": model.text_neck.class_prefix if model.text_neck else "",
         "max_class_tokens": model.text_neck.max_class_tokens if model.text_neck else None,
-        "split_lists": bool(model.test_cfg.get("split_lists")),
+        "has_reader": model.tokenizer.reader is not None,
+        "split_lists": model.splits_lists,
     }
 
 
@@ -47,6 +48,7 @@ def _resize(steps: Sequence[Any], name: str) -> dict[str, Any] | None:
     if not steps:
         return None
     step = steps[0]
+    how: dict[str, Any]
     if len(steps) == 1 and type(step) is Letterbox:
         how = {"interpolation": step.interpolation, "backend": "cv2", "fill": list(step.fill[::-1])}
         return {"mode": "letterbox", "size": [step.size, step.size], **how}

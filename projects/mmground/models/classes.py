@@ -74,7 +74,8 @@ def item_instances(
     decoders: Sequence[Callable[..., Any]], items: Sequence[Span], sample: DetDataSample
 ) -> InstanceData:
     """The `pred_instances` of a list, given a detector's `decode` with each item's outputs."""
-    parts, count = [], len(given_phrases(sample))
+    parts: list[InstanceData] = []
+    count = len(given_phrases(sample))
     for decode, item in zip(decoders, items, strict=True):
         row, labels = item_sample(sample, item)
         found = decode(row)

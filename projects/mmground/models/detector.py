@@ -89,6 +89,11 @@ class GroundingDetector(BaseDetector):
     def tokenizer(self) -> TextTokenizer:
         return self.language_model.tokenizer
 
+    @property
+    def splits_lists(self) -> bool:
+        """Whether each item of a text such as "cat . red cup" is asked by itself."""
+        return bool(self.test_cfg.get("split_lists"))
+
     def probe_size(self, height: int, width: int) -> tuple[int, int]:
         """The size of the made-up images that trace and check the model: one that it takes, near the one asked for."""
         return height, width
@@ -104,8 +109,8 @@ class GroundingDetector(BaseDetector):
         return [sample.text[start:end] for start, end in self.items_of(sample)] or self.queries(sample)
 
     def items_of(self, sample: DetDataSample) -> list[Span]:
-        """The items of a text such as "cat . red cup", where `test_cfg.split_lists` has each asked by itself."""
-        return list_items(sample.text) if self.test_cfg.get("split_lists") else []
+        """The items of a text that is a list, where `splits_lists` has each asked by itself."""
+        return list_items(sample.text) if self.splits_lists else []
 
     def training_rows(self, sample: DetDataSample) -> list[DetDataSample]:
         """A sample for each of `texts_of`, with that text, its phrases and their boxes."""

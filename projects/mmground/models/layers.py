@@ -81,7 +81,7 @@ class Attention(nn.Module):
 
 def split_projections(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """A state dict with the `in_proj` tensors of torch's attention as those of `Attention`."""
-    split = {}
+    split: dict[str, Tensor] = {}
     for key, value in state.items():
         place, found, kind = key.partition("in_proj_")
         parts = (

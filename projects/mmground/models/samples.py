@@ -1,6 +1,5 @@
 """Small questions that models ask of a `DetDataSample`."""
 
-
 from mmdet.structures import DetDataSample
 from torch import Tensor
 

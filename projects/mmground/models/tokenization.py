@@ -35,13 +35,6 @@ class TextTokenizer:
         """How many tokens the text takes, special tokens included."""
         return len(self.backend.encode(text))
 
-    def is_unknown(self, text: str) -> bool:
-        """Whether the model has no token for most of the text's words."""
-        backend = self.reader or self.backend
-        encoding, unknown = backend.encode(text, add_special_tokens=False), getattr(backend.model, "unk_token", None)
-        pieces = [token == unknown for token in encoding.tokens if token not in string.punctuation]
-        return sum(pieces) > len(pieces) / 2
-
     def __call__(self, texts: Sequence[str], names: Sequence[str] | None = None) -> Tokens:
         """Tokenise and pad to the longest text. `names` say whose texts they are in an error."""
         self.backend.encode_special_tokens = True  # a typed "[SEP]" is text; copies of the backend forget this

@@ -86,7 +86,7 @@ class Answerer:
 
     def ground(self, samples: list[Any], keys: list[str], encoded: dict[str, EncodedImage]) -> list[DetDataSample]:
         """Answer samples, given the key of each one's image. Images of one size run together, so none is padded."""
-        answers = {}
+        answers: dict[int, DetDataSample] = {}
         for rows in rows_by_key(tuple(sample.img_shape[:2]) for sample in samples).values():
             first, index = distinct([keys[row] for row in rows], encoded[keys[0]].maps[0].device)
             maps = tuple(map(torch.cat, zip(*(encoded[keys[rows[row]]].maps for row in first), strict=True)))

@@ -10,9 +10,10 @@ import onnxruntime
 from PIL import Image
 from tokenizers import Tokenizer
 
-from mmground.bundled.folders import read_export_settings
-from mmground.errors import GroundingError
+from mmground.bundled.folders import READER, read_export_settings
+from mmground.errors import GroundingError, warn
 from mmground.images import grid_size
+from mmground.runtime.hardware import has_vnni
 
 _TEXTS_AT_ONCE = 128  # bounds the memory of a long class list, whose image is then encoded for each part
 
@@ -37,9 +38,14 @@ class ExportedNetwork:
         options.enable_mem_pattern, options.log_severity_level = False, 4
         try:
             self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+            self.reader = Tokenizer.from_file(
+                str(folder / (READER if self.settings.get("has_reader") else "tokenizer.json"))
+            )
             self.session = onnxruntime.InferenceSession(str(folder / "model.onnx"), options, ["CPUExecutionProvider"])
         except Exception as error:  # neither library has a base class for its errors
             raise GroundingError(f"{folder}: cannot read the export: {str(error).partition(chr(10))[0]}") from None
+        if self.settings.get("needs_vnni") and not has_vnni():
+            warn(f"{folder}: it was quantised for a CPU with VNNI, and may answer wrongly on this one; export it here")
         self.tokenizer.encode_special_tokens = True  # a typed "[SEP]" is text
         names = [output.name for output in self.session.get_outputs()]
         self.outputs = [name for name in names if name in Row.__annotations__]
@@ -87,7 +93,7 @@ def prepare(rgb: np.ndarray, settings: dict[str, Any]) -> tuple[np.ndarray, np.n
             canvas = np.full((*how["size"], 3), how["fill"], np.uint8)
             canvas[top : top + new[1], left : left + new[0]] = rgb
             rgb = canvas
-    pixels = (rgb if settings["channel_order"] == "rgb" else rgb[..., ::-1]).astype(np.float32)
+    pixels: np.ndarray = (rgb if settings["channel_order"] == "rgb" else rgb[..., ::-1]).astype(np.float32)
     pixels = (pixels - np.array(settings["mean"], np.float32)) / np.array(settings["std"], np.float32)
     return np.ascontiguousarray(pixels.transpose(2, 0, 1)[None]), new / size, offset
 

@@ -1,9 +1,10 @@
 """From what a user passes to checked queries. Nothing here needs a model, so mistakes show before one is loaded."""
 
 import os
+import string
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from itertools import cycle
 from numbers import Integral, Real
 from pathlib import Path
@@ -144,7 +145,7 @@ def list_images(inputs: Any) -> list[ImageLike]:
     """One image, a list of them, an (N, H, W, C) array, or a folder's images by name. What else it holds is named."""
     if isinstance(inputs, (str, os.PathLike)) and os.path.isdir(inputs):
         paths = sorted(path for path in Path(inputs).iterdir() if not path.name.startswith("."))
-        images: list[ImageLike] = list(filter(is_image_file, paths))
+        images: list[ImageLike] = [path for path in paths if is_image_file(path)]
         others = [path.name + "/" * path.is_dir() for path in paths if not is_image_file(path)]
         some = ", ".join(others[:5]) + ", ..." * (len(others) > 5)
         left_out = f"{len(others):,} subfolders and other files are left out: {some}"
@@ -225,5 +226,20 @@ def _counted(images: Iterator[Any], count: int) -> Iterator[Any]:
         raise GroundingError(f"{amount} images came with {count} texts; give one text for all, or one for each image")
 
 
-def warn_of_unknown_words(text: str) -> None:
-    warn(f"the model knows next to none of the words in {text[:60]!r}, so its boxes mean nothing")
+class UnknownWords:
+    """Warns of a question whose words a `tokenizers.Tokenizer` mostly has no token for."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        self._is_unknown = lru_cache(maxsize=8192)(self._check)
+
+    def _check(self, text: str) -> bool:
+        tokens = self.tokenizer.encode(text, add_special_tokens=False).tokens
+        unknown = getattr(self.tokenizer.model, "unk_token", None)
+        pieces = [token == unknown for token in tokens if token not in string.punctuation]
+        return sum(pieces) > len(pieces) / 2
+
+    def __call__(self, queries: Iterable[Query]) -> None:
+        asked = dict.fromkeys(text for query in queries for text in query.metainfo.get("class_prompts", [query.text]))
+        for text in filter(self._is_unknown, asked):
+            warn(f"the model knows next to none of the words in {text[:60]!r}, so its boxes mean nothing")

@@ -53,7 +53,9 @@ class BoxKeepingAffine(BaseTransform):
     def _draw(self, width: int, height: int) -> tuple[np.ndarray, float]:
         degrees = np.random.uniform(-self.rotate, self.rotate)
         matrix, shear = np.eye(3), np.eye(3)
-        matrix[:2] = cv2.getRotationMatrix2D((width / 2, height / 2), degrees, np.random.uniform(*self.scale))
+        matrix[:2] = cv2.getRotationMatrix2D(
+            (width / 2, height / 2), degrees, np.random.uniform(self.scale[0], self.scale[1])
+        )
         matrix[:2, 2] += np.random.uniform(-self.shift, self.shift, 2) * (width, height)
         shear[0, 1], shear[1, 0] = np.tan(np.radians(np.random.uniform(-self.shear, self.shear, 2)))
         return shear @ matrix, degrees

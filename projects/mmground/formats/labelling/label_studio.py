@@ -23,7 +23,8 @@ _SAID = {
 
 def read(source: Source) -> Iterator[Entry]:
     """No address is fetched: an image is looked for by its name, among the files."""
-    home, images, declared = source.path.parent, [], []
+    home, images = source.path.parent, []
+    declared: list[str] = []
     counts: Counter[str] = Counter()
     finders: dict[str, ImageFinder] = {}
     for position, task in enumerate(json_document(source.path)):

@@ -95,7 +95,8 @@ def write_label_studio(labels: Labels, out: Path) -> None:
     """The tasks, and beside them the labelling interface that they need."""
 
     def task(number: int, image: Any) -> dict[str, Any]:
-        width, height, regions = *image.size, []  # type: ignore[var-annotated]
+        width, height = image.size
+        regions: list[dict[str, Any]] = []
         for shape in image.shapes:
             x, y, right, bottom = (100 * side / size for side, size in zip(shape.box, image.size * 2, strict=True))
             value = {

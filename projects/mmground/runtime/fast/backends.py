@@ -49,11 +49,16 @@ def backends(call: StageCall, first: Inputs, store: Callable[[], GraphFolder]) -
         yield Backend("fp16", False, lambda: autocast(call, torch.float16))
     elif device == "cpu":
         graph = cache(partial(trace_stage, call))
-        limit = 127 if hardware.has_vnni() else 63
+        limit = int8_limit()
         yield from _kept(store(), call, f"int8-{limit}", lambda: _int8_model(graph(), call, first, limit))
         if hardware.has_bf16() and _weights_used(call, first) >= MIN_BF16_WEIGHTS:
             yield Backend("bf16", False, lambda: autocast(call, torch.bfloat16))
         yield from _kept(store(), call, "fp32", lambda: fuse_attention(graph()).with_weights().SerializeToString())
+
+
+def int8_limit() -> int:
+    """The largest weight whose sums cannot saturate on this CPU."""
+    return 127 if hardware.has_vnni() else 63
 
 
 def _weights_used(call: StageCall, first: Inputs) -> int:

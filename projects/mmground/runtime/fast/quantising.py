@@ -5,7 +5,7 @@ they run. ONNX Runtime's own quantiser is not used: it has no scale for each tok
 depends on its batch, and it holds several copies of the weights in memory.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,10 +31,12 @@ class Quantiser(Rewriter):
     Args:
         limit: The largest weight. Without VNNI, x86 adds pairs of products in 16 bits, which hold up to 64.
         stage: "image", "text" or "head".
+        ends: The stage's outputs, in a graph that holds more than the stage.
     """
 
-    def __init__(self, graph: Graph, limit: int, stage: str) -> None:
+    def __init__(self, graph: Graph, limit: int, stage: str, ends: Iterable[str] = ()) -> None:
         super().__init__(graph)
+        self.stage_nodes = self._leading_to(set(ends) or self.outputs)
         self.limit = limit
         self.stage = stage
         self.convolutions = self._layers("Conv")
@@ -58,7 +60,7 @@ class Quantiser(Rewriter):
         """The weights of the chosen nodes, by their output. The last layer before an output keeps its precision."""
         layers = {}
         feeds_layer: set[str] = set()
-        for node in reversed(self.old):
+        for node in self.stage_nodes:
             weight = self.constant(node.input[1]) if node.op_type in ("Conv", "MatMul") else None
             is_inner = feeds_layer.intersection(node.output)
             if is_inner and weight is not None and node.op_type == op_type and self._suits(node, weight):
@@ -68,13 +70,19 @@ class Quantiser(Rewriter):
         least = MIN_STAGE_WEIGHTS * (20 if self.stage == "text" else 1)  # a text has few tokens to gain on
         return layers if sum(weight.size for weight in layers.values()) >= least else {}
 
+    def _leading_to(self, names: set[str]) -> list[onnx.NodeProto]:
+        """The nodes that some tensors depend on, last first."""
+        names, nodes = set(names), []
+        for node in reversed(self.old):
+            if names.intersection(node.output):
+                names.update(names_read(node))
+                nodes.append(node)
+        return nodes
+
     def _before_norms(self) -> set[str]:
         """The tensors that some layer norm depends on. What follows the last one is a head, such as that of boxes."""
-        names: set[str] = set()
-        for node in reversed(self.old):
-            if node.op_type == "LayerNormalization" or names.intersection(node.output):
-                names.update(names_read(node))
-        return names
+        norms = {node.output[0] for node in self.stage_nodes if node.op_type == "LayerNormalization"}
+        return {node.output[0] for node in self._leading_to(norms)}
 
     def _suits(self, node: onnx.NodeProto, weight: np.ndarray) -> bool:
         if node.op_type == "MatMul":
@@ -202,5 +210,9 @@ class Quantiser(Rewriter):
                 zero = 128
                 sizes = self.add("Add", self.add("ReduceMax", self.add("Abs", balanced), axes=[-1]), np.float32(1e-20))
             how = np.float32(1 / (255 - zero)), np.uint8(zero)
-            self.tokens[name] = (self.add("QuantizeLinear", self.add("Div", balanced, sizes), *how), *how), sizes, balance
+            self.tokens[name] = (
+                (self.add("QuantizeLinear", self.add("Div", balanced, sizes), *how), *how),
+                sizes,
+                balance,
+            )
         return self.tokens[name]

@@ -1,0 +1,40 @@
+"""An export whose image encoder computes in int8."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from mmground.errors import GroundingError
+from mmground.models import GroundingDetector
+from mmground.runtime.fast.backends import int8_limit
+from mmground.runtime.fast.quantising import Quantiser
+from mmground.runtime.fast.selection import FLOORS, agreement
+from mmground.runtime.sessions import Session
+from mmground.runtime.tracing import Graph
+
+MAP = "image_map_"  # the outputs that mark the end of the image encoder in a traced model
+
+
+@torch.no_grad()
+def quantise_images(
+    graph: Graph, model: GroundingDetector, batches: Sequence[Mapping[str, Tensor]]
+) -> tuple[Graph, float]:
+    """The graph, calibrated on all batches but the last, and how well its maps agree with the model's on that one."""
+    names = [output.name for output in graph.model.graph.output]
+    maps = [name for name in names if name.startswith(MAP)]
+    quantiser = Quantiser(graph, int8_limit(), "image", maps)
+    if not quantiser.pays:
+        raise GroundingError(
+            "int8 would gain this image encoder nothing: it is small, or a transformer on a CPU without VNNI; "
+            "export it without --int8"
+        )
+    graph = quantiser.quantise(batches[:-1])
+    outputs = Session(graph.with_weights().SerializeToString())(batches[-1])
+    score = agreement(outputs[-len(maps) :], model.extract_feat(batches[-1]["pixels"]))
+    if score < FLOORS["image"]:
+        raise GroundingError(
+            f"in int8 the image encoder agrees with fp32 to {score:.1%}, under the floor of {FLOORS['image']:.0%}; "
+            "nothing was written"
+        )
+    return graph, score

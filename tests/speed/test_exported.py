@@ -1,0 +1,94 @@
+"""An export as the model of the commands."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from mmground import GroundingInferencer
+from mmground.apis.exported import ExportedInferencer
+from mmground.cli import main
+from mmground.errors import GroundingWarning
+from mmground.export.bundle import export_model
+from mmground.pictures.scenes import generate
+
+WITHOUT_THE_STACK = """
+import sys
+sys.modules.update(dict.fromkeys(["torch", "mmdet", "mmcv", "mmengine", "transformers"]))
+from mmground.cli import main
+sys.exit(main(sys.argv[1:]))
+"""
+QUESTIONS = [
+    {"texts": ["the red circle and two squares", "one"]},
+    {"texts": "the red circle and two squares", "phrases": ["two squares", "the red circle"]},
+    {"texts": "circle . blue square"},
+    {"classes": {"disc": "circle", "square": "square"}},
+]
+
+
+@pytest.fixture(scope="module")
+def photos(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("photos")
+    generate(folder, 3, 0, size=90).unlink()
+    return folder
+
+
+@pytest.fixture(scope="module", params=["dq-detr", "resc"])
+def exported(request, build, tmp_path_factory):
+    model, cfg = build(request.param, {"class_prompts": {"disc": "circle"}, "score_threshold": 0.001})
+    export_model(model, cfg, folder := tmp_path_factory.mktemp("export"))
+    return folder, GroundingInferencer.from_model(model, cfg)
+
+
+def rows(result):
+    return np.array([[*item["box"], 100 * item["score"]] for item in result["predictions"]])
+
+
+@pytest.mark.parametrize("question", QUESTIONS)
+def test_it_answers_as_its_model_does(exported, photos, question):
+    ours, theirs = (
+        each(photos / "00000.png", **question)["predictions"] for each in (ExportedInferencer(exported[0]), exported[1])
+    )
+    for found, wanted in zip(ours, theirs, strict=True):
+        assert found.keys() == wanted.keys()
+        np.testing.assert_allclose(rows(found), rows(wanted), atol=0.1)
+        assert [item["spans"] for item in found["predictions"]] == [item["spans"] for item in wanted["predictions"]]
+
+
+def test_the_commands_run_it_without_the_stack(exported, photos, tmp_path):
+    def run(*words):
+        command = [sys.executable, "-c", WITHOUT_THE_STACK, *words, "--model", exported[0]]
+        return subprocess.check_output(command, cwd=tmp_path)
+
+    found = json.loads(run("infer", photos / "00000.png", "--json", "--out-dir", "pictures"))
+    np.testing.assert_allclose(rows(found), rows(exported[1](photos / "00000.png")["predictions"][0]), atol=0.1)
+    assert len(list((tmp_path / "pictures").iterdir())) == 1
+    run("label", photos, "--out", "labels.json")
+    labels = json.loads((tmp_path / "labels.json").read_text())
+    assert ([each["name"] for each in labels["categories"]], len(labels["images"])) == (["disc"], 3)
+
+
+def test_it_warns_of_unknown_words(exported, photos):
+    with pytest.warns(GroundingWarning, match="next to none of the words"):
+        ExportedInferencer(exported[0])(photos / "00000.png", "สุนัข")
+
+
+def test_an_int8_export_is_smaller_and_agrees(build, saved, photos, tmp_path, capsys):
+    wide = {"model.backbone.config.hidden_sizes": [256], "model.backbone.config.depths": [2]}
+    arguments = ["export", *saved(*build("dq-detr", {**wide, "model.neck.in_channels": 256}))]
+    assert main([*arguments, "--out", str(tmp_path / "fp32")]) == 0
+    assert main([*arguments, "--out", str(tmp_path / "int8"), "--int8", str(photos)]) == 0
+    assert "Then quantised" in capsys.readouterr().out
+    plain, small = ((tmp_path / name / "model.onnx").stat().st_size for name in ("fp32", "int8"))
+    assert small < plain / 2
+    scores = [
+        rows(ExportedInferencer(tmp_path / name)(Image.open(photos / "00001.png"), "a circle")["predictions"][0])[:, 4]
+        for name in ("fp32", "int8")
+    ]
+    np.testing.assert_allclose(*scores, atol=5)
+
+    assert main(["export", *saved(*build("dq-detr")), "--out", str(tmp_path / "no"), "--int8", str(photos)]) == 2
+    assert "gain this image encoder nothing" in capsys.readouterr().err and not (tmp_path / "no").exists()
