@@ -28,7 +28,7 @@ def answer(words, objects):
     if relation := re.fullmatch(r"(the \w+) (left|right) of (.+)", words):
         [landmark], sign = answer(relation[3], objects), 1 if relation[2] == "right" else -1
         return [box for box in answer(relation[1], objects) if sign * (centre(box) - centre(landmark)) > 0]
-    if side := re.fullmatch(r"(the \w+) on the (left|right)", words):
+    if side := re.fullmatch(r"(the [\w ]+) on the (left|right)", words):
         return [(min if side[2] == "left" else max)(answer(side[1], objects), key=centre)]
     wanted = {word.rstrip("s") for word in words.split()} & {*scenes.COLOURS, *scenes.SHAPES}
     return [box for colour, shape, box in objects if wanted <= {colour, shape}]
@@ -40,15 +40,15 @@ def test_each_caption_means_exactly_its_boxes(tmp_path, kind):
     assert len({(record["image"], record["text"]) for record in records}) == 320
     for record in records:
         objects, text = list(objects_in(tmp_path / record["image"])), record["text"]
-        assert len({shape for _, shape, _ in objects}) < len(objects) <= 4
-        assert set(text.split()) <= set(scenes.WORDS)
+        assert len({shape for _, shape, _ in objects}) < len(objects) <= 4 + (kind == "alike")
+        assert set(text.split()) <= {*scenes.WORDS, "ones"}
         for number, phrase in enumerate(record["phrases"]):
             [[start, end]] = phrase["spans"]
             words = text[start:] if " of " in text and number == 0 else text[start:end]
             assert sorted(phrase["boxes"]) == sorted(answer(words, objects)), text
     box_counts = {len(phrase["boxes"]) for record in records for phrase in record["phrases"]}
-    assert box_counts >= {1, 2} if kind == "phrases" else box_counts == {1}
-    assert any("left of" in record["text"] for record in records)
+    assert box_counts >= {1, 2} if kind != "referring" else box_counts == {1}
+    assert any(("on the left" if kind == "alike" else "left of") in record["text"] for record in records)
 
 
 def test_splits_share_no_scene_and_can_be_generated_by_several_ranks_at_once(tmp_path):

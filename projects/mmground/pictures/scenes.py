@@ -3,6 +3,7 @@
 Every scene holds at least two objects of one shape, and no caption is ambiguous.
 """
 
+import itertools
 import json
 import os
 import random
@@ -17,7 +18,7 @@ from mmground.files import atomic_path
 
 COLOURS = {"red": (220, 50, 50), "green": (50, 180, 70), "blue": (60, 100, 240), "yellow": (235, 210, 50)}
 SHAPES = ("circle", "square", "triangle")
-KINDS = ("phrases", "referring")
+KINDS = ("phrases", "referring", "alike")
 CAPTIONS_PER_IMAGE = 4
 ANNOTATIONS = "scenes.jsonl"
 _NUMBERS = {2: "two", 3: "three", 4: "four"}
@@ -59,10 +60,21 @@ def arrange(rng: random.Random, size: int) -> list[Item]:
     looks = [(twin, colour) for colour in rng.sample(list(COLOURS), 2)]
     others = [(shape, colour) for shape in SHAPES for colour in COLOURS if (shape, colour) not in looks]
     looks += rng.sample(others, rng.choice((0, 1, 1, 2, 2, 2, 2)))
+    return _scatter(rng, looks, size, size * 11 // 32)
+
+
+def arrange_alike(rng: random.Random, size: int) -> list[Item]:
+    """Four or five objects of two shapes and two colours, so that some are just alike."""
+    shapes, colours = rng.sample(SHAPES, 2), rng.sample(list(COLOURS), 2)
+    looks = [(rng.choice(shapes), rng.choice(colours)) for _ in range(rng.choice((3, 4)))]
+    return _scatter(rng, [looks[0], *looks], size, size * 9 // 32)
+
+
+def _scatter(rng: random.Random, looks: list[tuple[str, str]], size: int, largest: int) -> list[Item]:
     while True:
         items = []
         for shape, colour in looks:
-            side = rng.randint(size * 7 // 32, size * 11 // 32)
+            side = rng.randint(size * 7 // 32, largest)
             x, y = rng.randint(0, size - side), rng.randint(0, size - side)
             items.append(Item(shape, colour, (x, y, x + side, y + side)))
         if all(_gap(a.box, b.box) >= 2 for index, a in enumerate(items) for b in items[:index]):
@@ -149,6 +161,25 @@ def referring_caption(rng: random.Random, items: list[Item]) -> Caption:
     return [(text, [target])]
 
 
+def alike_caption(rng: random.Random, items: list[Item]) -> Caption:
+    """Up to three phrases that share words but no object: groups, and the outermost object of a group."""
+    groups: dict[str, list[Item]] = {}
+    for item in items:
+        for name in (f"{item.colour} {item.shape}", item.shape, f"{item.colour} one"):
+            groups.setdefault(name, []).append(item)
+    phrases = [(f"the {name}{'s' * (len(group) > 1)}", group) for name, group in groups.items()]
+    for name, group in groups.items():
+        for target, side in itertools.product(group if len(group) > 1 else (), ("left", "right")):
+            if all(target.is_beside(side, other) for other in group if other != target):
+                phrases.append((f"the {name} on the {side}", [target]))
+    chosen: list[Phrase] = []
+    for words, group in rng.sample(phrases, len(phrases)):
+        if len(chosen) < 3 and not any(set(group) & set(taken) for _, taken in chosen):
+            chosen.append((words, group))
+    joints = [rng.choice(_OPENINGS), *rng.choices((" and ", " with "), k=2)]
+    return [part for pair in zip(joints, chosen, strict=False) for part in pair]
+
+
 def _record(caption: Caption) -> dict[str, Any]:
     text, phrases = "", []
     for part in caption:
@@ -165,18 +196,19 @@ def generate(folder: str | os.PathLike[str], count: int, seed: int, kind: str = 
     The same arguments give the same files. The JSONL file appears last and whole.
 
     Args:
-        kind: "phrases" for sentences with several phrases and plurals, "referring" for one expression and one box.
+        kind: "phrases" for sentences with several phrases and plurals, "referring" for one expression and one box,
+            "alike" for crowded scenes of like things, with longer phrases.
         size: The side of a picture in pixels.
     """
     if kind not in KINDS:
         raise GroundingError(f"the kind of scenes is one of {', '.join(KINDS)}, not {kind!r}")
     if count < 1 or size < 32:
         raise GroundingError(f"scenes need a count of at least 1 and a size of at least 32, not {count} and {size}")
-    describe = phrase_caption if kind == "phrases" else referring_caption
+    describe = {"phrases": phrase_caption, "referring": referring_caption, "alike": alike_caption}[kind]
     lines = []
     for index in range(count):
         rng = random.Random(f"{seed}/{index}")
-        items = arrange(rng, size)
+        items = (arrange_alike if kind == "alike" else arrange)(rng, size)
         with atomic_path(Path(folder, f"{index:05}.png")) as path:
             draw(items, size, rng.randint(10, 60)).save(path)
         image = {"image": f"{index:05}.png", "width": size, "height": size}

@@ -1,0 +1,19 @@
+# The small model's encoders and data under the paper's decoder and losses: Table 5's last row on cached features.
+_base_ = "dq-detr_tiny_flickr30k.py"
+
+num_queries = 12
+model = dict(
+    bbox_head=dict(
+        _delete_=True,
+        type="DualQueryHead",
+        embed_dims=96,
+        num_queries=num_queries,
+        num_layers=2,
+        num_heads=3,
+        feedforward_dims=192,
+        dropout=0.0,
+        denoising=dict(num_groups=2),
+        criterion=dict(no_phrase_weight=0.05 * 100 / num_queries),
+    )
+)
+train_cfg = dict(max_epochs=2)
