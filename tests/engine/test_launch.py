@@ -7,12 +7,16 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import pytest
 import torch
 
 from mmground import scenes
+from mmground.apis.loading import build_model, load_config
 from mmground.weights import read_checkpoint
 
 FEW = (
@@ -119,3 +123,27 @@ def test_the_launch_scripts_pass_their_arguments_whole(repo, tmp_path, script, a
     (tmp_path / "srun").chmod(0o755)
     env = dict(PATH=f"{tmp_path}:{os.environ['PATH']}", PYTHON="srun", NNODES="2", NODE_RANK="1", MASTER_ADDR="head")
     assert expected in subprocess.check_output([repo / "tools" / script, *arguments], env=env, text=True)
+
+
+def test_two_ranks_start_resc_from_an_address_and_recompute_a_resnet(repo, tmp_path, monkeypatch):
+    """With one round per word too, whose count differs between the ranks' captions."""
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path / "torch"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        resnet = dict(type="ResNet", depth=18, base_channels=16, num_stages=2, strides=(1, 2), dilations=(1, 1))
+        rounds = dict(sub_query=dict(_delete_=True, type="PerWordSubQuery"))
+        model = dict(
+            init_cfg=dict(type="Pretrained", checkpoint=f"http://127.0.0.1:{server.server_port}/start.pth"),
+            backbone=dict(resnet, _delete_=True, out_indices=(1,), with_cp=True),
+            bbox_head=dict(rounds=rounds, round_heads=None),
+        )
+        base = str(repo / "configs/demo/resc_shapes.py")
+        (config := tmp_path / "own.py").write_text(f"_base_ = {base!r}\nmodel = {model}\nfind_unused_parameters = True")
+        start = build_model(load_config(config)).state_dict()
+        torch.save(start, tmp_path / "start.pth")
+        options = ("--work-dir", "run", "--cfg-options", *FEW, "optim_wrapper.optimizer.lr=1e-4")
+        run(tmp_path, repo / "tools/dist_train.sh", config, 2, *options)
+        server.shutdown()
+    key = "backbone.layer1.0.conv1.weight"
+    assert 0 < (read_checkpoint(tmp_path / "run/epoch_1.pth")["state_dict"][key] - start[key]).abs().max() < 0.01

@@ -166,6 +166,22 @@ def test_refer_takes_names_and_boxes_from_the_instances(protocol, tmp_path):
         read_records(tmp_path)
 
 
+def test_refer_takes_a_row_of_two_test_splits_for_each(tmp_path):
+    path = write_refer(tmp_path) / "refs(unc).p"
+    refs = pickle.loads(path.read_bytes())
+    path.write_bytes(
+        pickle.dumps([{**ref, "split": s} for ref, s in zip(refs, ("testAB", "testA", "testBC"), strict=True)])
+    )
+    ids = {split: [record["img_id"] for record in read_records(path, split)] for split in ("testA", "testB", "testC")}
+    assert ids == {"testA": [101, 102], "testB": [101, 103], "testC": [103]}
+
+
+def test_what_mdetrs_writer_can_emit_is_read_and_counted(tmp_path):
+    records = read_records(write_mdetr(tmp_path, [PHRASES[0], [], [[15, 22]]]))
+    assert pairs(records[0]) == [(PHRASES[0], BOXES[0]), (PHRASES[1], BOXES[2])]
+    assert [note.split(": ")[1][:14] for note in records.notes] == ["1 spans end on", "1 phrases and "]
+
+
 @pytest.mark.parametrize("zipped", [True, False])
 def test_split_files_know_each_data_sets_box(zipped, tmp_path):
     rows = [

@@ -10,7 +10,17 @@ import zipfile
 import pytest
 from PIL import Image
 
-SOURCES = ("setup.py", "pyproject.toml", "MANIFEST.in", "LICENSE", "README.md", "projects", "configs", "tools")
+SOURCES = (
+    "setup.py",
+    "pyproject.toml",
+    "MANIFEST.in",
+    "LICENSE",
+    "README.md",
+    "model-index.yml",
+    "projects",
+    "configs",
+    "tools",
+)
 PIP_OPTIONS = ("--no-deps", "--no-build-isolation", "--disable-pip-version-check")
 
 
@@ -48,7 +58,7 @@ def test_the_wheel_holds_code_configs_tools_weights_and_the_start_up_file(source
     assert names >= {path.relative_to(source / "projects").as_posix() for path in code}
     assert names >= {f"mmground/.mim/{path.relative_to(source).as_posix()}" for path in shipped}
     assert any(name.endswith(".data/purelib/mmground.pth") for name in names)
-    assert {name.split("/")[0].split("-")[0] for name in names} == {"mmground", "dq_detr", "resc"}
+    assert {name.split("/")[0].split("-")[0] for name in names} == {"mmground", "dq_detr", "mdetr", "resc"}
 
 
 @pytest.mark.parametrize("way", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
@@ -65,6 +75,7 @@ def test_an_install_outside_the_checkout_trains_and_infers(source, wheel, tmp_pa
     run("python", "-m", "pip", "install", *PIP_OPTIONS, "--ignore-installed", target, **options)
 
     assert run("mmground", "configs", "resc_shapes", **options).startswith(str(packages))
+    assert "dq-detr_open" in run("python", "-m", "mim", "search", "mmground", "--to-dict", **options)
     assert "No problems found" in run("mmground", "doctor", **options)
     config = run("mmground", "configs", "resc_shapes", "--out-dir", "copied", **options).strip()
     few = ("train_cfg.max_epochs=1", "train_dataloader.dataset.num_images=8", "val_dataloader.dataset.num_images=2")

@@ -1,7 +1,12 @@
 # Table 5's last row on generated scenes of like things, with the paper's encoder and decoder.
 _base_ = "../../demo/dq-detr_paper_shapes.py"
 
-train_dataloader = dict(dataset=dict(kind="alike", num_images=4000))
+# From the hard scenes alone, a model of this size does not learn to tie words to things in this time.
+parts = [
+    dict(type="ShapesDataset", kind=kind, num_images=count, dataset_name=kind, pipeline=_base_.train_pipeline)
+    for kind, count in (("phrases", 2000), ("alike", 2000))
+]
+train_dataloader = dict(dataset=dict(_delete_=True, type="ConcatDataset", datasets=parts))
 val_dataloader = dict(dataset=dict(kind="alike"))
 test_dataloader = dict(dataset=dict(kind="alike", split="test", num_images=500))
 train_cfg = dict(max_epochs=4)
