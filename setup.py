@@ -81,6 +81,7 @@ setup(
             "mypy",
             "playwright",
             "pytest",
+            "pytest-xdist",
             "ruff",
             "scikit-image",
             "supervision",

@@ -1,7 +1,16 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
+
+
+@pytest.fixture(autouse=True)
+def no_closed_log_files():
+    """mmengine's loggers are global, and `init_weights` writes to the file of the last one, even of a finished run."""
+    if logging := sys.modules.get("mmengine.logging"):
+        for logger in logging.MMLogger._instance_dict.values():
+            logger.handlers = [handler for handler in logger.handlers if getattr(handler, "stream", True) is not None]
 
 
 @pytest.fixture(scope="session")

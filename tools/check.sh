@@ -7,4 +7,4 @@ python -m ruff check .
 python -m ruff format --check .
 lint-imports --no-cache
 python -m mypy
-python -m pytest "$@"
+OMP_NUM_THREADS=1 python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile "$@"

@@ -6,10 +6,11 @@ source "$(dirname "$0")/setup_venv.sh"
 out=work_dirs/quickstart
 mkdir -p "$out"
 
-echo "== The bundled model on NASA's portrait of Eileen Collins (public domain)"
+echo "== dq-detr-open on NASA's portrait of Eileen Collins (public domain)"
 photograph=$(python -c "import skimage.data; print(skimage.data.data_dir)")/astronaut.png
-if ! mmground infer "$photograph" "A smiling woman in an orange suit sits behind a black helmet." --out-dir "$out/photograph"; then
-    echo "That step downloads two encoders from the Hugging Face hub. The rest needs no download." >&2
+sentence="A smiling woman in an orange suit sits between a flag and a black helmet."
+if ! mmground infer "$photograph" "$sentence" --model dq-detr-open --out-dir "$out/photograph"; then
+    echo "That step downloads 700 MB from the Hugging Face hub. The rest needs no download." >&2
 fi
 
 train_and_test() { # MODEL

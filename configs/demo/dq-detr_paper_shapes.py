@@ -3,18 +3,15 @@
 _base_ = "dq-detr_shapes.py"
 
 sizes = dict(embed_dims=64, num_heads=2, feedforward_dims=128, dropout=0.0)
-num_queries = 12
 model = dict(
     neck=dict(_delete_=True, type="ChannelMapper", in_channels=[48], out_channels=64, kernel_size=1, act_cfg=None),
     encoder=dict(_delete_=True, type="JointEncoder", num_layers=2, text_dropout=0.0, **sizes),
     bbox_head=dict(
         _delete_=True,
         type="DualQueryHead",
-        num_queries=num_queries,
+        num_queries=12,
         num_layers=3,
         denoising=dict(num_groups=2),
-        # The paper's 0.05 is for 100 pairs. This gives the unmatched pairs the same weight together.
-        criterion=dict(no_phrase_weight=0.05 * 100 / num_queries),
         **sizes,
     ),
 )

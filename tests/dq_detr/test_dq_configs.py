@@ -90,6 +90,7 @@ def test_a_config_trains_and_tests(repo, project, narrow, monkeypatch, name, siz
         cfg.merge_from_dict(dict(model=narrow))
         cfg.model.neck.in_channels = channels
         cfg.model.language_model.pretrained = False
+    cfg.optim_wrapper.accumulative_counts = 1
     runner = RUNNERS.build(cfg)
     model, optimiser = runner.model.train(), runner.build_optim_wrapper(runner.optim_wrapper)
     before = model.bbox_head.box[0].weight.clone()

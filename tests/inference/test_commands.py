@@ -172,3 +172,10 @@ def test_browse_chooses_samples_and_says_how_many(scenes_file, tmp_path, capsys)
     assert len(list((tmp_path / "one").iterdir())) == 1
     assert main([*browse, "none", "--id", "unknown"]) == 2
     assert "no sample has the id 'unknown'" in capsys.readouterr().err
+
+
+def test_a_text_in_cfg_options_keeps_its_spaces():
+    from mmground.cli.model_options import parse_cfg_options
+
+    pairs = ["a=a photo of a {}", "b='my data/x'", "c=[1, 2]", "d=None"]
+    assert parse_cfg_options(pairs) == {"a": "a photo of a {}", "b": "my data/x", "c": [1, 2], "d": None}

@@ -75,7 +75,7 @@ def test_an_install_outside_the_checkout_trains_and_infers(source, wheel, tmp_pa
     run("python", "-m", "pip", "install", *PIP_OPTIONS, "--ignore-installed", target, **options)
 
     assert run("mmground", "configs", "resc_shapes", **options).startswith(str(packages))
-    assert "dq-detr_open" in run("python", "-m", "mim", "search", "mmground", "--to-dict", **options)
+    assert "dq-detr_open" in run("python", "-m", "mim", "search", "mmground", **options)
     assert "No problems found" in run("mmground", "doctor", **options)
     config = run("mmground", "configs", "resc_shapes", "--out-dir", "copied", **options).strip()
     few = ("train_cfg.max_epochs=1", "train_dataloader.dataset.num_images=8", "val_dataloader.dataset.num_images=2")

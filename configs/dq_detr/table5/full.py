@@ -6,6 +6,8 @@ parts = [
     dict(type="ShapesDataset", kind=kind, num_images=count, dataset_name=kind, pipeline=_base_.train_pipeline)
     for kind, count in (("phrases", 2000), ("alike", 2000))
 ]
+# The paper's 0.05 is for 100 pairs. This gives the unmatched ones of 12 the same weight together, and learns sooner.
+model = dict(bbox_head=dict(criterion=dict(no_phrase_weight=0.05 * 100 / 12)))
 train_dataloader = dict(dataset=dict(_delete_=True, type="ConcatDataset", datasets=parts))
 val_dataloader = dict(dataset=dict(kind="alike"))
 test_dataloader = dict(dataset=dict(kind="alike", split="test", num_images=500))

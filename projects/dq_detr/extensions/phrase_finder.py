@@ -96,9 +96,10 @@ class PhraseFinder(nn.Module):
         self.boundaries = mlp(embed_dims, embed_dims, 2)
         self.register_buffer("known", torch.zeros(0, self.phrase_encoder.out_channels), persistent=False)
         if classes:
-            self.known = self.vectors_of([self.class_text(prompt) for prompt in classes])
-            first, second = divmod(int((self.known @ self.known.T).triu(1).argmax()), len(classes))
-            if first != second and torch.allclose(self.known[first], self.known[second], atol=1e-4):
+            own = self.vectors_of([self.class_text(prompt) for prompt in classes])
+            self.known = torch.stack([own, self.vectors_of(classes)])  # as a class, and as a sentence's phrase
+            first, second = divmod(int((own @ own.T).triu(1).argmax()), len(classes))
+            if first != second and torch.allclose(own[first], own[second], atol=1e-4):
                 raise GroundingError(
                     f"the classes {classes[first]!r} and {classes[second]!r} read alike; give one a prompt"
                 )
@@ -146,10 +147,11 @@ class PhraseFinder(nn.Module):
         starts = ((windows == words) | (words < 0)).all(-1) & ~is_kept  # (M, T, W)
         is_spare = torch.stack([(starts & (words[:, n] >= 0)).any(-1).roll(n, 1) for n in range(width)]).any(0)
         is_last = in_phrase.long().cumsum(1) == in_phrase.sum(1, keepdim=True)
-        vectors = self.phrase_encoder(ids, in_phrase & ((in_phrase & (is_last | ~is_spare)).long().cumsum(1) > 0))
+        in_phrase = in_phrase & ((in_phrase & (is_last | ~is_spare)).long().cumsum(1) > 0)
+        vectors = self.phrase_encoder(ids, in_phrase, ids[:, 1:2] == self.mark)
         if not len(self.known):
             return vectors
-        likeness = vectors[:, :-1].float() @ self.known[:, :-1].T
+        likeness = (vectors[:, :-1].float() @ self.known[..., :-1].transpose(1, 2)).amax(0)
         is_named = (likeness == likeness.amax(1, keepdim=True)) & (likeness > _SAME_WORDS)
         return torch.cat([vectors.float(), is_named.float()], 1)
 

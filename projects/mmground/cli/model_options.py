@@ -65,14 +65,15 @@ def check_model_folder(folder: Path, overwrite: bool) -> None:
 
 
 def parse_cfg_options(pairs: list[str]) -> dict[str, Any]:
-    """KEY=VALUE pairs, read as mmdet's scripts read them."""
+    """KEY=VALUE pairs, read as mmdet's scripts read them, except that a plain text keeps its spaces."""
     from mmengine.config import DictAction
 
     if wrong := [pair for pair in pairs if "=" not in pair]:
         raise GroundingError(f"--cfg-options takes KEY=VALUE, not {wrong[0]!r}")
     parsed = argparse.Namespace(options={})
     DictAction([], "options")(argparse.ArgumentParser(), parsed, pairs)
-    return parsed.options
+    texts = dict(pair.split("=", 1) for pair in pairs)
+    return {key: texts[key].strip("'\"") if isinstance(value, str) else value for key, value in parsed.options.items()}
 
 
 @contextmanager

@@ -78,14 +78,23 @@ class OwlPhraseEncoder(_OwlHalf):
 
     Args:
         prompts: Words that go before the phrase. The vectors of all prompts are averaged.
+        class_prompts: Those of a class's name, one in place of each.
     """
 
-    def __init__(self, name: str, revision: str | None = None, prompts: Sequence[str] = ("", "the")) -> None:
+    def __init__(
+        self,
+        name: str,
+        revision: str | None = None,
+        prompts: Sequence[str] = ("", "the"),
+        class_prompts: Sequence[str] = ("", "a photo of a"),
+    ) -> None:
         super().__init__(name, revision, ("text_model", "text_projection"))
         self.backend = hub_backend(name, revision)[0]
-        self.prompts = [self.backend.encode(prompt).ids for prompt in prompts]
+        pairs = zip(prompts, class_prompts, strict=True)
+        self.prompts = [[self.backend.encode(prompt).ids for prompt in pair] for pair in pairs]
         config = self.model.text_model.config
-        self.max_tokens: int = config.max_position_embeddings - max(map(len, self.prompts))
+        self.positions: int = config.max_position_embeddings
+        self.max_tokens = self.positions - max(len(prompt) for prompt, _ in self.prompts)
         self.token_dims: int = config.hidden_size
         self.out_channels: int = self.model.text_projection.out_features + 1
 
@@ -93,15 +102,23 @@ class OwlPhraseEncoder(_OwlHalf):
         """What the model knows of each token by itself."""
         return self.model.text_model.embeddings.token_embedding(ids)
 
-    def forward(self, ids: Tensor, in_phrase: Tensor) -> Tensor:
+    def forward(self, ids: Tensor, in_phrase: Tensor, is_class: Tensor) -> Tensor:
         """(M, C) vectors of the (M, T) tokens that `in_phrase` marks; of a longer phrase, the last `max_tokens`."""
-        in_phrase = in_phrase & (in_phrase.sum(1, keepdim=True) - in_phrase.long().cumsum(1) < self.max_tokens)
-        count = in_phrase.sum(1, keepdim=True)
-        places = torch.arange(count.max() + 1, device=ids.device)  # type: ignore[call-overload]
-        is_source = in_phrase[:, None] & (in_phrase.long().cumsum(1)[:, None] == places[:, None] + 1)  # (M, L, T)
-        words = (is_source * ids[:, None]).sum(2)
         total: Any = 0
-        for *before, end in self.prompts:
-            text = torch.cat([ids.new_tensor(before).expand(ids.shape[0], -1), words + end * (places == count)], 1)
+        for plain, of_class in self.prompts:
+            text = torch.where(
+                is_class, self._prompted(of_class, ids, in_phrase), self._prompted(plain, ids, in_phrase)
+            )
+            text = text[:, : text.argmax(1).max() + 1]  # the end token has the highest id
             total = total + F.normalize(self.model.text_projection(self.model.text_model(input_ids=text)[1]), dim=-1)
         return F.pad(F.normalize(total, dim=-1), (0, 1), value=1.0)
+
+    def _prompted(self, prompt: list[int], ids: Tensor, in_phrase: Tensor) -> Tensor:
+        """(M, positions): the prompt, then as many of the phrase's last tokens as fit, the end token and padding."""
+        *before, end = prompt
+        room = min(self.max_tokens, self.positions - len(prompt))
+        in_phrase = in_phrase & (in_phrase.sum(1, keepdim=True) - in_phrase.long().cumsum(1) < room)
+        places = torch.arange(self.positions - len(before), device=ids.device)
+        is_source = in_phrase[:, None] & (in_phrase.long().cumsum(1)[:, None] == places[:, None] + 1)  # (M, L, T)
+        words = (is_source * ids[:, None]).sum(2) + end * (places == in_phrase.sum(1, keepdim=True))
+        return torch.cat([ids.new_tensor(before).expand(ids.shape[0], -1), words], 1)
