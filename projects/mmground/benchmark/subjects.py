@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -104,6 +105,8 @@ class Inferencer(Subject):
     def __init__(self, job: Job, fast: bool) -> None:
         self.job = job
         allocator.keep_large_blocks()  # as the commands do
+        if type(self) is Inferencer:  # a calibration on made-up images must not serve real ones later
+            os.environ["MMGROUND_CACHE"] = str(job.folder)
         self.inferencer = GroundingInferencer.from_model(*load(job), fast=fast)
         self.device = next(self.inferencer.model.parameters()).device
 

@@ -28,3 +28,9 @@ def keep_large_blocks() -> bool:
         mallopt = ctypes.CDLL(None).mallopt
         is_tuned = bool(mallopt(_M_MMAP_MAX, 0) and mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES))
     return is_tuned
+
+
+def release_free_blocks() -> None:
+    """Give back what the tuned allocator keeps, after work that will not come again."""
+    if is_tuned:
+        ctypes.CDLL(None).malloc_trim(0)

@@ -25,7 +25,7 @@ from mmground.models.probes import probe_pixels, probe_tokens
 from mmground.runtime.folding import folded_stages, shallow_copy
 from mmground.runtime.hardware import has_vnni
 from mmground.runtime.preprocessing import ImagePreprocessor
-from mmground.runtime.sessions import RUNTIME_ERRORS, Session
+from mmground.runtime.sessions import RUNTIME_ERRORS, Session, simplified
 from mmground.runtime.tracing import Graph, trace
 
 FILES = ("model.onnx", "tokenizer.json", "preprocessing.json")
@@ -73,10 +73,10 @@ def export_model(
         raise GroundingError("the model's weights are past the 2 GB that one ONNX file can hold")
     preprocessing = describe_preprocessing(model, cfg)
     graph = _traced(folded_stages(model).model)
-    content = _without_maps(graph)
     width, height = (preprocessing["resize"] or {}).get("size", (224, 224))
     batches = (Sizes(1, height, width, (11,)), Sizes(3, 203, 131, (1, 14, 5, 2, 8)))
     try:
+        content = _without_maps(graph)
         session, plain = Session(content), shallow_copy(model)
         checks = [_check(session, plain, sizes) for sizes in batches]
     except RUNTIME_ERRORS as error:
@@ -144,7 +144,7 @@ def _without_maps(graph: Graph) -> bytes:
     model = graph.with_weights()
     while model.graph.output[-1].name.startswith(MAP):
         model.graph.output.pop()
-    return model.SerializeToString()
+    return simplified(model.SerializeToString())
 
 
 def _check(session: Session, model: GroundingDetector, sizes: Sizes) -> Check:

@@ -98,7 +98,7 @@ def _fit_model(cfg: Config, model: Any, splits: Splits, prompts: list[str], star
     new: list[str] = []
     if model.text_neck is not None and prompts:
         known = list(start.model.text_neck.get("classes", ()))
-        adapter = dict(key_channels=model.text_neck.phrase_encoder.out_channels, num_classes=len(prompts))
+        adapter = dict(key_channels=model.text_neck.phrase_encoder.out_channels, num_classes=len(prompts), dropout=0.25)
         changes = {"neck.adapter": adapter, "text_neck.classes": prompts, "encoder.num_classes": len(prompts)}
         cfg.merge_from_dict(
             {f"model.{key}": value for key, value in {**changes, "trained_parts": ["neck.adapter"]}.items()}
@@ -108,6 +108,9 @@ def _fit_model(cfg: Config, model: Any, splits: Splits, prompts: list[str], star
                 "the model was fine-tuned on other classes; start from dq-detr-open, with all the data"
             )
         new = ["neck.adapter."]
+        # The adapter soon knows a few hundred images by heart, and its score jumps from one epoch to the next.
+        cfg.optim_wrapper.optimizer.weight_decay = 0.2
+        cfg.custom_hooks.append(dict(type="StepEMAHook", decay=0.995))
     elif model.text_neck is not None:
         cfg.model.pop("trained_parts", None)
         cfg.optim_wrapper.optimizer.lr = 7e-4

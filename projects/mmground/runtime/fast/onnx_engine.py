@@ -1,6 +1,7 @@
 """A stage on ONNX Runtime."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 
 import torch
 from torch import Tensor, nn
@@ -38,7 +39,7 @@ class RuntimeEngine:
         self.threads = torch.get_num_threads()
         self.wide = _session(model, self.threads)
         self.splits = call.name != "text"  # a text encoder's time goes into reading its weights
-        self.narrow = _session(model, 1) if self.splits and self.threads > 1 else None
+        self.narrow = cache(partial(_session, model, 1))  # a second copy of the weights, so only when it is needed
         self.tables = embedding_tables(call)
         self.pool = ThreadPoolExecutor(self.threads)
         self.token_axes = _token_axes(call) if "one_row" in self.wide.metadata else None
@@ -47,8 +48,8 @@ class RuntimeEngine:
         if not self.splits:
             return self.wide({**self.tables, **inputs})
         parts = list(split_rows(inputs, self._rows_at_once(inputs)))
-        shared = len(parts) - len(parts) % self.threads if self.narrow else 0
-        results = list(self.pool.map(self._run, [self.narrow] * shared, parts))
+        shared = len(parts) - len(parts) % self.threads if self.threads > 1 else 0
+        results = list(self.pool.map(self._run, [self.narrow() for _ in range(shared)], parts))
         results += [self._run(self.wide, part) for part in parts[shared:]]
         return results[0] if len(results) == 1 else tuple(map(torch.cat, zip(*results, strict=True)))
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from mmground.compat import allocator
 from mmground.models import ImageFeatures, TextFeatures, Tokens
 from mmground.runtime.fast.backends import Backend, backends
 from mmground.runtime.fast.graph_folder import GraphFolder, model_key
@@ -100,6 +101,7 @@ class FastStages:
             _say(f"{call.name}: {reason}; stepping back")
 
         for backend in remaining:
+            allocator.release_free_blocks()  # tracing comes on top of whatever the last stage has left
             try:
                 engine = backend.build()
                 score = 1.0 if engine is None else agreement(engine(inputs), expected)

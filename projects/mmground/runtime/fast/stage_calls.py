@@ -55,10 +55,11 @@ class TextCall:
         return (features * inputs["is_token"][..., None],)  # nothing reads the padding, so no comparison should
 
     def example(self) -> Inputs:
-        return text_inputs(probe_tokens(self.stages.model, (13, 4, 7)))
+        """Short texts, since a trace keeps every activation."""
+        return text_inputs(probe_tokens(self.stages.model, (4, 1, 2)))
 
     def typical(self, inputs: Inputs) -> list[Inputs]:
-        return [self.example()]
+        return [text_inputs(probe_tokens(self.stages.model, (13, 4, 7)))]
 
 
 class GroundCall(TextCall):
@@ -68,6 +69,9 @@ class GroundCall(TextCall):
         maps = tuple(value for name, value in inputs.items() if name.startswith("map_"))
         texts = Tokens.traced(inputs["ids"], inputs["is_token"], inputs["is_word"]).encoded(inputs["features"])
         return self.stages.ground(ImageFeatures(maps, index=inputs["index"]), texts)
+
+    def typical(self, inputs: Inputs) -> list[Inputs]:
+        return [self.example()]
 
     def example(self) -> Inputs:
         tokens = probe_tokens(self.stages.model, (13, 4, 7))
