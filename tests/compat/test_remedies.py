@@ -3,6 +3,7 @@ import os
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -104,3 +105,23 @@ def test_an_uncaught_bad_input_is_one_message_and_other_errors_keep_their_traceb
     assert python(f"{start}raise GroundingError({worker!r})") == (2, "", "mmground: sample 'a': no image")
     assert "Traceback" in python(f"{start}raise GroundingError('x')", MMGROUND_TRACEBACK="1")[2]
     assert "Traceback" in python(f"{start}raise ValueError('x')")[2]
+
+
+def test_letting_go_of_mapped_weights_loses_no_change_to_them(tmp_path, monkeypatch):
+    from mmground.compat import allocator
+
+    if not allocator.is_needed():
+        pytest.skip("needs glibc's own allocator")
+    monkeypatch.setattr(allocator, "is_tuned", True)
+    np.ones(2**26, np.uint8).tofile(tmp_path / "weights")
+    kept, changed = (np.memmap(tmp_path / "weights", np.uint8, "c") for _ in range(2))
+    changed[5] = 9
+
+    def resident_kilobytes():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * 4
+
+    assert (kept.sum(), changed.sum()) == (2**26, 2**26 + 8)
+    before = resident_kilobytes()
+    allocator.release_unused_memory()
+    assert resident_kilobytes() < before - 60_000
+    assert (kept.sum(), changed.sum()) == (2**26, 2**26 + 8)

@@ -3,13 +3,21 @@
 Remedy: have it serve large blocks from the heap and keep them there.
 """
 
+import contextlib
 import ctypes
+import mmap
 import os
 import platform
+import re
 
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_MAX = -4
 _KEPT_BYTES = 1 << 30
+_LARGE_KILOBYTES = 1 << 15
+_FILE_MAPPING = re.compile(
+    r"^([0-9a-f]+)-([0-9a-f]+) r[w-]-p \S+ \S+ \d+ +/.*?^Rss: +(\d+).*?^Anonymous: +(\d+).*?^Swap: +(\d+)",
+    re.MULTILINE | re.DOTALL,
+)
 is_tuned = False
 
 
@@ -30,7 +38,17 @@ def keep_large_blocks() -> bool:
     return is_tuned
 
 
-def release_free_blocks() -> None:
-    """Give back what the tuned allocator keeps, after work that will not come again."""
-    if is_tuned:
-        ctypes.CDLL(None).malloc_trim(0)
+def release_unused_memory() -> None:
+    """After work that will not come again, give back the tuned heap's free blocks, and the pages of mapped weights.
+
+    Only a mapping without a changed page is let go, so whatever is read again comes back from its file.
+    """
+    if not is_tuned:
+        return
+    libc = ctypes.CDLL(None)
+    libc.malloc_trim(0)
+    with contextlib.suppress(OSError), open("/proc/self/smaps", errors="replace") as file:
+        for start, end, resident, *changed in _FILE_MAPPING.findall(file.read()):
+            if int(resident) >= _LARGE_KILOBYTES and changed == ["0", "0"]:
+                size = ctypes.c_size_t(int(end, 16) - int(start, 16))
+                libc.madvise(ctypes.c_void_p(int(start, 16)), size, mmap.MADV_DONTNEED)

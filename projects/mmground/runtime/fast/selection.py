@@ -101,7 +101,7 @@ class FastStages:
             _say(f"{call.name}: {reason}; stepping back")
 
         for backend in remaining:
-            allocator.release_free_blocks()  # tracing comes on top of whatever the last stage has left
+            allocator.release_unused_memory()  # tracing comes on top of whatever the last stage has left
             try:
                 engine = backend.build()
                 score = 1.0 if engine is None else agreement(engine(inputs), expected)
@@ -123,6 +123,7 @@ class FastStages:
                     again = Backend(backend.label, backend.is_exact, lambda built=engine: built)  # type: ignore[misc]
                     self._on_trial[call.name] = itertools.chain([again], remaining)
                 _say(f"{call.name}: {backend.label}, {compared}")
+                allocator.release_unused_memory()
                 return
         _say(f"{call.name}: {PLAIN}")
 
