@@ -82,7 +82,7 @@ def test_an_int8_export_is_smaller_and_agrees(build, saved, photos, tmp_path, ca
     assert main([*arguments, "--out", str(tmp_path / "fp32")]) == 0
     assert main([*arguments, "--out", str(tmp_path / "int8"), "--int8", str(photos)]) == 0
     assert "Then quantised" in capsys.readouterr().out
-    plain, small = ((tmp_path / name / "model.onnx").stat().st_size for name in ("fp32", "int8"))
+    plain, small = (sum(file.stat().st_size for file in (tmp_path / name).iterdir()) for name in ("fp32", "int8"))
     assert small < plain / 2
     scores = [
         rows(ExportedInferencer(tmp_path / name)(Image.open(photos / "00001.png"), "a circle")["predictions"][0])[:, 4]

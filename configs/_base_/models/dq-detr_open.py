@@ -46,7 +46,7 @@ model = dict(
         refine=dict(type="BoxSampler", channels=16),
         criterion=dict(phrase_weight=1.0, bbox_weight=2.0, iou_weight=2.0),
     ),
-    test_cfg=dict(split_lists=True),
+    test_cfg=dict(split_lists=True, export_weights_apart=True),
 )
 
 # The frozen parts come from the hub by name, so a weights file may leave them out.

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from mmground.apis.base import Inferencer
+from mmground.bundled.folders import ONNX_WEIGHTS
 from mmground.errors import GroundingError
 from mmground.formats.limits import LEAST_CLASS_SCORE, MAX_PREDICTIONS
 from mmground.formats.records import PathLike
@@ -43,9 +44,10 @@ class ExportedInferencer(Inferencer):
     def key(self) -> str:
         """A hash of the export's files."""
         digest = hashlib.sha256(ascii(self.settings).encode())
-        with (self.folder / "model.onnx").open("rb") as file:
-            while block := file.read(1 << 20):
-                digest.update(block)
+        for name in ("model.onnx", *[ONNX_WEIGHTS] * self.settings.get("weights_apart", False)):
+            with (self.folder / name).open("rb") as file:
+                while block := file.read(1 << 20):
+                    digest.update(block)
         return digest.hexdigest()
 
     def forward(self, inputs: list[Query]) -> list[Fields]:

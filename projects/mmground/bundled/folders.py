@@ -11,6 +11,7 @@ from mmground.errors import GroundingError
 
 FORMAT_VERSION = 1
 MANIFEST, CONFIG, WEIGHTS, CARD, PLOT = "model.json", "config.py", "weights.safetensors", "README.md", "curve.png"
+ONNX_WEIGHTS = "weights.bin"  # in an export whose large tensors lie apart
 READER = "reader.json"  # in an export: the tokenizer of a text encoder that has its own
 
 

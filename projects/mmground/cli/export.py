@@ -50,5 +50,5 @@ def run(args: argparse.Namespace) -> int:
     if photographs:
         score = read_export_settings(args.out)["int8_agreement"]
         print(f"Then quantised: the image's features agree with fp32 to {score:.1%} on a further photograph")
-    print(printable(f"Wrote {', '.join(FILES)} to {args.out}"))
+    print(printable(f"Wrote the export to {args.out}"))
     return 0

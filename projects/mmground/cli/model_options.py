@@ -107,4 +107,5 @@ def load_any_inferencer(args: argparse.Namespace, **options: Any) -> Any:
 
     from mmground.apis.exported import ExportedInferencer
 
+    allocator.keep_large_blocks()
     return ExportedInferencer(args.model, **options)

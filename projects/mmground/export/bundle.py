@@ -1,5 +1,6 @@
 """A whole model as one ONNX file, with its tokenizer and its preprocessing beside it."""
 
+import io
 import json
 import math
 import os
@@ -10,11 +11,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import onnx
 import torch
 from mmengine.config import Config
+from onnx.external_data_helper import set_external_data
 from torch import Tensor
 
-from mmground.bundled.folders import READER
+from mmground.bundled.folders import ONNX_WEIGHTS, READER
 from mmground.errors import GroundingError
 from mmground.export.int8 import MAP, quantise_images
 from mmground.export.preprocessing import describe_preprocessing, tokenizer_json
@@ -31,6 +34,7 @@ from mmground.runtime.tracing import Graph, trace
 FILES = ("model.onnx", "tokenizer.json", "preprocessing.json")
 TOLERANCE = 1e-3
 _ATTEMPTS = 4
+_PAGE_BYTES = 2**16
 _PROTOBUF_BYTES = 2**31 - 2**26
 
 
@@ -88,8 +92,12 @@ def export_model(
         photographs = [{**made_up, "pixels": prepare(read_rgb(path), str(path)).pixels} for path in int8]
         graph, preprocessing["int8_agreement"] = quantise_images(graph, plain, photographs)
         content, preprocessing["needs_vnni"] = _without_maps(graph), has_vnni()
+    files: dict[str, bytes] = {}
+    if int8 or model.test_cfg.get("export_weights_apart"):
+        content, files[ONNX_WEIGHTS] = _weights_apart(content)
+        preprocessing["weights_apart"] = True
     contents = content, tokenizer_json(model).encode(), (json.dumps(preprocessing, indent=2) + "\n").encode()
-    files = dict(zip(FILES, contents, strict=True))
+    files.update(zip(FILES, contents, strict=True))
     if model.tokenizer.reader is not None:
         files[READER] = model.tokenizer.reader.to_str().encode()
     with ExitStack() as stack:  # an older export is replaced only when all of the new one is written
@@ -145,6 +153,17 @@ def _without_maps(graph: Graph) -> bytes:
     while model.graph.output[-1].name.startswith(MAP):
         model.graph.output.pop()
     return simplified(model.SerializeToString())
+
+
+def _weights_apart(content: bytes) -> tuple[bytes, bytes]:
+    """The model, and its large tensors as ONNX's external data, which a runtime maps and need not copy."""
+    model, weights = onnx.load_model_from_string(content), io.BytesIO()
+    for tensor in model.graph.initializer:
+        if (size := len(tensor.raw_data)) >= _PAGE_BYTES:
+            set_external_data(tensor, ONNX_WEIGHTS, weights.tell(), size)
+            weights.writelines([tensor.raw_data, bytes(-size % _PAGE_BYTES)])
+            tensor.ClearField("raw_data")
+    return model.SerializeToString(), weights.getvalue()
 
 
 def _check(session: Session, model: GroundingDetector, sizes: Sizes) -> Check:

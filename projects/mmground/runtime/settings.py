@@ -18,7 +18,7 @@ _IGNORED = {
     *("init_cfg", "pretrained", "frozen", "frozen_stages", "with_cp", "revision", "warm_start", "trained_parts"),
     *("train_cfg", "feature_augment", "criterion", "matcher", "dropout", "text_dropout", "_scope_", "_delete_"),
     *("text_queries", "gaussian_attention", "box_sampling", "start", "attention", "refine"),  # the keys must fit
-    *("split_lists", "with_rounds"),
+    *("split_lists", "with_rounds", "export_weights_apart"),
 }
 
 
