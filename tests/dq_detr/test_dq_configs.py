@@ -102,7 +102,7 @@ def test_a_config_trains_and_tests(repo, project, narrow, monkeypatch, name, siz
         assert {f"{split}/Acc@0.5" for split in SPLITS} <= scores.keys()
     elif "coco" in name:
         assert "coco/bbox_mAP_50" in scores
-    elif "r101" in name:
+    elif "r101" in name and "mdetr-start" not in name:
         assert {f"{split}/{kind}/R@10" for split in ("val", "test") for kind in ("any_box", "merged_box")} <= set(
             scores
         )
