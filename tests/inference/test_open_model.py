@@ -66,6 +66,20 @@ def test_a_crowd_gets_a_box_each_and_no_repeats(open_model, question):
     assert 22 <= len(boxes) <= 25 and np.triu(box_iou(boxes, boxes), 1).max() < 0.5  # it shows 24
 
 
+@pytest.mark.parametrize("count", [10, 11, 13])
+def test_every_prompt_reads_the_first_word_of_a_long_class(open_model, count):
+    neck = open_model.model.text_neck
+    texts = []
+    hook = neck.phrase_encoder.model.text_model.register_forward_pre_hook(
+        lambda _, __, given: texts.append(neck.tokenizer.backend.decode(given["input_ids"][0].tolist())),
+        with_kwargs=True,
+    )
+    with hook:
+        neck.vectors_of([neck.class_text("blue" + " cup" * (count - 1))])
+    assert [text.split().count("cup") + text.split().count("blue") for text in texts] == [count, count]
+    assert texts[1].startswith("a photo of a") == (count == 10)
+
+
 def test_its_export_gives_the_same_answers(open_model, tmp_path, repo):
     export_model(open_model.model, open_model.cfg, tmp_path)
     Image.fromarray(data.coffee()).save(photo := tmp_path / "coffee.png")

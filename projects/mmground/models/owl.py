@@ -78,7 +78,7 @@ class OwlPhraseEncoder(_OwlHalf):
 
     Args:
         prompts: Words that go before the phrase. The vectors of all prompts are averaged.
-        class_prompts: Those of a class's name, one in place of each.
+        class_prompts: Those of a class's name, one in place of each, wherever the whole name fits behind it.
     """
 
     def __init__(
@@ -88,6 +88,8 @@ class OwlPhraseEncoder(_OwlHalf):
         prompts: Sequence[str] = ("", "the"),
         class_prompts: Sequence[str] = ("", "a photo of a"),
     ) -> None:
+        if len(prompts) != len(class_prompts):
+            raise GroundingError(f"OwlPhraseEncoder: give one of `class_prompts` for each of {len(prompts)} `prompts`")
         super().__init__(name, revision, ("text_model", "text_projection"))
         self.backend = hub_backend(name, revision)[0]
         pairs = zip(prompts, class_prompts, strict=True)
@@ -106,8 +108,9 @@ class OwlPhraseEncoder(_OwlHalf):
         """(M, C) vectors of the (M, T) tokens that `in_phrase` marks; of a longer phrase, the last `max_tokens`."""
         total: Any = 0
         for plain, of_class in self.prompts:
+            fits = in_phrase.sum(1, keepdim=True) <= self.positions - len(of_class)
             text = torch.where(
-                is_class, self._prompted(of_class, ids, in_phrase), self._prompted(plain, ids, in_phrase)
+                is_class & fits, self._prompted(of_class, ids, in_phrase), self._prompted(plain, ids, in_phrase)
             )
             text = text[:, : text.argmax(1).max() + 1]  # the end token has the highest id
             total = total + F.normalize(self.model.text_projection(self.model.text_model(input_ids=text)[1]), dim=-1)

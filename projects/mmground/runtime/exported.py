@@ -37,10 +37,9 @@ class ExportedNetwork:
         options = onnxruntime.SessionOptions()
         options.enable_mem_pattern, options.log_severity_level = False, 4
         try:
-            self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-            self.reader = Tokenizer.from_file(
-                str(folder / (READER if self.settings.get("has_reader") else "tokenizer.json"))
-            )
+            self.tokenizer = self.reader = Tokenizer.from_file(str(folder / "tokenizer.json"))
+            if self.settings.get("has_reader"):
+                self.reader = Tokenizer.from_file(str(folder / READER))
             self.session = onnxruntime.InferenceSession(str(folder / "model.onnx"), options, ["CPUExecutionProvider"])
         except Exception as error:  # neither library has a base class for its errors
             raise GroundingError(f"{folder}: cannot read the export: {str(error).partition(chr(10))[0]}") from None
