@@ -102,10 +102,12 @@ class Plain(Subject):
 class Inferencer(Subject):
     """What `mmground predict` does for a sample, from the image file to the line of JSON. No text repeats."""
 
+    sees_real_images = False
+
     def __init__(self, job: Job, fast: bool) -> None:
         self.job = job
         allocator.keep_large_blocks()  # as the commands do
-        if type(self) is Inferencer:  # a calibration on made-up images must not serve real ones later
+        if not self.sees_real_images:  # a calibration on made-up images must not serve real ones later
             os.environ["MMGROUND_CACHE"] = str(job.folder)
         self.inferencer = GroundingInferencer.from_model(*load(job), fast=fast)
         self.device = next(self.inferencer.model.parameters()).device
@@ -132,6 +134,8 @@ class Inferencer(Subject):
 
 class Predicting(Inferencer):
     """`mmground predict` on the job's records, after a few of them have warmed it up."""
+
+    sees_real_images = True
 
     def round(self) -> dict[str, float]:
         records: Any = self.job.records
