@@ -29,11 +29,13 @@ FEW = (
 MIM = (sys.executable, "-m", "mim")
 
 
-def run(folder, *command):
+def run(folder, *command, on_gpu=False):
+    """Without `on_gpu` the GPUs are hidden, so that two ranks need no two of them."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     env = {**os.environ, "PORT": str(port), "PYTHON": sys.executable, "OMP_NUM_THREADS": "1"}
+    env |= {"NVIDIA_TF32_OVERRIDE": "0"} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""}
     result = subprocess.run(list(map(str, command)), cwd=folder, env=env, capture_output=True, text=True, timeout=900)
     assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-5000:]
     return result.stdout
@@ -70,12 +72,28 @@ def test_two_ranks_train_and_score_as_one_process_does(repo, tmp_path, model):
     assert len({sample["img_id"] for sample in dumped if "gt_instances" in sample}) == len(dumped) == 27
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA GPU")
+@pytest.mark.parametrize("model", ["dq-detr", "dq-detr_paper", "resc"])
+def test_a_gpu_trains_in_half_precision_resumes_and_scores_as_a_cpu_does(repo, tmp_path, model):
+    config, weights = repo / f"configs/demo/{model}_shapes.py", tmp_path / "run/epoch_3.pth"
+    options = ("--work-dir", "run", "--cfg-options", *FEW)
+    train = partial(run, tmp_path, repo / "tools/dist_train.sh", config, 1, "--amp", on_gpu=True)
+    assert "CUDA available: True" in train(*options, "train_cfg.max_epochs=2")
+    assert "resumed epoch: 2" in train("--resume", *options, "train_cfg.max_epochs=3")
+    assert read_checkpoint(weights)["optimizer"]["loss_scaler"]["scale"] > 1
+
+    test = partial(run, tmp_path, repo / "tools/dist_test.sh", config, weights, 1, *options)
+    on_cpu = scores(test())
+    assert scores(test(on_gpu=True)) == pytest.approx(on_cpu, abs=0.1)
+    assert any(0 < value < 100 for value in on_cpu.values())
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("model", ["dq-detr", "resc"])
 def test_a_killed_run_resumes_to_the_weights_of_a_whole_one(repo, tmp_path, model):
     config, options = repo / f"configs/demo/{model}_shapes.py", ("--cfg-options", *FEW, "train_cfg.max_epochs=6")
     train = (*MIM, "train", "mmdet", str(config), "--gpus", "0", "--work-dir", "killed")
-    env = {**os.environ, "OMP_NUM_THREADS": "1"}
+    env = {**os.environ, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
     with subprocess.Popen([*train, *options], cwd=tmp_path, env=env, start_new_session=True) as process:
         while process.poll() is None and not (tmp_path / "killed/epoch_2.pth").exists():
             time.sleep(0.02)
