@@ -1,4 +1,4 @@
-# The one-hour recipe and the bundled `resc-tiny`: ReSC's rounds between two frozen encoders, trained on a CPU.
+# The recipe of the bundled `resc-tiny`: ReSC's rounds between two frozen encoders, trained on a CPU.
 _base_ = ["../_base_/datasets/flickr30k_tiny.py", "../_base_/schedules/short.py", "../_base_/default_runtime.py"]
 custom_imports = dict(imports=["resc"])
 
