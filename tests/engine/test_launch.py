@@ -72,6 +72,21 @@ def test_two_ranks_train_and_score_as_one_process_does(repo, tmp_path, model):
     assert len({sample["img_id"] for sample in dumped if "gt_instances" in sample}) == len(dumped) == 27
 
 
+def test_table_5_takes_the_demos_backbone_and_text_encoder_and_nothing_else(repo, tmp_path):
+    config = repo / "configs/dq_detr/table5_pretrained/baseline.py"
+    demo = build_model(load_config(repo / "configs/demo/dq-detr_shapes.py")).state_dict()
+    torch.save(demo, tmp_path / "demo.pth")
+    start = tmp_path / load_config(config).load_from
+    run(tmp_path, sys.executable, repo / "tools/bundle_weights.py", config, "demo.pth", start)
+    few = [f"train_dataloader.dataset.datasets.{part}.num_images=4" for part in (0, 1)]
+    options = ("--work-dir", "run", "--cfg-options", *few, FEW[1], "train_cfg.max_epochs=1")
+    run(tmp_path, sys.executable, repo / "tools/train.py", config, *options)
+
+    taken, trained = (read_checkpoint(path)["state_dict"] for path in (start, tmp_path / "run/epoch_1.pth"))
+    assert {key.split(".")[0] for key in taken} == {"backbone", "language_model"}
+    assert all(torch.equal(trained[key], demo[key]) for key in taken)
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA GPU")
 @pytest.mark.parametrize("model", ["dq-detr", "dq-detr_paper", "resc"])
 def test_a_gpu_trains_in_half_precision_resumes_and_scores_as_a_cpu_does(repo, tmp_path, model):

@@ -1,4 +1,5 @@
-# Table 5's last row on generated scenes of like things, with the paper's encoder and decoder.
+# Table 5's last row on generated scenes of like things, with the paper's encoder and decoder, all from scratch.
+# Such a run may never tie words to things: compare rows with ../table5_pretrained.
 _base_ = "../../demo/dq-detr_paper_shapes.py"
 
 # From the hard scenes alone, a model of this size does not learn to tie words to things in this time.
