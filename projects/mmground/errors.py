@@ -15,10 +15,10 @@ class GroundingError(ValueError):
 
 def _one_message(previous: Callable[..., object], kind: type, error: BaseException, trace: TracebackType) -> None:
     message = None
-    if isinstance(error, GroundingError):  # a data loader's worker sends its whole traceback as the message
-        message = str(error).rpartition(f"{GroundingError.__module__}.{GroundingError.__name__}: ")[2]
-    elif isinstance(error, KeyboardInterrupt):
+    if is_interruption(error):
         message = "interrupted; a training run goes on from its last checkpoint with --resume"
+    elif isinstance(error, GroundingError):  # a data loader's worker sends its whole traceback as the message
+        message = str(error).rpartition(f"{GroundingError.__module__}.{GroundingError.__name__}: ")[2]
     elif is_out_of_memory(error):
         message = "out of memory; lower the batch size, the image size or the number of workers"
     elif isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
@@ -27,7 +27,7 @@ def _one_message(previous: Callable[..., object], kind: type, error: BaseExcepti
         previous(kind, error, trace)
         return
     print(f"mmground: {message.strip()}", file=sys.stderr, flush=True)
-    raise SystemExit(130 if isinstance(error, KeyboardInterrupt) else 2)
+    raise SystemExit(130 if is_interruption(error) else 2)
 
 
 def report_errors_briefly() -> None:
@@ -45,6 +45,11 @@ class GroundingWarning(UserWarning):
 
 def warn(message: str) -> None:
     warnings.warn(message, GroundingWarning, stacklevel=3)
+
+
+def is_interruption(error: BaseException | None) -> bool:
+    """Whether it is Ctrl-C, or an error that a library raised in its place."""
+    return error is not None and (isinstance(error, KeyboardInterrupt) or is_interruption(error.__context__))
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -107,6 +107,35 @@ def test_an_uncaught_bad_input_is_one_message_and_other_errors_keep_their_traceb
     assert "Traceback" in python(f"{start}raise ValueError('x')")[2]
 
 
+@pytest.mark.parametrize(
+    "program", ["messages.report_errors_briefly(); dump()", "configs.run = dump; sys.exit(main(['configs']))"]
+)
+def test_ctrl_c_that_mmengine_calls_a_syntax_error_is_still_an_interruption(program):
+    code, _, errors = python(f"""
+import sys
+from unittest.mock import Mock
+from mmengine.config import Config, config
+from mmground import messages
+from mmground.cli import configs, main
+config.FormatCode = Mock(side_effect=KeyboardInterrupt)
+dump = lambda *_: Config(dict(a=1)).pretty_text
+{program}""")
+    assert (code, "Traceback" in errors) == (130, False), errors
+
+
+def test_a_second_ctrl_c_is_not_held():
+    code = """
+import signal
+from mmground.compat import interrupts
+signal.signal(signal.SIGINT, signal.default_int_handler)
+with interrupts.held():
+    for count in (1, 2):
+        signal.raise_signal(signal.SIGINT)
+        print(count)"""
+    _, printed, errors = python(code)
+    assert (printed, errors.splitlines()[-1]) == ("1", "KeyboardInterrupt")
+
+
 def test_letting_go_of_mapped_weights_loses_no_change_to_them(tmp_path, monkeypatch):
     from mmground.compat import allocator
 

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -85,8 +86,30 @@ def test_an_interrupted_run_ends_with_one_line(repo, tmp_path):
         next(line for line in process.stdout if "Saving checkpoint at 2" in line)
         process.send_signal(signal.SIGINT)
         errors = process.communicate(timeout=120)[1]
-    assert (process.returncode, "Traceback" in errors) == (130, False)
+    assert (process.returncode, "Traceback" in errors) == (130, False), errors
     assert "--resume" in errors.splitlines()[-1]
+
+
+class CtrlC:
+    """Presses Ctrl-C while mmengine copies it into a checkpoint, where mmengine catches everything."""
+
+    def __deepcopy__(self, memo):
+        signal.raise_signal(signal.SIGINT)
+
+
+def test_ctrl_c_during_a_checkpoint_finishes_the_file_and_stops_the_run(toy_runner, tmp_path, request):
+    request.addfinalizer(
+        partial(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
+    )
+    runner = toy_runner(epochs(3))
+    runner.message_hub.update_info("keyboard", CtrlC())
+    with pytest.raises(KeyboardInterrupt):
+        runner.train()
+    assert [path.name for path in (tmp_path / "run").glob("*.pth")] == ["epoch_1.pth"]
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    resumed = toy_runner(epochs(3, resume=True))
+    resumed.train()
+    assert min(resumed.rates) == 4  # four steps an epoch
 
 
 def test_the_log_says_what_is_frozen_and_warns_of_its_rate(toy_runner, capsys):

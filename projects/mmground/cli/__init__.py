@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from mmground import __version__
-from mmground.errors import GroundingError, GroundingWarning, is_out_of_memory
+from mmground.errors import GroundingError, GroundingWarning, is_interruption, is_out_of_memory
 
 COMMANDS = {
     "infer": "find the phrases of a sentence in a photograph",
@@ -57,13 +57,14 @@ def main(argv: Sequence[str] | None = None) -> int:
             warnings.simplefilter("default", GroundingWarning)
             warnings.showwarning = partial(_show_warning, warnings.showwarning, args.command)
             return args.run(args)
-    except (GroundingError, OSError) as error:
-        print(f"mmground {args.command}: {error}", file=sys.stderr)
-        return 2
-    except Exception as error:
-        if not is_out_of_memory(error):
+    except (Exception, KeyboardInterrupt) as error:
+        if is_interruption(error):
+            return 130
+        if isinstance(error, GroundingError | OSError):
+            message = str(error)
+        elif is_out_of_memory(error):
+            message = "out of memory; try smaller images or a smaller --batch-size"
+        else:
             raise
-        print(f"mmground {args.command}: out of memory; try smaller images or a smaller --batch-size", file=sys.stderr)
+        print(f"mmground {args.command}: {message}", file=sys.stderr)
         return 2
-    except KeyboardInterrupt:
-        return 130

@@ -1,7 +1,7 @@
 """Remedies for faults of the OpenMMLab stack, one module each. None acts where its fault is absent.
 
-`apply` installs those that any program needs. `GroundingRunner` calls the ones that concern a run: `cpu_ranks`
-and `allocator`. This package is imported at interpreter start-up, so it imports nothing itself.
+`apply` installs those that any program needs. `GroundingRunner` calls the ones that concern a run: `cpu_ranks`,
+`allocator` and `interrupts`. This package is imported at interpreter start-up, so it imports nothing itself.
 """
 
 

@@ -20,7 +20,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint as recompute
 
 from mmground.bundled.catalog import NO_WEIGHTS, weights_path
-from mmground.compat import allocator, cpu_ranks
+from mmground.compat import allocator, cpu_ranks, interrupts
 from mmground.engine import checkpoints, feature_cache
 from mmground.engine.optimizer import AutocastOptimWrapper
 from mmground.engine.overflow import OverflowHook
@@ -150,6 +150,7 @@ class GroundingRunner(Runner):
                 self.logger.warning(f"The checkpoints that this run would write over are kept in {kept}")
 
     @master_only
+    @interrupts.held()
     def save_checkpoint(self, out_dir: str, filename: str, *args: Any, **kwargs: Any) -> None:
         if "://" in str(out_dir):
             super().save_checkpoint(out_dir, filename, *args, **kwargs)
