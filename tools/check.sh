@@ -5,6 +5,6 @@ source "$(dirname "$0")/setup_venv.sh"
 
 python -m ruff check .
 python -m ruff format --check .
-lint-imports --no-cache
+python -c "from importlinter.cli import lint_imports_command; lint_imports_command()" --no-cache
 python -m mypy
 OMP_NUM_THREADS=1 python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile "$@"
