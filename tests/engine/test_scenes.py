@@ -25,7 +25,7 @@ def objects_in(path):
 def answer(words, objects):
     """The boxes that a reader takes the words to mean."""
     centre = lambda box: box[0] + box[2]  # noqa: E731
-    if relation := re.fullmatch(r"(the \w+) (left|right) of (.+)", words):
+    if relation := re.fullmatch(r"(the [\w ]+?) (left|right) of (.+)", words):
         [landmark], sign = answer(relation[3], objects), 1 if relation[2] == "right" else -1
         return [box for box in answer(relation[1], objects) if sign * (centre(box) - centre(landmark)) > 0]
     if side := re.fullmatch(r"(the [\w ]+) on the (left|right)", words):
@@ -40,11 +40,12 @@ def test_each_caption_means_exactly_its_boxes(tmp_path, kind):
     assert len({(record["image"], record["text"]) for record in records}) == 320
     for record in records:
         objects, text = list(objects_in(tmp_path / record["image"])), record["text"]
-        assert len({shape for _, shape, _ in objects}) < len(objects) <= 4 + (kind == "alike")
+        assert len({shape for _, shape, _ in objects}) < len(objects) <= {"alike": 5, "crowded": 6}.get(kind, 4)
         assert set(text.split()) <= {*scenes.WORDS, "ones"}
         for number, phrase in enumerate(record["phrases"]):
             [[start, end]] = phrase["spans"]
-            words = text[start:] if " of " in text and number == 0 else text[start:end]
+            whole = kind == "crowded" or " of " not in text or number > 0  # else its landmark is the next phrase
+            words = text[start:end] if whole else text[start:]
             assert sorted(phrase["boxes"]) == sorted(answer(words, objects)), text
     box_counts = {len(phrase["boxes"]) for record in records for phrase in record["phrases"]}
     assert box_counts >= {1, 2} if kind != "referring" else box_counts == {1}

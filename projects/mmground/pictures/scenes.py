@@ -18,7 +18,7 @@ from mmground.files import atomic_path
 
 COLOURS = {"red": (220, 50, 50), "green": (50, 180, 70), "blue": (60, 100, 240), "yellow": (235, 210, 50)}
 SHAPES = ("circle", "square", "triangle")
-KINDS = ("phrases", "referring", "alike")
+KINDS = ("phrases", "referring", "alike", "crowded")
 CAPTIONS_PER_IMAGE = 4
 ANNOTATIONS = "scenes.jsonl"
 _NUMBERS = {2: "two", 3: "three", 4: "four"}
@@ -68,6 +68,13 @@ def arrange_alike(rng: random.Random, size: int) -> list[Item]:
     shapes, colours = rng.sample(SHAPES, 2), rng.sample(list(COLOURS), 2)
     looks = [(rng.choice(shapes), rng.choice(colours)) for _ in range(rng.choice((3, 4)))]
     return _scatter(rng, [looks[0], *looks], size, size * 9 // 32)
+
+
+def arrange_crowded(rng: random.Random, size: int) -> list[Item]:
+    """Five or six objects of two shapes and three colours, of which at least two are just alike."""
+    shapes, colours = rng.sample(SHAPES, 2), rng.sample(list(COLOURS), 3)
+    looks = [(rng.choice(shapes), rng.choice(colours)) for _ in range(rng.choice((4, 5)))]
+    return _scatter(rng, [looks[0], *looks], size, size // 4)
 
 
 def _scatter(rng: random.Random, looks: list[tuple[str, str]], size: int, largest: int) -> list[Item]:
@@ -161,23 +168,65 @@ def referring_caption(rng: random.Random, items: list[Item]) -> Caption:
     return [(text, [target])]
 
 
-def alike_caption(rng: random.Random, items: list[Item]) -> Caption:
-    """Up to three phrases that share words but no object: groups, and the outermost object of a group."""
+def _groups(items: list[Item]) -> dict[str, list[Item]]:
+    """The objects that go by each name: "red circle", "circle" and "red one"."""
     groups: dict[str, list[Item]] = {}
     for item in items:
         for name in (f"{item.colour} {item.shape}", item.shape, f"{item.colour} one"):
             groups.setdefault(name, []).append(item)
-    phrases = [(f"the {name}{'s' * (len(group) > 1)}", group) for name, group in groups.items()]
+    return groups
+
+
+def _the(name: str, group: list[Item]) -> str:
+    return f"the {name}{'s' * (len(group) > 1)}"
+
+
+def _group_phrases(items: list[Item]) -> list[Phrase]:
+    """Each group, and its outermost objects."""
+    groups = _groups(items)
+    phrases = [(_the(name, group), group) for name, group in groups.items()]
     for name, group in groups.items():
         for target, side in itertools.product(group if len(group) > 1 else (), ("left", "right")):
             if all(target.is_beside(side, other) for other in group if other != target):
                 phrases.append((f"the {name} on the {side}", [target]))
+    return phrases
+
+
+def _landmark_phrases(items: list[Item]) -> list[Phrase]:
+    """The part of a group on one side of an object with a name of its own, where no member's side is in doubt."""
+    landmarks = [item for item in items if sum(other.name == item.name for other in items) == 1]
+    phrases = []
+    for (name, group), landmark in itertools.product(_groups(items).items(), landmarks):
+        parts = {side: [item for item in group if item.is_beside(side, landmark)] for side in ("left", "right")}
+        if {landmark, *parts["left"], *parts["right"]} >= set(group):
+            phrases += [
+                (f"{_the(name, part)} {side} of {landmark.name}", part)
+                for side, part in parts.items()
+                if 0 < len(part) < len(group)
+            ]
+    return phrases
+
+
+def _join(rng: random.Random, phrases: list[Phrase], most: int) -> Caption:
+    """A sentence of the first phrases that share no object."""
     chosen: list[Phrase] = []
-    for words, group in rng.sample(phrases, len(phrases)):
-        if len(chosen) < 3 and not any(set(group) & set(taken) for _, taken in chosen):
+    for words, group in phrases:
+        if len(chosen) < most and not any(set(group) & set(taken) for _, taken in chosen):
             chosen.append((words, group))
-    joints = [rng.choice(_OPENINGS), *rng.choices((" and ", " with "), k=2)]
+    joints = [rng.choice(_OPENINGS), *rng.choices((" and ", " with "), k=most - 1)]
     return [part for pair in zip(joints, chosen, strict=False) for part in pair]
+
+
+def alike_caption(rng: random.Random, items: list[Item]) -> Caption:
+    """Up to three phrases that share words but no object: groups, and the outermost object of a group."""
+    phrases = _group_phrases(items)
+    return _join(rng, rng.sample(phrases, len(phrases)), 3)
+
+
+def crowded_caption(rng: random.Random, items: list[Item]) -> Caption:
+    """Up to four phrases, some like "the circles left of the red square", whose last words name no target."""
+    phrases = [*_group_phrases(items), *_landmark_phrases(items) * 4]  # scenes have few of the latter
+    return _join(rng, rng.sample(phrases, len(phrases)), 4)
 
 
 def _record(caption: Caption) -> dict[str, Any]:
@@ -190,6 +239,14 @@ def _record(caption: Caption) -> dict[str, Any]:
     return {"text": text, "phrases": phrases}
 
 
+_MAKERS = {
+    "phrases": (arrange, phrase_caption),
+    "referring": (arrange, referring_caption),
+    "alike": (arrange_alike, alike_caption),
+    "crowded": (arrange_crowded, crowded_caption),
+}
+
+
 def generate(folder: str | os.PathLike[str], count: int, seed: int, kind: str = "phrases", size: int = 64) -> Path:
     """Write `count` pictures and a JSONL file with four captions of each, and return that file.
 
@@ -197,18 +254,18 @@ def generate(folder: str | os.PathLike[str], count: int, seed: int, kind: str = 
 
     Args:
         kind: "phrases" for sentences with several phrases and plurals, "referring" for one expression and one box,
-            "alike" for crowded scenes of like things, with longer phrases.
+            "alike" for like things and longer phrases, "crowded" for more of both, with landmarks inside the phrases.
         size: The side of a picture in pixels.
     """
     if kind not in KINDS:
         raise GroundingError(f"the kind of scenes is one of {', '.join(KINDS)}, not {kind!r}")
     if count < 1 or size < 32:
         raise GroundingError(f"scenes need a count of at least 1 and a size of at least 32, not {count} and {size}")
-    describe = {"phrases": phrase_caption, "referring": referring_caption, "alike": alike_caption}[kind]
+    place, describe = _MAKERS[kind]
     lines = []
     for index in range(count):
         rng = random.Random(f"{seed}/{index}")
-        items = (arrange_alike if kind == "alike" else arrange)(rng, size)
+        items = place(rng, size)
         with atomic_path(Path(folder, f"{index:05}.png")) as path:
             draw(items, size, rng.randint(10, 60)).save(path)
         image = {"image": f"{index:05}.png", "width": size, "height": size}
