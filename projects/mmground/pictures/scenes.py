@@ -18,7 +18,6 @@ from mmground.files import atomic_path
 
 COLOURS = {"red": (220, 50, 50), "green": (50, 180, 70), "blue": (60, 100, 240), "yellow": (235, 210, 50)}
 SHAPES = ("circle", "square", "triangle")
-KINDS = ("phrases", "referring", "alike", "crowded")
 CAPTIONS_PER_IMAGE = 4
 ANNOTATIONS = "scenes.jsonl"
 _NUMBERS = {2: "two", 3: "three", 4: "four"}
@@ -65,16 +64,19 @@ def arrange(rng: random.Random, size: int) -> list[Item]:
 
 def arrange_alike(rng: random.Random, size: int) -> list[Item]:
     """Four or five objects of two shapes and two colours, so that some are just alike."""
-    shapes, colours = rng.sample(SHAPES, 2), rng.sample(list(COLOURS), 2)
-    looks = [(rng.choice(shapes), rng.choice(colours)) for _ in range(rng.choice((3, 4)))]
-    return _scatter(rng, [looks[0], *looks], size, size * 9 // 32)
+    return _scatter(rng, _like_looks(rng, num_colours=2, counts=(4, 5)), size, size * 9 // 32)
 
 
 def arrange_crowded(rng: random.Random, size: int) -> list[Item]:
     """Five or six objects of two shapes and three colours, of which at least two are just alike."""
-    shapes, colours = rng.sample(SHAPES, 2), rng.sample(list(COLOURS), 3)
-    looks = [(rng.choice(shapes), rng.choice(colours)) for _ in range(rng.choice((4, 5)))]
-    return _scatter(rng, [looks[0], *looks], size, size // 4)
+    return _scatter(rng, _like_looks(rng, num_colours=3, counts=(5, 6)), size, size // 4)
+
+
+def _like_looks(rng: random.Random, num_colours: int, counts: tuple[int, ...]) -> list[tuple[str, str]]:
+    """Each object's (shape, colour), from two shapes. The first two are the same."""
+    shapes, colours = rng.sample(SHAPES, 2), rng.sample(list(COLOURS), num_colours)
+    looks = [(rng.choice(shapes), rng.choice(colours)) for _ in range(rng.choice(counts) - 1)]
+    return [looks[0], *looks]
 
 
 def _scatter(rng: random.Random, looks: list[tuple[str, str]], size: int, largest: int) -> list[Item]:
@@ -208,9 +210,9 @@ def _landmark_phrases(items: list[Item]) -> list[Phrase]:
 
 
 def _join(rng: random.Random, phrases: list[Phrase], most: int) -> Caption:
-    """A sentence of the first phrases that share no object."""
+    """A sentence of some of the phrases, drawn at random, that share no object."""
     chosen: list[Phrase] = []
-    for words, group in phrases:
+    for words, group in rng.sample(phrases, len(phrases)):
         if len(chosen) < most and not any(set(group) & set(taken) for _, taken in chosen):
             chosen.append((words, group))
     joints = [rng.choice(_OPENINGS), *rng.choices((" and ", " with "), k=most - 1)]
@@ -219,14 +221,13 @@ def _join(rng: random.Random, phrases: list[Phrase], most: int) -> Caption:
 
 def alike_caption(rng: random.Random, items: list[Item]) -> Caption:
     """Up to three phrases that share words but no object: groups, and the outermost object of a group."""
-    phrases = _group_phrases(items)
-    return _join(rng, rng.sample(phrases, len(phrases)), 3)
+    return _join(rng, _group_phrases(items), 3)
 
 
 def crowded_caption(rng: random.Random, items: list[Item]) -> Caption:
     """Up to four phrases, some like "the circles left of the red square", whose last words name no target."""
     phrases = [*_group_phrases(items), *_landmark_phrases(items) * 4]  # scenes have few of the latter
-    return _join(rng, rng.sample(phrases, len(phrases)), 4)
+    return _join(rng, phrases, 4)
 
 
 def _record(caption: Caption) -> dict[str, Any]:
@@ -245,6 +246,7 @@ _MAKERS = {
     "alike": (arrange_alike, alike_caption),
     "crowded": (arrange_crowded, crowded_caption),
 }
+KINDS = tuple(_MAKERS)
 
 
 def generate(folder: str | os.PathLike[str], count: int, seed: int, kind: str = "phrases", size: int = 64) -> Path:
