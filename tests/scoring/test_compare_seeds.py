@@ -31,8 +31,17 @@ def test_each_row_has_its_runs_their_mean_and_its_gain_over_the_row_before(compa
     first, second, same = compare("first", "second", "same", "--scores", "any_box/R@1").stdout.splitlines()
     assert first == "first: any_box/R@1 37.5 (25.0, 50.0)"
     assert second.startswith("second: any_box/R@1 100.0 (100.0, 100.0), +62.5 (")
-    assert second.endswith("to +100.0)")  # one draw in 16 holds only the two images that both first runs miss
+    assert "to +100.0), over runs" in second  # one draw in 16 holds only the two images that both first runs miss
     assert same == "same: any_box/R@1 100.0 (100.0), +0.0 (+0.0 to +0.0)"
+
+
+def test_the_interval_over_runs_is_welchs(compare):
+    """(25, 50) against (100, 100): a standard error of 12.5 with one degree of freedom, for which t is 12.706."""
+    result = compare("first", "second", "second", "--scores", "any_box/R@1")
+    _, second, again = result.stdout.splitlines()
+    assert second.endswith(f"over runs {62.5 - 12.706 * 12.5:+.1f} to {62.5 + 12.706 * 12.5:+.1f}")
+    assert again.endswith("over runs +0.0 to +0.0")
+    assert result.stderr == ""
 
 
 @pytest.mark.parametrize(
