@@ -49,12 +49,12 @@ def main() -> None:
         scorer = partial(mean_scores, list(runs.values()), args.scores)
         gains = paired_comparison(scorer, before, next(iter(runs.values())).image_numbers) if before else {}
         by_run = {name: [own[name] for own in scores.values()] for name in args.scores}
-        for name, mean in scorer().items():
-            line = f"{row.name}: {name} {mean:.1f} ({', '.join(f'{score:.1f}' for score in by_run[name])})"
+        for name, values in by_run.items():
+            line = f"{row.name}: {name} {np.mean(values):.1f} ({', '.join(f'{score:.1f}' for score in values)})"
             if (gain := gains.get(name)) and gain.interval:
                 line += f", {gain.difference:+.1f} ({gain.interval[0]:+.1f} to {gain.interval[1]:+.1f})"
             if min(len(runs), len(runs_before.get(name, ()))) > 1:
-                low, high = interval_over_runs(by_run[name], runs_before[name])
+                low, high = interval_over_runs(values, runs_before[name])
                 line += f", over runs {low:+.1f} to {high:+.1f}"
             print(line, flush=True)
         before, runs_before = scorer, by_run
