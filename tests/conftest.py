@@ -1,16 +1,25 @@
 import os
 import sys
+from collections import OrderedDict
 from pathlib import Path
 
 import pytest
 
+pytest_plugins = ["support.inference", "support.labelling", "support.networks"]
+
 
 @pytest.fixture(autouse=True)
-def no_closed_log_files():
-    """mmengine's loggers are global, and `init_weights` writes to the file of the last one, even of a finished run."""
+def own_loggers(monkeypatch):
+    """mmengine's loggers are global, and keep the captured stream and the log file of the test that made them."""
     if logging := sys.modules.get("mmengine.logging"):
-        for logger in logging.MMLogger._instance_dict.values():
-            logger.handlers = [handler for handler in logger.handlers if getattr(handler, "stream", True) is not None]
+        monkeypatch.setattr(logging.MMLogger, "_instance_dict", OrderedDict())
+
+
+@pytest.fixture(autouse=True)
+def cache_folder(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("MMGROUND_CACHE", str(folder))
+    return folder / "fast"
 
 
 @pytest.fixture(scope="session")

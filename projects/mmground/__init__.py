@@ -1,12 +1,7 @@
 """Visual grounding for MMDetection. Importing this package is light; `mmground.register` fills the registries."""
 
 import importlib
-import sys
 from typing import Any
-
-from mmground.compat.moved import MovedFinder
-
-sys.meta_path.insert(0, MovedFinder())
 
 __version__ = "0.1.0"
 __all__ = ["GroundingError", "GroundingInferencer", "config_path"]

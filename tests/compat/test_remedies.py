@@ -100,7 +100,7 @@ def test_a_freed_block_is_used_again_without_page_faults():
 
 
 def test_an_uncaught_bad_input_is_one_message_and_other_errors_keep_their_traceback():
-    start = "from mmground import GroundingError, messages; messages.report_errors_briefly(); "
+    start = "from mmground import GroundingError, errors; errors.report_errors_briefly(); "
     worker = "Caught GroundingError in a worker.\nTraceback:\nmmground.errors.GroundingError: sample 'a': no image\n"
     assert python(f"{start}raise GroundingError({worker!r})") == (2, "", "mmground: sample 'a': no image")
     assert "Traceback" in python(f"{start}raise GroundingError('x')", MMGROUND_TRACEBACK="1")[2]
@@ -108,14 +108,14 @@ def test_an_uncaught_bad_input_is_one_message_and_other_errors_keep_their_traceb
 
 
 @pytest.mark.parametrize(
-    "program", ["messages.report_errors_briefly(); dump()", "configs.run = dump; sys.exit(main(['configs']))"]
+    "program", ["errors.report_errors_briefly(); dump()", "configs.run = dump; sys.exit(main(['configs']))"]
 )
 def test_ctrl_c_that_mmengine_calls_a_syntax_error_is_still_an_interruption(program):
     code, _, errors = python(f"""
 import sys
 from unittest.mock import Mock
 from mmengine.config import Config, config
-from mmground import messages
+from mmground import errors
 from mmground.cli import configs, main
 config.FormatCode = Mock(side_effect=KeyboardInterrupt)
 dump = lambda *_: Config(dict(a=1)).pretty_text

@@ -15,9 +15,9 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 import pytest
 import torch
 
-from mmground import scenes
 from mmground.apis.loading import build_model, load_config
-from mmground.weights import read_checkpoint
+from mmground.models.weights import read_checkpoint
+from mmground.pictures import scenes
 
 FEW = (
     "train_dataloader.dataset.num_images=23",  # two ranks get unequal shares of this,

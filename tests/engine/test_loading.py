@@ -7,7 +7,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from mmground.errors import GroundingError
-from mmground.weights import load_weights, read_checkpoint
+from mmground.models.weights import load_weights, read_checkpoint
 
 ONE_EPOCH = {"train_cfg.max_epochs": 1}
 
@@ -125,7 +125,7 @@ def test_the_feature_cache_is_filled_by_the_loaded_weights(toy_runner, tmp_path,
         seen.append(model.stem.bias.tolist())
         return {**dataloader, "batch_size": 8}
 
-    monkeypatch.setattr("mmground.cache.with_feature_cache", with_feature_cache, raising=False)
+    monkeypatch.setattr("mmground.engine.feature_cache.with_feature_cache", with_feature_cache, raising=False)
     runner = toy_runner({**ONE_EPOCH, "load_from": str(tmp_path / "start.safetensors"), "feature_cache.root": "cache"})
     runner.train()
     runner.test()

@@ -5,18 +5,13 @@
 Run it with the code of that release, once. The records are never made anew with later code.
 """
 
-import argparse
-import importlib
-import inspect
 import json
 import os
-import pkgutil
 import shutil
 import sys
 import tempfile
 from pathlib import Path
 
-PACKAGES = ("mmground", "dq_detr", "resc")
 TEXT = "the red circle and two blue squares"
 NARROW = dict(embed_dims=8, feedforward_dims=8, num_heads=2)
 SMALL = {
@@ -38,52 +33,9 @@ RUNS = {
 }
 
 
-def arguments(function):
-    try:
-        return [name for name in inspect.signature(function).parameters if name != "self"]
-    except (TypeError, ValueError):
-        return []
-
-
-def flags(command):
-    parser = argparse.ArgumentParser()
-    importlib.import_module(f"mmground.cli.{command.replace('-', '_')}").add_arguments(parser)
-    return [name for action in parser._actions for name in action.option_strings or [action.dest]]
-
-
-def registered():
-    import mmdet.registry
-    from mmengine.registry import Registry
-
-    found = {}
-    for name, registry in vars(mmdet.registry).items():
-        if isinstance(registry, Registry):
-            ours = [key for key, kind in registry.module_dict.items() if kind.__module__.startswith(PACKAGES)]
-            found |= {name: sorted(ours)} if ours else {}
-    return found
-
-
-def interface():
-    from mmground.cli import COMMANDS
-
-    modules, exported, methods = {}, {}, {}
-    for package in map(importlib.import_module, PACKAGES):
-        inner = (item.name for item in pkgutil.walk_packages(package.__path__, f"{package.__name__}."))
-        for name in [package.__name__, *(name for name in inner if not name.endswith(("__main__", ".page")))]:
-            module = importlib.import_module(name)
-            own = {key: value for key, value in vars(module).items() if getattr(value, "__module__", "") == name}
-            modules[name] = {key: arguments(value) for key, value in own.items() if key[0] != "_" and callable(value)}
-            for key in getattr(module, "__all__", ()):
-                exported.setdefault(name, []).append(key)
-                if inspect.isclass(kind := getattr(module, key)):
-                    public = [method for method in vars(kind) if method[0] != "_" or method == "__call__"]
-                    methods[f"{name}.{key}"] = {method: arguments(getattr(kind, method)) for method in public}
-    commands = {command: flags(command) for command in COMMANDS}
-    return dict(modules=modules, exported=exported, methods=methods, registries=registered(), commands=commands)
-
-
 def answers(config, weights):
-    from mmground import GroundingInferencer, scenes
+    from mmground import GroundingInferencer
+    from mmground.pictures import scenes
 
     scenes.generate("asked", 1, 7)
     return GroundingInferencer(config, weights, "cpu")("asked/00000.png", TEXT)["predictions"][0]["predictions"]
@@ -113,12 +65,6 @@ def record_run(name, folder):
 def main():
     out = Path(sys.argv[1]).resolve()
     out.mkdir(parents=True)
-    sections = interface()
-    lines = [
-        f"{json.dumps(section)}: {{\n" + ",\n".join(json.dumps({k: v})[1:-1] for k, v in items.items()) + "\n}"
-        for section, items in sections.items()
-    ]
-    (out / "interface.json").write_text("{" + ",\n".join(lines) + "}\n")
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         for name in RUNS:

@@ -11,7 +11,7 @@ from transformers import AutoModel
 
 from mmground.cli import main
 from mmground.errors import GroundingError
-from mmground.weights import load_weights
+from mmground.models.weights import load_weights
 from resc.convert import convert_state, darknet_layers
 
 

@@ -22,8 +22,6 @@ from mmground.runtime.folding import shallow_copy
 from mmground.runtime.preprocessing import ImagePreprocessor, image_transforms
 from mmground.runtime.queries import Query, UnknownWords
 
-CACHE_BYTES = MEMO_BYTES
-
 
 class GroundingInferencer(Inferencer, BaseInferencer):
     """Find the phrases of a text in an image, or ground the phrases that are given.
@@ -52,7 +50,7 @@ class GroundingInferencer(Inferencer, BaseInferencer):
         fast: bool = False,
         rounds: bool = False,
         cfg_options: Mapping[str, Any] | None = None,
-        cache_bytes: int = CACHE_BYTES,
+        cache_bytes: int = MEMO_BYTES,
         show_progress: bool = False,
     ) -> None:
         # The base class's constructor is left out: it unpickles the checkpoint, and makes do with random weights.
@@ -66,7 +64,7 @@ class GroundingInferencer(Inferencer, BaseInferencer):
         *,
         fast: bool = False,
         rounds: bool = False,
-        cache_bytes: int = CACHE_BYTES,
+        cache_bytes: int = MEMO_BYTES,
         show_progress: bool = False,
     ) -> "GroundingInferencer":
         """Wrap a model that is built already, with whatever weights it has. It is put in evaluation mode."""

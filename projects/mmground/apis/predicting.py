@@ -36,7 +36,7 @@ def predict_records(
     """
     order = np.argsort(records.image_numbers, kind="stable")  # an image's captions together
     queries = _queries(inferencer, records, order)
-    with partial_file(Path(out), model_key(inferencer), restart) as partial:
+    with partial_file(Path(out), inferencer.key(), restart) as partial:
         for key in partial.resume():
             query = next(queries, None)
             if query is None or key != query_key(query):
@@ -80,7 +80,3 @@ def query_key(query: Query) -> str:
         image = str(error)
     inputs = (query.metainfo["img_id"], query.text, query.phrases, image, query.metainfo.get("class_prompts"))
     return hashlib.sha256(ascii(inputs).encode()).hexdigest()[:16]
-
-
-def model_key(inferencer: GroundingInferencer) -> str:
-    return inferencer.key()

@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Nothing is written unless the ONNX model matches PyTorch at sizes other than the traced one."
     add_model_arguments(parser, without="--device --fast")
     files = "the folder for model.onnx, tokenizer.json and preprocessing.json"
-    parser.add_argument("--out", "--out-dir", type=Path, required=True, metavar="DIR", help=files)
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help=files)
     quantised = f"quantise the image encoder for this CPU, by {_PHOTOGRAPHS} typical photographs of this folder"
     parser.add_argument("--int8", type=Path, metavar="PHOTOS", help=quantised)
     parser.add_argument("--overwrite", action="store_true", help="replace those files where they exist")

@@ -13,7 +13,6 @@ from mmground.models import GroundingDetector
 from mmground.models.weights import unwrapped
 from mmground.runtime.answering import Answerer
 from mmground.runtime.fast import build_stages
-from mmground.runtime.memo import RememberedTexts as RecentImages  # noqa: F401 (a released name)
 from mmground.runtime.preprocessing import PreparedImage
 
 

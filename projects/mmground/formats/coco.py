@@ -6,7 +6,6 @@ from typing import Any
 
 from mmground.errors import GroundingError
 from mmground.formats import coco_json, fields
-from mmground.formats.class_lists import SEPARATOR as SEPARATOR
 from mmground.formats.class_lists import class_caption
 from mmground.formats.records import Entry, Source, check_counts, instance, make_record
 

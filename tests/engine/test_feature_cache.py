@@ -7,16 +7,17 @@ import torch
 from mmengine.config import Config
 
 import dq_detr  # noqa: F401
-from mmground import GroundingError, scenes
+from mmground import GroundingError
+from mmground.pictures import scenes
 
 # isort: split
 from mmdet.registry import DATASETS, MODELS
 from mmengine.dataset import pseudo_collate
 from mmengine.registry import init_default_scope
 
-from mmground.cache import with_feature_cache
+from mmground.engine.feature_cache import with_feature_cache
 from mmground.models import MirrorFeatures
-from mmground.models.stored import stored_images
+from mmground.models.replay import stored_images
 
 RESIZE = dict(type="Resize", scale=(48, 64), keep_ratio=False, backend="pillow", interpolation="bicubic")
 

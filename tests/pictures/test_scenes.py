@@ -7,8 +7,8 @@ import pytest
 from PIL import Image
 from scipy import ndimage
 
-from mmground import scenes
 from mmground.datasets.shapes import ShapesDataset
+from mmground.pictures import scenes
 
 
 def objects_in(path):

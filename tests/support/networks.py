@@ -5,12 +5,6 @@ import pytest
 from mmground import config_path
 
 
-@pytest.fixture(autouse=True)
-def cache_folder(tmp_path, monkeypatch):
-    monkeypatch.setenv("MMGROUND_CACHE", str(tmp_path / "cache"))
-    return tmp_path / "cache" / "fast"
-
-
 @pytest.fixture(scope="session")
 def build():
     """A demo model and its config. No head ignores its input, and no batch norm is the identity."""
@@ -50,7 +44,7 @@ def batch():
     """Pixels, tokens and each text's image."""
     import torch
 
-    from mmground.fast.probes import probe_pixels
+    from mmground.models.probes import probe_pixels
 
     def make(model, seed=5):
         texts = ["the red circle", "two blue squares on the left of a green triangle", "one", "look at the square"]

@@ -5,7 +5,7 @@ import pytest
 import yaml
 from mmengine.config import Config
 
-from mmground import catalog
+from mmground.bundled import catalog
 from mmground.cli import main
 from mmground.cli.configs import with_bases
 from mmground.errors import GroundingError

@@ -10,9 +10,9 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from mmground import GroundingError, GroundingInferencer
-from mmground.apis import inputs
-from mmground.apis.caches import SizedCache
 from mmground.apis.loading import build_model, config_scope, load_config, load_model
+from mmground.runtime import queries as inputs
+from mmground.runtime.memo import Memo
 from mmground.spans import words
 
 TEXTS = ["the red circle", "two blue squares and one green triangle on the left", "look at the yellow square"]
@@ -141,7 +141,7 @@ def test_a_changed_file_or_array_is_not_answered_from_the_cache(inferencer, phot
 
 
 def test_the_cache_drops_what_was_used_longest_ago():
-    cache = SizedCache(350_000)
+    cache = Memo(350_000)
     for key in "abc":
         cache.put(key, key, 100_000)
     cache.get("a")

@@ -9,11 +9,11 @@ import torch
 from PIL import Image
 
 from mmground import GroundingInferencer
-from mmground.apis.preprocessing import ImagePreprocessor
 from mmground.cli import main
 from mmground.errors import GroundingError
 from mmground.export.bundle import FILES, export_model
 from mmground.export.preprocessing import describe_preprocessing
+from mmground.runtime.preprocessing import ImagePreprocessor
 
 TEXTS = ["the red circle", "Two  BLUE squares, [SEP] and a zigzag"]
 # The example must run where only its four libraries are installed.

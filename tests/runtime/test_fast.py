@@ -8,16 +8,17 @@ import pytest
 import torch
 from torch import nn
 
-from mmground import scenes
 from mmground.cli import main
 from mmground.errors import GroundingError
-from mmground.export.sessions import Session
-from mmground.export.tracing import trace
-from mmground.fast import build_stages, hardware, paths, quantising, selection
-from mmground.fast.probes import probe_pixels, run_stages
-from mmground.fast.selection import agreement
-from mmground.fast.store import ModelStore, model_key
 from mmground.models import ImageFeatures, TextFeatures
+from mmground.models.probes import probe_pixels, run_stages
+from mmground.pictures import scenes
+from mmground.runtime import hardware
+from mmground.runtime.fast import backends, build_stages, quantising, selection
+from mmground.runtime.fast.graph_folder import GraphFolder, model_key
+from mmground.runtime.fast.selection import agreement
+from mmground.runtime.sessions import Session
+from mmground.runtime.tracing import trace
 
 
 @pytest.fixture
@@ -25,7 +26,7 @@ def int8_pays(monkeypatch):
     """Small models take the paths of large ones, on a CPU with AVX2 only."""
     monkeypatch.setattr(quantising, "MIN_STAGE_WEIGHTS", 1)
     monkeypatch.setattr(quantising, "MIN_MATRIX_WEIGHTS", 1000)
-    monkeypatch.setattr(paths, "MIN_BF16_WEIGHTS", 1)
+    monkeypatch.setattr(backends, "MIN_BF16_WEIGHTS", 1)
     monkeypatch.setattr(hardware, "cpu_flags", lambda: {"avx2"})
 
 
@@ -152,7 +153,7 @@ def test_the_cache_serves_the_same_weights_only(build, batch, int8_pays, cache_f
 
 
 def test_the_cache_drops_what_was_used_longest_ago(tmp_path):
-    store = ModelStore("0" * 32, tmp_path, capacity=25)
+    store = GraphFolder("0" * 32, tmp_path, capacity=25)
     (tmp_path / "mine.onnx").write_bytes(bytes(100))
     for age, name in enumerate("ab"):
         store.put(name, bytes(10))
@@ -166,9 +167,9 @@ def test_the_cache_drops_what_was_used_longest_ago(tmp_path):
 @pytest.mark.parametrize(("flags", "offered"), [({"avx2"}, False), ({"avx512f"}, False), ({"amx_bf16"}, True)])
 def test_bf16_is_offered_only_with_its_instructions(flags, offered, tmp_path, monkeypatch):
     monkeypatch.setattr(hardware, "cpu_flags", lambda: flags)
-    monkeypatch.setattr(paths, "_weights_used", lambda *_: 10**8)
+    monkeypatch.setattr(backends, "_weights_used", lambda *_: 10**8)
     call = type("Call", (), {"name": "image"})()
-    found = paths.paths(call, {"pixels": torch.zeros(1)}, lambda: ModelStore("0" * 32, tmp_path))
+    found = backends.backends(call, {"pixels": torch.zeros(1)}, lambda: GraphFolder("0" * 32, tmp_path))
     assert ("bf16" in [path.label for path in found]) == offered
 
 

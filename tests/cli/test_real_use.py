@@ -107,7 +107,7 @@ def test_several_images_as_a_shell_gives_them(folder, infer, capsys):
 
 
 def test_heic_is_read_and_what_is_left_out_is_said(tmp_path, repo, infer, capsys):
-    content = (repo / "tests/inference" / HEIC).read_bytes()
+    content = (repo / "tests" / HEIC).read_bytes()
     (tmp_path / "IMG_1.HEIC").write_bytes(content)
     (tmp_path / "holiday").mkdir()
     (tmp_path / "notes.txt").touch()

@@ -1,7 +1,5 @@
 """The demo configs with seeded random weights: nothing is trained or downloaded."""
 
-from collections import OrderedDict
-
 import numpy as np
 import pytest
 from PIL import Image
@@ -9,14 +7,6 @@ from PIL import Image
 from mmground import config_path
 
 MODELS = ("dq-detr", "resc")
-
-
-@pytest.fixture(autouse=True)
-def own_loggers(monkeypatch):
-    """mmengine's loggers are global, and keep the captured stream of the test that made them."""
-    from mmengine.logging import MMLogger
-
-    monkeypatch.setattr(MMLogger, "_instance_dict", OrderedDict())
 
 
 @pytest.fixture(scope="session")
@@ -87,6 +77,6 @@ def photo(tmp_path, noise):
 @pytest.fixture(scope="session")
 def scenes_file(tmp_path_factory):
     """Six scenes with four captions each."""
-    from mmground import scenes
+    from mmground.pictures import scenes
 
     return scenes.generate(tmp_path_factory.mktemp("scenes"), 6, seed=1)

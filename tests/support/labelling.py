@@ -1,7 +1,5 @@
 """A demo model with random weights labels blocks of colour: the files matter here, and not the boxes."""
 
-from collections import OrderedDict
-
 import numpy as np
 import pytest
 from PIL import Image
@@ -9,16 +7,12 @@ from PIL import Image
 from mmground import config_path
 
 
-@pytest.fixture(autouse=True)
-def apart(monkeypatch, tmp_path):
-    """mmengine's loggers are global, and keep the captured stream of the test that made them."""
+@pytest.fixture
+def quick_runner(monkeypatch):
     from mmengine.config import Config
-    from mmengine.logging import MMLogger
 
-    monkeypatch.setattr(MMLogger, "_instance_dict", OrderedDict())
     monkeypatch.setattr("mmengine.runner.runner.collect_env", dict)  # it starts compilers
     monkeypatch.setattr(Config, "pretty_text", "")  # yapf takes longer than these runs
-    monkeypatch.setenv("MMGROUND_CACHE", str(tmp_path / "cache"))
 
 
 @pytest.fixture(scope="session")

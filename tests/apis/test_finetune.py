@@ -17,6 +17,7 @@ from mmground.errors import GroundingWarning
 from mmground.pictures import scenes
 
 COLOURS = {"kip": "red", "zorb": "blue"}  # names that tell a model nothing
+pytestmark = pytest.mark.usefixtures("quick_runner")
 
 
 @pytest.fixture

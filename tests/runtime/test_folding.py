@@ -6,9 +6,9 @@ from mmdet.registry import RUNNERS
 from mmengine.config import Config
 from torch import nn
 
-from mmground.fast import build_stages
-from mmground.fast.folding import FoldedStages, conv_norm_pairs
-from mmground.fast.probes import run_stages
+from mmground.models.probes import run_stages
+from mmground.runtime.fast import build_stages
+from mmground.runtime.folding import FoldedStages, conv_norm_pairs
 
 
 def batch_norms(model):
@@ -75,7 +75,7 @@ def test_a_fold_that_changes_the_results_is_dropped(build, batch):
 def test_the_test_loop_encodes_once_and_sees_swapped_weights(build, tmp_path, monkeypatch):
     from mmengine.hooks import Hook
 
-    from mmground import scenes
+    from mmground.pictures import scenes
 
     class Swap(Hook):
         """Changes the weights when EMA would, and keeps the answers."""

@@ -11,10 +11,10 @@ from mmengine.structures import InstanceData
 
 from mmground.images import read_rgb
 from mmground.pictures import Finding, Panel, draw_panels, draw_rounds, picture_name
+from mmground.pictures.findings import extracted, grounded, rounds_of
 from mmground.pictures.lettering import set_lines
 from mmground.pictures.panels import PALETTE, colour_of
 from mmground.visualization import GroundingVisualizer
-from mmground.visualization.findings import extracted, grounded, rounds_of
 
 TEXT = "two dogs chase a ball"
 DOGS, BALL = [(0, 8)], [(15, 21)]
