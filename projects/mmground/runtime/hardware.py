@@ -1,8 +1,12 @@
-"""What this CPU can do."""
+"""What this machine's processors can do. Importing it needs no torch."""
 
 import platform
 from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import torch
 
 
 @cache
@@ -21,6 +25,16 @@ def cpu_flags() -> set[str]:
 def has_bf16() -> bool:
     """Whether there are bfloat16 instructions. Emulated, it is far slower than fp32."""
     return bool(cpu_flags() & {"avx512_bf16", "amx_bf16"})
+
+
+def has_native_bf16(device: "torch.device | str") -> bool:
+    """Whether a device computes in bfloat16. `torch.cuda.is_bf16_supported` also counts a T4's or V100's emulation."""
+    import torch
+
+    device = torch.device(device)
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= (9 if torch.version.hip else 8)
+    return device.type == "cpu" and has_bf16()
 
 
 def has_vnni() -> bool:
