@@ -63,7 +63,7 @@ def main() -> None:
     )
     parser.add_argument("--out-dir", type=Path, required=True, help="gets the predictions")
     parser.add_argument("--resamples", type=int, default=400, help="for the 95%% intervals (default: %(default)s)")
-    add_model_arguments(parser, "dq-detr-open")
+    add_model_arguments(parser)
     args = parser.parse_args()
     report_errors_briefly()
     inferencer = load_inferencer(args, show_progress=True, cache_bytes=2**30)  # the files share their photographs

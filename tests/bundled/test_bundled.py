@@ -1,5 +1,8 @@
 """The bundled models on a real photograph. Their encoders come from the Hugging Face hub."""
 
+import argparse
+import importlib
+import inspect
 import json
 
 import pytest
@@ -30,6 +33,14 @@ def test_a_bundled_model_grounds_given_phrases(model, astronaut):
     woman, suit = (given["boxes"][0] for given in inferencer(astronaut, TEXT, phrases)["predictions"][0]["phrases"])
     assert iou(woman, WOMAN) >= 0.5
     assert iou(suit, SUIT) >= 0.5
+
+
+@pytest.mark.parametrize("command", ["infer", "predict", "export", "benchmark", "label", "serve", "finetune"])
+def test_every_command_and_python_default_to_the_open_model(command):
+    parser = argparse.ArgumentParser()
+    importlib.import_module(f"mmground.cli.{command}").add_arguments(parser)
+    assert parser.get_default("model") == "dq-detr-open"
+    assert inspect.signature(GroundingInferencer).parameters["model"].default == "dq-detr-open"
 
 
 def test_the_default_model_extracts_phrases_in_one_line(astronaut, tmp_path, capsys):

@@ -26,7 +26,7 @@ from mmground.runtime.queries import Query, UnknownWords
 class GroundingInferencer(Inferencer, BaseInferencer):
     """Find the phrases of a text in an image, or ground the phrases that are given.
 
-    >>> inferencer = GroundingInferencer("dq-detr-tiny")
+    >>> inferencer = GroundingInferencer()
     >>> result = inferencer("dogs.jpg", "two dogs chase a ball", out_dir="outputs")
     >>> result["predictions"][0]["predictions"][0]  # the best box, its score, spans and phrase
 

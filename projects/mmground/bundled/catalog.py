@@ -12,11 +12,10 @@ _SHIPPED = _PACKAGE / ".mim" if (_PACKAGE / ".mim").is_dir() else _PACKAGE.paren
 CONFIG_ROOT = _SHIPPED / "configs"
 TOOLS_ROOT = _SHIPPED / "tools"
 
-DEFAULT_MODEL = "dq-detr-tiny"
-OPEN_MODEL = "dq-detr-open"
+DEFAULT_MODEL = "dq-detr-open"
 NO_WEIGHTS = "none"  # the checkpoint that a test script is given for a model which brings its weights
 BUNDLED = {
-    OPEN_MODEL: "dq_detr/dq-detr_open.py",
+    DEFAULT_MODEL: "dq_detr/dq-detr_open.py",
     "dq-detr-tiny": "dq_detr/dq-detr_tiny_flickr30k.py",
     "resc-tiny": "resc/resc_tiny_flickr30k.py",
 }

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from mmground.bundled.catalog import OPEN_MODEL, resolve_model
+from mmground.bundled.catalog import DEFAULT_MODEL, resolve_model
 from mmground.cli.data_options import add_source_arguments, image_folders, printable
 from mmground.cli.model_options import check_model_folder, logs_on_stderr
 from mmground.compat import allocator
@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_source_arguments(parser)
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="the model folder to write")
     parser.add_argument("--val", type=Path, metavar="DATA", help="what chooses the epoch and the threshold")
-    parser.add_argument("--model", default=OPEN_MODEL, metavar="M", help="where to start (default: %(default)s)")
+    parser.add_argument("--model", default=DEFAULT_MODEL, metavar="M", help="where to start (default: %(default)s)")
     parser.add_argument("--weights", metavar="F", help="a .pth or .safetensors file; a config needs one")
     parser.add_argument("--minutes", type=float, default=15, metavar="N", help="for the whole command (default: 15)")
     parser.add_argument(

@@ -10,7 +10,6 @@ from typing import Any
 
 from tqdm import tqdm
 
-from mmground.bundled.catalog import DEFAULT_MODEL, OPEN_MODEL
 from mmground.cli.model_options import (
     add_batch_size,
     add_classes,
@@ -60,7 +59,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the predictions format: a line for each text")
     add_batch_size(parser)
     add_model_arguments(parser)
-    parser.set_defaults(model=None)
 
 
 def _names_an_image(word: str, first: str) -> bool:
@@ -72,7 +70,6 @@ def _names_an_image(word: str, first: str) -> bool:
 
 def run(args: argparse.Namespace) -> int:
     check_threshold(args.threshold)
-    is_default, args.model = args.model is None and args.weights is None, args.model or DEFAULT_MODEL
     last_text = len(args.texts) - 1 if not args.classes and args.texts and os.path.isdir(args.texts[-1]) else None
     more = [word for row, word in enumerate(args.texts) if row != last_text and _names_an_image(word, args.image)]
     images = [image for source in (args.image, *more) for image in list_images(source)]
@@ -105,8 +102,6 @@ def run(args: argparse.Namespace) -> int:
             answered += 1
     if len(faults) == 1 and not answered:
         raise GroundingError(next(iter(faults)))
-    if is_default:
-        print(f"{DEFAULT_MODEL} knows mostly people and dogs; --model {OPEN_MODEL} knows far more.", file=sys.stderr)
     return report_bad_files(list(faults))
 
 

@@ -5,7 +5,6 @@ import sys
 from pathlib import Path
 
 from mmground.apis.labelling import MAX_BOXES, LabelJob, label
-from mmground.bundled.catalog import OPEN_MODEL
 from mmground.cli.data_options import positive_integer, printable
 from mmground.cli.model_options import (
     add_batch_size,
@@ -36,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--restart", action="store_true", help="discard what an interrupted run has left")
     parser.add_argument("--overwrite", action="store_true", help="replace an OUT that was changed after it was written")
     add_batch_size(parser, 4)
-    add_model_arguments(parser, OPEN_MODEL)
+    add_model_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:

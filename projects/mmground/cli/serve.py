@@ -5,7 +5,6 @@ import importlib.util
 import socket
 from pathlib import Path
 
-from mmground.bundled.catalog import OPEN_MODEL
 from mmground.cli.data_options import positive_integer
 from mmground.cli.model_options import add_model_arguments, load_any_inferencer
 from mmground.errors import GroundingError
@@ -16,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     parser.add_argument("--port", type=int, default=8000, metavar="N", help="0 takes a free one (default: 8000)")
     parser.add_argument("--max-upload-mb", type=positive_integer, default=20, metavar="N", help="default: 20")
-    add_model_arguments(parser, OPEN_MODEL)
+    add_model_arguments(parser)
 
 
 def listen(host: str, port: int) -> socket.socket:

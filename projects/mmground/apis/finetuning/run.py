@@ -16,7 +16,7 @@ from mmground.apis.finetuning.data import read_splits
 from mmground.apis.finetuning.recipe import leading_metric, make_config, set_length
 from mmground.apis.loading import load_model
 from mmground.apis.packing import config_text, pin_encoders, write_model_folder
-from mmground.bundled.catalog import OPEN_MODEL, resolve_model
+from mmground.bundled.catalog import DEFAULT_MODEL, resolve_model
 from mmground.bundled.folders import CONFIG, PLOT
 from mmground.errors import GroundingError, warn
 from mmground.files import cache_folder
@@ -37,7 +37,7 @@ def finetune(
     data: PathLike,
     out: PathLike,
     val: PathLike | None = None,
-    model: PathLike = OPEN_MODEL,
+    model: PathLike = DEFAULT_MODEL,
     weights: PathLike | None = None,
     minutes: float = 15,
     *,
