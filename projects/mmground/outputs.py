@@ -1,0 +1,237 @@
+"""The one rule for what a command may replace.
+
+A command replaces only what it wrote itself and nobody has changed since, unless it is told to overwrite. It never
+replaces one of its inputs, and it removes what its last run wrote and this one does not.
+
+It knows its own files from a hidden record, with a line for each: the SHA-256 and the path from the record's folder.
+A line is added before its file is put in place, so after a kill every file is still known, as the old or the new one.
+"""
+
+import glob
+import hashlib
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+from urllib.parse import quote, unquote_to_bytes
+
+from mmground.errors import GroundingError
+from mmground.files import PathLike, atomic_path, only_writer
+
+
+class Output:
+    """A file or a folder that a command writes. Make one with `file` or `folder`, before the slow work."""
+
+    def __init__(
+        self, path: Path, record: Path, parts: Sequence[str], overwrite: bool, inputs: Iterable[PathLike | None]
+    ) -> None:
+        self.path, self.root, self._record = path, record.parent, record
+        self._parts, self._overwrite, self._inputs = parts, overwrite, inputs
+        if blocking := [folder for folder in (self.root, *self.root.parents) if folder.is_file()]:
+            raise GroundingError(f"{blocking[0]}: the output needs a folder here, and this is a file")
+
+    @classmethod
+    def file(
+        cls,
+        path: PathLike,
+        command: str,
+        overwrite: bool = False,
+        inputs: Iterable[PathLike | None] = (),
+        beside: Sequence[str] = (),
+    ) -> "Output":
+        """One file, with the files named `beside` it. Raises a `GroundingError` if they may not be replaced."""
+        path = Path(path)
+        if path.exists() and not path.is_file():
+            raise GroundingError(f"{path}: the output is a file, and this is not a file")
+        parts = [glob.escape(name) for name in (path.name, *beside)]
+        output = cls(path, path.with_name(f".{path.name}.mmground-{command}"), parts, overwrite, inputs)
+        output.check(output._present())
+        return output
+
+    @classmethod
+    def folder(
+        cls,
+        path: PathLike,
+        command: str,
+        overwrite: bool = False,
+        inputs: Iterable[PathLike | None] = (),
+        parts: Sequence[str] = (),
+    ) -> "Output":
+        """A folder that each run writes anew. Raises a `GroundingError` if the old files may not be replaced.
+
+        `parts` are glob patterns of the files that would be read as a part of the output, whoever wrote them. Any
+        other file of the user's stays, and is in the way only if the command writes one of its name.
+        """
+        output = cls(Path(path), Path(path, f".mmground-{command}"), parts, overwrite, inputs)
+        output.check(output._present())
+        return output
+
+    @classmethod
+    def collection(
+        cls, path: PathLike, command: str, overwrite: bool = False, inputs: Iterable[PathLike | None] = ()
+    ) -> "Output":
+        """A folder that runs add to with `adding`, and from which nothing is removed."""
+        return cls(Path(path), Path(path, f".mmground-{command}"), (), overwrite, inputs)
+
+    def check(self, names: Iterable[str], new: Mapping[str, Path] | None = None) -> None:
+        """Refuse unless these paths from the folder may be written. `new` has the files that would replace them."""
+        taken = []
+        for name in names:
+            if not self._is_inside(name):
+                raise GroundingError(f"{(self.root / name).parent}: this link leads out of the output's folder")
+            if os.path.lexists(self.root / name):
+                taken.append(name)
+        known = _read(self._record) if taken else {}
+        for name in taken:
+            if (path := self.root / name).is_dir():
+                raise GroundingError(f"{path}: the output has a file of this name, and this is a folder")
+            if _identity(path) in self._input_identities:
+                raise GroundingError(f"{path}: this is an input of the command; choose another place for the output")
+        for name in () if self._overwrite else taken:
+            path = self.root / name
+            if _is_one_of(path, known.get(name, ())) or (new and name in new and _are_equal(path, new[name])):
+                continue
+            cause = "was changed after this command wrote it" if name in known else "is not this command's own"
+            raise GroundingError(f"{path}: this file {cause}; choose another place for the output, or pass --overwrite")
+
+    @contextmanager
+    def replacing(self, keep: str | None = None) -> Iterator[Path]:
+        """Yield a temporary stand-in for the file or the folder. What is written there then becomes the output.
+
+        An error in the block leaves the old output as it was. `keep` names a subfolder that `in_place` writes.
+        """
+        is_new = not self.root.exists()
+        stage = self._record.with_name(f"{self._record.name}.new")
+        try:
+            with only_writer(stage, self.path):
+                shutil.rmtree(stage, ignore_errors=True)  # a killed run's
+                stage.mkdir()
+                try:
+                    yield stage if self.path == self.root else stage / self.path.name
+                    self._publish(stage, keep)
+                finally:
+                    shutil.rmtree(stage, ignore_errors=True)
+        finally:
+            if is_new:
+                with suppress(OSError):  # it is not empty
+                    self.root.rmdir()
+
+    @contextmanager
+    def adding(self, name: str) -> Iterator[Path]:
+        """Yield a temporary path for one more file. Several processes may add at once."""
+        self.check([] if os.path.lexists(self.root / name) else [name])
+        with atomic_path(self.root / name) as temporary:
+            yield temporary
+            self.check([name], {name: temporary})
+            self._remember({name: _digest(temporary)})
+
+    @contextmanager
+    def in_place(self, subfolder: str) -> Iterator[Path]:
+        """Empty a subfolder and yield it, for files that must be at their final path while they are written."""
+        pattern = f"{glob.escape(subfolder)}/**/*"
+        self.check(old := _files(self.root, pattern))
+        self._remove(old)
+        (self.root / subfolder).mkdir(parents=True, exist_ok=True)
+        try:
+            yield self.root / subfolder
+        finally:
+            self._remember({name: _digest(self.root / name) for name in _files(self.root, pattern)})
+
+    def _publish(self, stage: Path, keep: str | None) -> None:
+        new = {path.relative_to(stage).as_posix(): path for path in stage.rglob("*") if path.is_file()}
+        old = [name for name in self._present() if not (keep and name.startswith(f"{keep}/"))]
+        self.check(sorted({*old, *new}), new)  # again, for someone may have edited a file during the run
+        digests = {name: _digest(path) for name, path in new.items()}
+        self._remember(digests)
+        self._remove(set(old) - set(new))
+        for name, path in new.items():
+            (self.root / name).parent.mkdir(parents=True, exist_ok=True)
+            os.replace(path, self.root / name)
+        kept = {name: own[-1] for name, own in _read(self._record).items() if keep and name.startswith(f"{keep}/")}
+        if kept or digests:
+            (stage / self._record.name).write_bytes(_lines(kept | digests))
+            os.replace(stage / self._record.name, self._record)
+        else:
+            self._record.unlink()
+
+    def _present(self) -> list[str]:
+        """The files that are there and belong to the output. Of a record, only names inside the output count."""
+        names = {name for pattern in self._parts for name in _files(self.root, pattern)}
+        if self.path == self.root:
+            names |= {name for name in _read(self._record) if self._is_inside(name) and (self.root / name).is_file()}
+        return sorted(names)
+
+    def _is_inside(self, name: str) -> bool:
+        return ".." not in Path(name).parts and (self.root / name).parent.resolve().is_relative_to(self.root.resolve())
+
+    def _remember(self, digests: Mapping[str, str]) -> None:
+        with self._record.open("ab") as file:
+            file.write(_lines(digests))
+
+    def _remove(self, names: Iterable[str]) -> None:
+        """Delete files, unless another output in this folder has them too, and the subfolders that this empties."""
+        records = (path for path in self.root.glob(".mmground-*") if path != self._record and path.is_file())
+        others = {name: own for record in records for name, own in _read(record).items()}
+        for name in names:
+            if name not in others or self._parts or not _is_one_of(self.root / name, others[name]):
+                (self.root / name).unlink(missing_ok=True)
+                with suppress(OSError):
+                    for parent in Path(name).parents[:-1]:
+                        (self.root / parent).rmdir()
+
+    @cached_property
+    def _input_identities(self) -> set[tuple[int, int] | None]:
+        return {_identity(Path(path)) for path in self._inputs if path is not None} - {None}
+
+
+def own_files(folder: PathLike, command: str) -> set[Path]:
+    """The files that a command wrote into a folder, and that are still as it left them."""
+    known = _read(Path(folder, f".mmground-{command}"))
+    return {Path(folder, name) for name, digests in known.items() if _is_one_of(Path(folder, name), digests)}
+
+
+def _files(folder: Path, pattern: str) -> list[str]:
+    """The matching paths from a folder. Hidden files, such as a file manager's, count only where they are named."""
+    found = glob.glob(pattern, root_dir=folder, recursive=True)
+    return sorted(Path(name).as_posix() for name in found if not (folder / name).is_dir())
+
+
+def _read(record: Path) -> dict[str, list[str]]:
+    known: dict[str, list[str]] = {}
+    for line in record.read_bytes().splitlines() if record.is_file() else ():
+        digest, _, name = line.partition(b" ")
+        with suppress(ValueError):  # a damaged line vouches for nothing
+            if b"%00" not in name and b"\0" not in name and name:
+                known.setdefault(os.fsdecode(unquote_to_bytes(name)), []).append(digest.decode())
+    return known
+
+
+def _lines(digests: Mapping[str, str]) -> bytes:
+    return "".join(f"{digest} {quote(os.fsencode(name))}\n" for name, digest in digests.items()).encode()
+
+
+def _digest(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def _is_one_of(path: Path, digests: Sequence[str]) -> bool:
+    return bool(digests) and path.is_file() and not path.is_symlink() and _digest(path) in digests
+
+
+def _are_equal(path: Path, other: Path) -> bool:
+    return path.is_file() and _digest(path) == _digest(other)
+
+
+def _identity(path: Path) -> tuple[int, int] | None:
+    """What two paths to one file have in common."""
+    try:
+        status = path.stat()
+    except (OSError, ValueError):
+        return None
+    return status.st_dev, status.st_ino
