@@ -52,6 +52,11 @@ def as_text(value: Any, name: str) -> str:
     return value
 
 
+def as_name(value: Any, name: str) -> str:
+    """A class's name, without the space around it. It may be written as a number."""
+    return id_key(value) if type(value) in (int, float) else as_text(value, name).strip()
+
+
 def as_caption(value: Any, name: str) -> str:
     check_limit(len(as_text(value, name)), MAX_CAPTION_CHARACTERS, "characters in a caption")
     return value

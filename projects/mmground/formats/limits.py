@@ -3,6 +3,7 @@
 from mmground.errors import GroundingError
 
 MAX_CAPTION_CHARACTERS = 20_000
+MAX_CLASS_CHARACTERS = 500_000  # of all the names in a list of classes
 MAX_PHRASES = 5_000
 MAX_BOXES = 5_000
 MAX_PREDICTIONS = 10_000

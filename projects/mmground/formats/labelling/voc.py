@@ -6,7 +6,7 @@ from xml.etree.ElementTree import Element
 
 from mmground.errors import GroundingError
 from mmground.formats import fields
-from mmground.formats.class_lists import names_in
+from mmground.formats.class_files import names_in
 from mmground.formats.labelling.common import (
     ImageFinder,
     LabelledImage,

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from mmground.errors import GroundingError
 from mmground.formats import fields
-from mmground.formats.class_lists import names_in, read_yaml
+from mmground.formats.class_files import names_in, read_yaml
 from mmground.formats.labelling.common import (
     SPLIT_NAMES,
     ImageFinder,
