@@ -5,7 +5,11 @@ custom_imports = dict(imports=["mdetr"])
 model = dict(
     type="MDETR",
     data_preprocessor=dict(
-        type="DetDataPreprocessor", mean=[123.675, 116.28, 103.53], std=[58.395, 57.12, 57.375], bgr_to_rgb=True
+        type="DetDataPreprocessor",
+        mean=[123.675, 116.28, 103.53],
+        std=[58.395, 57.12, 57.375],
+        bgr_to_rgb=True,
+        non_blocking=True,
     ),
     backbone=dict(type="ResNet", depth=101, out_indices=(3,), norm_eval=True),
     neck=dict(type="ChannelMapper", in_channels=[2048], out_channels=256, kernel_size=1, act_cfg=None),

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from dq_detr.targets import Targets
 from mmground.errors import GroundingError
+from mmground.models.features import upload
 from mmground.models.samples import sample_name
 
 
@@ -70,9 +71,9 @@ class Matcher:
             np.concatenate([linear_sum_assignment(layer[row, :, :size]) for row, size in enumerate(targets.sizes)], 1)
             for layer in costs
         ]
-        query, target = torch.from_numpy(np.stack(pairs, 1)).to(boxes.device)
+        query, target = upload(np.stack(pairs, 1), boxes.device)
         text = np.repeat(np.arange(len(targets.sizes)), np.minimum(targets.sizes, num_queries))
-        return Matches(torch.from_numpy(text).to(boxes.device), query, target)
+        return Matches(upload(text, boxes.device), query, target)
 
 
 def denoising_matches(targets: Targets, num_groups: int, num_layers: int) -> Matches:

@@ -13,6 +13,7 @@ from torch import Tensor
 from mmground.errors import GroundingError
 from mmground.models import TextFeatures
 from mmground.models.extraction import sample_token_masks
+from mmground.models.features import upload
 from mmground.models.samples import sample_name
 
 
@@ -43,7 +44,7 @@ def build_targets(samples: Sequence[DetDataSample], texts: TextFeatures) -> Targ
     first_phrase = np.cumsum([0, *map(len, masks[:-1])])[rows]
     scale = np.array([sample.img_shape[1::-1] for sample in samples], dtype=np.float32)[rows]
     row, slot, first, scales, phrases = (
-        torch.from_numpy(array).to(device) for array in (rows, slots, first_phrase, scale, np.concatenate(masks))
+        upload(array, device) for array in (rows, slots, first_phrase, scale, np.concatenate(masks))
     )
 
     shape = (len(samples), max(*sizes, 1))
@@ -54,5 +55,5 @@ def build_targets(samples: Sequence[DetDataSample], texts: TextFeatures) -> Targ
     boxes[row, slot] = bbox_xyxy_to_cxcywh(pixels / scales.repeat(1, 2))
     tokens[row, slot] = phrases[first + torch.cat([sample.gt_instances.labels for sample in samples])]
     is_real[row, slot] = True
-    count = reduce_mean(torch.tensor(float(len(rows)), device=device)).clamp(min=1)
+    count = reduce_mean(torch.full((), float(len(rows)), device=device)).clamp(min=1)
     return Targets(boxes, tokens, is_real, row, slot, sizes, count, samples)

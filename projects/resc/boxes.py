@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from mmground.errors import GroundingError
+from mmground.models.features import upload
 
 
 @dataclass
@@ -64,7 +65,7 @@ class AnchorBoxes:
     def priors(self, maps: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         """Each slot's anchor as an xyxy box in cells, and its map's (W, H, W, H); both (slots, 4)."""
         boxes, grids = [], []
-        for level, anchors in zip(maps, self.anchors.to(maps[0].device).chunk(len(maps)), strict=True):
+        for level, anchors in zip(maps, upload(self.anchors, maps[0].device).chunk(len(maps)), strict=True):
             centres = cell_centres(level)[:, None]
             grid = centres[-1] + 0.5  # from tensors, so that an export takes any size
             half = anchors * grid / 2
@@ -78,10 +79,10 @@ class AnchorBoxes:
         It is the anchor of the most similar shape, in the cell that holds the box's centre.
         """
         centres, sizes = bbox_xyxy_to_cxcywh(boxes).chunk(2, -1)
-        best = shape_iou(sizes, self.anchors.to(boxes.device)).argmax(1)
+        best = shape_iou(sizes, upload(self.anchors, boxes.device)).argmax(1)
         per_cell = self.num_slots // len(maps)
         level, anchor = best // per_cell, best % per_cell
-        shapes = best.new_tensor([(each.shape[3], each.shape[2]) for each in maps])
+        shapes = upload(torch.tensor([(each.shape[3], each.shape[2]) for each in maps]), boxes.device)
         grid, cells_before = shapes[level], F.pad(shapes.prod(1).cumsum(0), (1, 0))[level]
         column, row = (centres * grid).long().clamp(min=0).minimum(grid - 1).unbind(1)
         slots = (cells_before + row * grid[:, 0] + column) * per_cell + anchor

@@ -12,6 +12,7 @@ from torch import Tensor
 from mmground.errors import GroundingError
 from mmground.models import GroundingDetector, ImageFeatures, TextFeatures
 from mmground.models.classes import list_items
+from mmground.models.features import upload
 from mmground.models.layers import is_mixed_precision
 from mmground.models.samples import given_phrases, sample_name
 from mmground.spans import Span, check_spans, phrase_text, snap_to_words
@@ -75,19 +76,19 @@ class ReSC(GroundingDetector):
         targets = query_targets(samples, [self.queries(sample) for sample in samples], image_of.tolist())
         index = image_of.repeat_interleave(torch.tensor(counts))[targets.rows]
         one_to_one = index.tolist() == list(range(len(images.maps[0])))
-        images = replace(images, index=None if one_to_one else index.to(device))
+        images = replace(images, index=None if one_to_one else upload(index, device))
         # The maps span the padded batch. With stored features the pixels are absent, and the samples give its size.
         shapes = [batch_inputs.shape[-2:], *(sample.get("img_shape", (0, 0)) for sample in samples)]
         height, width = (max(shape[axis] for shape in shapes) for axis in (0, 1))
         boxes = targets.boxes / torch.tensor([width, height, width, height])
-        losses = self.bbox_head.loss(images, texts[targets.rows.to(device)], boxes.to(device))
+        losses = self.bbox_head.loss(images, texts[targets.rows], upload(boxes, device))
         is_finite = torch.stack(list(losses.values())).isfinite().all(0).cpu()
         if not is_finite.all() and not is_mixed_precision(batch_inputs):
             owner = torch.repeat_interleave(torch.tensor(counts))[targets.rows[~is_finite][0]]
             raise GroundingError(
                 f"{sample_name(samples[int(owner)])}: the loss is not finite; try a lower learning rate"
             )
-        weights = targets.weights.to(device)
+        weights = upload(targets.weights, device)
         return {name: (values * weights).sum() for name, values in losses.items()}
 
     def named_outputs(self, outputs: tuple[Tensor, ...], texts: TextFeatures) -> dict[str, Tensor]:

@@ -24,6 +24,7 @@ test_pipeline = [
 train_dataloader = dict(
     batch_size=4,
     num_workers=2,
+    pin_memory=True,
     sampler=dict(type="DefaultSampler", shuffle=True),
     dataset=dict(type="GroundingDataset", data_root=data_root, split="train", pipeline=train_pipeline),
 )
@@ -31,6 +32,7 @@ train_dataloader = dict(
 val_dataloader = dict(
     batch_size=5,
     num_workers=2,
+    pin_memory=True,
     sampler=dict(type="ImageGroupSampler", shuffle=False),
     dataset=dict(type="GroundingDataset", data_root=data_root, split="val", test_mode=True, pipeline=test_pipeline),
 )

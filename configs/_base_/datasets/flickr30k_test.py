@@ -2,6 +2,7 @@
 test_dataloader = dict(
     batch_size=5,
     num_workers=2,
+    pin_memory=True,
     sampler=dict(type="ImageGroupSampler", shuffle=False),
     dataset=dict(type="GroundingDataset", data_root="data/flickr30k", split="val", test_mode=True),
 )

@@ -12,6 +12,7 @@ del load, annotate, pack, flip_and_colour, warp
 train_dataloader = dict(
     batch_size=8,  # in total: the batch sampler shares it among the ranks
     num_workers=2,
+    pin_memory=True,
     sampler=dict(type="DefaultSampler", shuffle=True),
     batch_sampler=dict(type="TotalBatchSampler"),
     dataset=dict(type="GroundingDataset", pipeline=train_pipeline),
@@ -19,7 +20,10 @@ train_dataloader = dict(
 val_dataloader = dict(
     batch_size=8,
     num_workers=2,
+    pin_memory=True,
     sampler=dict(type="ImageGroupSampler", shuffle=False),
     dataset=dict(type="GroundingDataset", test_mode=True, pipeline=test_pipeline),
 )
-test_dataloader = dict(batch_size=8, num_workers=2, sampler=dict(type="ImageGroupSampler", shuffle=False))
+test_dataloader = dict(
+    batch_size=8, num_workers=2, pin_memory=True, sampler=dict(type="ImageGroupSampler", shuffle=False)
+)

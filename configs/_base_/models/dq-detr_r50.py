@@ -4,7 +4,11 @@ custom_imports = dict(imports=["dq_detr"])
 model = dict(
     type="DQDETR",
     data_preprocessor=dict(
-        type="DetDataPreprocessor", mean=[123.675, 116.28, 103.53], std=[58.395, 57.12, 57.375], bgr_to_rgb=True
+        type="DetDataPreprocessor",
+        mean=[123.675, 116.28, 103.53],
+        std=[58.395, 57.12, 57.375],
+        bgr_to_rgb=True,
+        non_blocking=True,
     ),
     backbone=dict(
         type="ResNet",

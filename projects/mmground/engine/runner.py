@@ -184,6 +184,12 @@ class GroundingRunner(Runner):
             super()._init_model_weights()
         self._has_initial_weights = True
 
+    @staticmethod
+    def build_dataloader(dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(dataloader, dict) and get_device() in ("cpu", "mps"):  # torch would warn that it cannot pin
+            dataloader = {**dataloader, "pin_memory": False}
+        return Runner.build_dataloader(dataloader, *args, **kwargs)
+
     def build_train_loop(self, loop: BaseLoop | dict[str, Any]) -> BaseLoop:
         if isinstance(loop, BaseLoop):
             return loop

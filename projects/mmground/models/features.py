@@ -8,6 +8,12 @@ import torch
 from torch import Tensor
 
 
+def upload(values: Tensor | np.ndarray, device: torch.device) -> Tensor:
+    """A copy on the device. The host does not wait for a CUDA device to finish its earlier work first."""
+    tensor = torch.from_numpy(values) if isinstance(values, np.ndarray) else values
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
 @dataclass
 class Tokens:
     """A batch of B tokenised texts, padded to T tokens, on the host."""
@@ -24,7 +30,7 @@ class Tokens:
 
     def encoded(self, features: Tensor) -> "TextFeatures":
         """These tokens with their features."""
-        is_token, is_word, ids = (part.to(features.device) for part in (self.is_token, self.is_word, self.ids))
+        is_token, is_word, ids = (upload(part, features.device) for part in (self.is_token, self.is_word, self.ids))
         return TextFeatures(features, is_token, is_word, self.offsets, ids)
 
 
@@ -40,6 +46,7 @@ class TextFeatures:
 
     def __getitem__(self, rows: slice | Tensor) -> "TextFeatures":
         host_rows = rows if isinstance(rows, slice) else rows.cpu()
+        rows = rows if isinstance(rows, slice) else upload(rows, self.features.device)
         ids = None if self.ids is None else self.ids[rows]
         return TextFeatures(self.features[rows], self.is_token[rows], self.is_word[rows], self.offsets[host_rows], ids)
 
@@ -71,7 +78,7 @@ class ImageFeatures:
         """The same images, with row i of the batch asked `counts[i]` times."""
         if all(count == 1 for count in counts):
             return self
-        rows = torch.from_numpy(np.repeat(np.arange(len(counts)), counts)).to(self.maps[0].device)
+        rows = upload(np.repeat(np.arange(len(counts)), counts), self.maps[0].device)
         return replace(self, index=rows if self.index is None else self.index[rows])
 
 
