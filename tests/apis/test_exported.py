@@ -84,8 +84,9 @@ def test_an_int8_export_is_smaller_and_agrees(build, saved, photos, tmp_path, ca
     assert "Then quantised" in capsys.readouterr().out
     plain, small = (sum(file.stat().st_size for file in (tmp_path / name).iterdir()) for name in ("fp32", "int8"))
     assert small < plain / 2
+    image = Image.open(photos / "00001.png")
     scores = [
-        rows(ExportedInferencer(tmp_path / name)(Image.open(photos / "00001.png"), "a circle")["predictions"][0])[:, 4]
+        rows(ExportedInferencer(tmp_path / name)(image, "a circle", threshold=0)["predictions"][0])[:, 4]
         for name in ("fp32", "int8")
     ]
     np.testing.assert_allclose(*scores, atol=5)

@@ -71,12 +71,13 @@ def test_the_open_model_learns_classes_in_any_order_and_keeps_every_other_word(f
     assert (folder / "weights.safetensors").stat().st_size < 15e6 and len(manifest["encoders"]) == 3
 
     tuned, image = GroundingInferencer(folder, device="cpu"), class_data / "0.png"
-    own = best_boxes(tuned(image))
+    own = best_boxes(tuned(image, threshold=0))
     assert own["kip"][2] < 66 and own["zorb"][0] > 62
     for classes in (["zorb", "kip"], ["zorb"], ["dog", "zorb"]):
-        assert best_boxes(tuned(image, classes=classes))["zorb"] == pytest.approx(own["zorb"], abs=1e-2)
+        assert best_boxes(tuned(image, classes=classes, threshold=0))["zorb"] == pytest.approx(own["zorb"], abs=1e-2)
     before, after = (
-        each(image, "a ball on the left")["predictions"][0]["predictions"][0] for each in (open_model, tuned)
+        each(image, "a ball on the left", threshold=0)["predictions"][0]["predictions"][0]
+        for each in (open_model, tuned)
     )
     assert [*after["box"], after["score"]] == pytest.approx([*before["box"], before["score"]], abs=1e-3)
 

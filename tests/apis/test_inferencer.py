@@ -185,13 +185,20 @@ def test_given_phrases_in_each_form(inferencer, photo):
     assert "phrases" not in each[1]
 
 
-def test_a_threshold_applies_only_when_asked_for(make_inferencer, photo):
+def test_every_answer_uses_the_models_threshold_and_0_gives_all(make_inferencer, photo):
     inferencer = make_inferencer("dq-detr")
-    scores = [item["score"] for item in one(inferencer, photo, TEXTS[1])["predictions"]]
+    scores = [item["score"] for item in one(inferencer, photo, TEXTS[1], threshold=0)["predictions"]]
     assert len(scores) == inferencer.cfg.model.bbox_head.num_queries
     assert scores == sorted(scores, reverse=True)
-    assert len(one(inferencer, photo, TEXTS[1], threshold=scores[2])["predictions"]) == 3
-    assert len(one(inferencer, photo, TEXTS[1], threshold=scores[2], return_datasamples=True).pred_instances) == 3
+    inferencer.score_threshold = scores[2]
+    for given, count in [(None, 3), (scores[1], 2), (0, len(scores))]:
+        result = one(inferencer, photo, TEXTS[1], threshold=given)
+        assert len(result["predictions"]) == count
+        assert result["threshold"] == (scores[2] if given is None else given)
+        assert len(one(inferencer, photo, TEXTS[1], threshold=given, return_datasamples=True).pred_instances) == count
+    inferencer.score_threshold = 1
+    assert one(inferencer, photo, TEXTS[1], ["two blue squares"])["phrases"][0]["boxes"] == []
+    assert one(inferencer, photo, classes=["circle"])["predictions"] == []
 
 
 def test_no_two_pairs_share_a_picture(make_inferencer, noise, tmp_path):

@@ -30,7 +30,8 @@ def astronaut():
 def test_a_bundled_model_grounds_given_phrases(model, astronaut):
     inferencer = GroundingInferencer(model, device="cpu")
     phrases = ["A smiling woman", "an orange suit"]
-    woman, suit = (given["boxes"][0] for given in inferencer(astronaut, TEXT, phrases)["predictions"][0]["phrases"])
+    (result,) = inferencer(astronaut, TEXT, phrases, threshold=0)["predictions"]
+    woman, suit = (given["boxes"][0] for given in result["phrases"])
     assert iou(woman, WOMAN) >= 0.5
     assert iou(suit, SUIT) >= 0.5
 

@@ -33,6 +33,23 @@ def test_json_is_alone_on_standard_output_and_eval_reads_it(model_arguments, pho
     assert json.loads(capsys.readouterr().out)["CMAP50"] == pytest.approx(100)
 
 
+def test_json_uses_the_models_threshold(model_arguments, photo, capsys):
+    def scores(*options):
+        assert main(["infer", str(photo), TEXT, *model_arguments["dq-detr"], "--json", *options]) == 0
+        return [item["score"] for item in json.loads(capsys.readouterr().out)["predictions"]]
+
+    every = scores("--threshold", "0", "--cfg-options", "score_threshold=1.0")
+    assert len(every) > 2 and scores("--cfg-options", f"score_threshold={every[1]}") == every[:2]
+
+
+def test_a_class_without_a_box_is_named():
+    from mmground.cli.summary import summarise
+
+    cat = {"box": [1, 2, 3, 4], "score": 0.9, "phrase": "cat", "label": "cat"}
+    lines = summarise({"threshold": 0.35, "classes": ["dog", "cat", "cup"], "predictions": [cat]})
+    assert lines == ["0.90  [   1,    2,    3,    4]  cat", "no box reaches 0.35 for: dog, cup"]
+
+
 def test_given_phrases_and_rounds(model_arguments, photo, tmp_path, capsys):
     phrases = ["--phrase", "circle", "--occurrence", "2", "--phrase", "<b>red</b>"]
     assert main(["infer", str(photo), TEXT, *phrases, "--rounds", *model_arguments["resc"]]) == 0

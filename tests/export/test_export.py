@@ -51,7 +51,7 @@ def test_the_example_answers_as_the_inferencer_does(name, step, build, saved, re
     picture(150, 101).save(photo)
     command = [sys.executable, "-c", WITHOUT_THE_STACK, repo / "examples/onnx/ground.py", tmp_path / "modèle", photo]
     lines = subprocess.run([*command, *TEXTS], capture_output=True, text=True, check=True).stdout.splitlines()
-    expected = GroundingInferencer.from_model(model, cfg)(photo, TEXTS)["predictions"]
+    expected = GroundingInferencer.from_model(model, cfg)(photo, TEXTS, threshold=0)["predictions"]
     for line, wanted in zip(lines, expected, strict=True):
         for found, item in zip(json.loads(line)["predictions"], wanted["predictions"], strict=True):
             assert found["box"] == pytest.approx(item["box"], abs=0.1)

@@ -66,7 +66,9 @@ def test_scores_and_phrase_scores(parity):
 def test_an_answer_does_not_depend_on_its_batch(parity):
     parity.cfg.test_dataloader.dataset.pipeline[1]["scale"] = (128, 96)
     inferencer, image = GroundingInferencer.from_model(parity.model, parity.cfg), np.eye(60, 80)
-    alone, among = (inferencer(image, texts)["predictions"][0] for texts in ("a dog", ["a dog", "two dogs and a ball"]))
+    alone, among = (
+        inferencer(image, texts, threshold=0)["predictions"][0] for texts in ("a dog", ["a dog", "two dogs and a ball"])
+    )
     assert among["predictions"][0]["box"] == pytest.approx(alone["predictions"][0]["box"], abs=1e-2)
 
 

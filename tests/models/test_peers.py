@@ -70,9 +70,9 @@ def assert_among(result, wanted):
 
 def test_owlvit_gives_transformers_boxes_and_scores():
     inferencer, wanted = GroundingInferencer("owlvit-b32", device="cpu"), theirs(OWL, [["a cup"]])
-    assert_among(inferencer(PHOTO, "a cup"), wanted)
-    assert_among(inferencer(PHOTO, classes={"cup": "a cup"}), wanted)
-    given = inferencer(PHOTO, "a spoon beside a cup", ["a spoon", "a cup"])["predictions"][0]
+    assert_among(inferencer(PHOTO, "a cup", threshold=0), wanted)
+    assert_among(inferencer(PHOTO, classes={"cup": "a cup"}, threshold=0), wanted)
+    given = inferencer(PHOTO, "a spoon beside a cup", ["a spoon", "a cup"], threshold=0)["predictions"][0]
     assert given["uses_given_phrases"] and given["phrases"][1]["scores"][0] == pytest.approx(
         wanted[:, 4].max(), abs=1e-4
     )
@@ -82,9 +82,11 @@ def test_owlvit_gives_transformers_boxes_and_scores():
 def test_a_small_random_peer_gives_transformers_boxes_and_scores(config, tmp_path):
     inferencer = GroundingInferencer(config, device="cpu", cfg_options=small_peer(config, tmp_path))
     wanted = theirs(tmp_path, [["a red cup"]] if config == "owlv2" else "a red cup.")
-    assert_among(inferencer(PHOTO, ["a red cup", "a spoon that lies beside it"]), wanted)
+    assert_among(inferencer(PHOTO, ["a red cup", "a spoon that lies beside it"], threshold=0), wanted)
     names = [f"thing {number}" for number in range(9)]  # more than one caption holds
-    assert {item["label"] for item in inferencer(PHOTO, classes=names)["predictions"][0]["predictions"]} == set(names)
+    assert {
+        item["label"] for item in inferencer(PHOTO, classes=names, threshold=0)["predictions"][0]["predictions"]
+    } == set(names)
 
 
 def test_one_rank_and_two_give_the_same_metrics(repo, tmp_path):

@@ -131,7 +131,7 @@ def test_a_detector_that_overrides_all_stages_is_one_network_everywhere(setting,
         torch.testing.assert_close(model.seen, (0.9 * boxes, probabilities), atol=tolerance, rtol=0)
     for fast in (False, True):
         inferencer = GroundingInferencer.from_model(model, cfg, fast=fast)
-        found = inferencer(sample.img_path, sample.text)["predictions"][0]["predictions"]
+        found = inferencer(sample.img_path, sample.text, threshold=0)["predictions"][0]["predictions"]
         np.testing.assert_allclose([item["score"] for item in found], scores, atol=1e-4)
     assert {choice.label for choice in inferencer.stages.choices.values()} == {"ONNX Runtime fp32"}
     corners, found = exported(model, cfg, tmp_path / "export", pixels, sample.text)[:2]
@@ -151,7 +151,9 @@ def test_a_detector_in_one_piece_needs_no_parts_and_no_weights(setting, tmp_path
     model, cfg = load_model(cfg, device="cpu")
     image = tmp_path / "scenes/00000.png"
     inferencers = [GroundingInferencer.from_model(model, cfg, fast=fast) for fast in (False, True)]
-    plain, fast = (each(image, "the red one", return_datasamples=True)["predictions"][0] for each in inferencers)
+    plain, fast = (
+        each(image, "the red one", threshold=0, return_datasamples=True)["predictions"][0] for each in inferencers
+    )
     torch.testing.assert_close(fast.pred_instances.scores, plain.pred_instances.scores)
     assert {choice.label for choice in inferencers[1].stages.choices.values()} == {"ONNX Runtime fp32"}
     pixels = inferencers[0].pipeline(np.array(scenes.Image.open(image))).pixels

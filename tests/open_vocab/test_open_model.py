@@ -55,7 +55,9 @@ def test_a_class_depends_on_no_other_and_a_thousand_names_work(open_model):
 
 @pytest.mark.parametrize("text", ["woman . helmet .", "woman\nhelmet", "space_suit . helmet . flag"])
 def test_no_phrase_crosses_a_separator(open_model, text):
-    phrases = {item["phrase"] for item in open_model(data.astronaut(), text)["predictions"][0]["predictions"]}
+    phrases = {
+        item["phrase"] for item in open_model(data.astronaut(), text, threshold=0)["predictions"][0]["predictions"]
+    }
     assert phrases <= {"woman", "helmet", "space_suit", "flag"}
     assert "helmet" in {item["phrase"] for item in shown(open_model, data.astronaut(), text)}
 
@@ -85,7 +87,7 @@ def test_its_export_gives_the_same_answers(open_model, tmp_path, repo):
     Image.fromarray(data.coffee()).save(photo := tmp_path / "coffee.png")
     texts = ["A spoon lies beside a cup.", "the saucer"]
     lines = subprocess.check_output([sys.executable, repo / "examples/onnx/ground.py", tmp_path, photo, *texts])
-    for line, wanted in zip(lines.splitlines(), open_model(photo, texts)["predictions"], strict=True):
+    for line, wanted in zip(lines.splitlines(), open_model(photo, texts, threshold=0)["predictions"], strict=True):
         ours, theirs = json.loads(line)["predictions"][0], wanted["predictions"][0]
         assert ours["phrase"] == theirs["phrase"] and ours["box"] == pytest.approx(theirs["box"], abs=0.5)
 

@@ -38,7 +38,9 @@ def answers(config, weights):
     from mmground.pictures import scenes
 
     scenes.generate("asked", 1, 7)
-    return GroundingInferencer(config, weights, "cpu")("asked/00000.png", TEXT)["predictions"][0]["predictions"]
+    return GroundingInferencer(config, weights, "cpu")("asked/00000.png", TEXT, threshold=0)["predictions"][0][
+        "predictions"
+    ]
 
 
 def record_run(name, folder):

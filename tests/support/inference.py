@@ -19,6 +19,7 @@ def model_files(tmp_path_factory):
     files = {}
     for name in MODELS:
         cfg = load_config(config_path(f"{name}_shapes"))
+        cfg.score_threshold = 0.0  # random weights reach no other
         config = tmp_path_factory.mktemp("models") / "config.py"  # without bases, which are slow to read
         config.write_text("".join(f"{key} = {value!r}\n" for key, value in cfg.to_dict().items()))
         torch.manual_seed(0)

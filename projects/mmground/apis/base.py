@@ -49,8 +49,8 @@ class Inferencer:
                 of (start, end) characters, or `dict(text=..., occurrence=2)`.
             classes: In place of texts: names, a mapping from names to prompts, or a file of names. Each is asked by
                 itself. A model folder's own classes are the default.
-            threshold: Leave out the boxes that score lower. Without one, the results hold every box, and pictures
-                use the config's `score_threshold`.
+            threshold: Leave out the boxes that score lower. The default is the model's `score_threshold`, and 0 gives
+                every box.
             batch_size: How many pairs run together. It changes no result.
             channel_order: Of arrays: "rgb", or "bgr" for those of OpenCV and mmcv.
             out_dir: Write a picture for each pair there.
@@ -119,19 +119,24 @@ class Inferencer:
         while batch := list(islice(remaining, batch_size)):
             yield batch
 
+    def threshold(self, given: float | None = None) -> float:
+        """The least score of an answer's boxes: the one that was given, or else the model's own."""
+        return self.score_threshold if given is None else given
+
     def visualize(self, query: Query, sample: Any, threshold: float | None = None) -> dict[str, np.ndarray]:
         """RGB pictures by their kind: `answer`, and `rounds` where the inferencer keeps them."""
-        pictures = {"answer": draw_answer(query.photo.rgb, sample, threshold, self.score_threshold)}
+        pictures = {"answer": draw_answer(query.photo.rgb, sample, self.threshold(threshold))}
         if self.rounds:
             pictures["rounds"] = draw_rounds(query.photo.rgb, rounds_of(sample))
         return pictures
 
     def postprocess(self, sample: Any, threshold: float | None = None, return_datasample: bool = False) -> Any:
-        """An answer as plain data, or the sample, without the boxes under a threshold."""
+        """An answer as plain data, or the sample, without the boxes under the threshold."""
         if not return_datasample:
-            return describe(sample, threshold, self.score_threshold)
-        if threshold is not None:
-            sample.pred_instances = sample.pred_instances[sample.pred_instances.scores.double() >= threshold]
+            return describe(sample, self.threshold(threshold))
+        sample.pred_instances = sample.pred_instances[
+            sample.pred_instances.scores.double() >= self.threshold(threshold)
+        ]
         return sample
 
     def save(self, picture: np.ndarray, folder: PathLike, query: Query, kind: str = "answer") -> Path:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from mmground.files import os_to_text
 from mmground.formats.class_lists import class_caption
 from mmground.formats.predictions import Predictions, to_line
 from mmground.pictures import Finding, draw_panels, prediction_panel
@@ -20,21 +21,17 @@ def prediction_line(sample: Any) -> dict[str, Any]:
     return to_line(Predictions.from_instances(sample.img_id, sample.pred_instances, given), sample.text)
 
 
-def _of_given_phrases(sample: Any, threshold: float | None, default: float) -> list[list[Finding]]:
-    """A given phrase keeps its best box, unless that is under a threshold that was asked for."""
-    if threshold is None:
-        return grounded(sample, default)
+def _of_given_phrases(sample: Any, threshold: float) -> list[list[Finding]]:
     return [[found for found in group if (found.score or 0) >= threshold] for group in grounded(sample, threshold)]
 
 
-def describe(sample: Any, threshold: float | None, default: float) -> dict[str, Any]:
-    """`prediction_line` with the image, the text and the boxes of each given phrase."""
-    line = prediction_line(sample)
+def describe(sample: Any, threshold: float) -> dict[str, Any]:
+    """The predictions that reach the threshold, with the image, the text and the boxes of each given phrase."""
+    line, path = prediction_line(sample), sample.get("img_path")
     height, width = sample.ori_shape[:2]
-    result = {"id": sample.img_id, "image": sample.get("img_path"), "width": width, "height": height}
-    result.update(text=sample.text, **line)
-    if threshold is not None:
-        result["predictions"] = [item for item in line["predictions"] if item["score"] >= threshold]
+    result = {"id": sample.img_id, "image": path and os_to_text(path), "width": width, "height": height}
+    result.update(text=sample.text, threshold=float(threshold), **line)
+    result["predictions"] = [item for item in line["predictions"] if item["score"] >= threshold]
     if sample.get("class_prompts"):
         result["classes"] = [phrase_text(sample.text, spans) for spans in sample.tokens_positive]
         result["predictions"] = [{**item, "label": item["phrase"]} for item in result["predictions"]]
@@ -46,26 +43,26 @@ def describe(sample: Any, threshold: float | None, default: float) -> dict[str, 
                 "boxes": [found.box for found in group],
                 "scores": [found.score for found in group],
             }
-            for spans, group in zip(sample.tokens_positive, _of_given_phrases(sample, threshold, default), strict=True)
+            for spans, group in zip(sample.tokens_positive, _of_given_phrases(sample, threshold), strict=True)
         ]
     return result
 
 
-def shown_findings(sample: Any, threshold: float | None, default: float) -> list[Finding]:
+def shown_findings(sample: Any, threshold: float) -> list[Finding]:
     """The boxes of the given phrases, or else those of the phrases that the model found."""
     if given_phrases(sample) and not sample.get("class_prompts"):
-        return [found for group in _of_given_phrases(sample, threshold, default) for found in group]
-    return extracted(sample, default if threshold is None else threshold)
+        return [found for group in _of_given_phrases(sample, threshold) for found in group]
+    return extracted(sample, threshold)
 
 
-def draw_answer(rgb: np.ndarray, sample: Any, threshold: float | None, default: float) -> np.ndarray:
+def draw_answer(rgb: np.ndarray, sample: Any, threshold: float) -> np.ndarray:
     """The picture of `shown_findings`."""
-    findings = shown_findings(sample, threshold, default)
+    findings = shown_findings(sample, threshold)
     text = sample.text
     if sample.get("class_prompts") and len(text) > _LONGEST_LIST:
         names = [phrase_text(text, finding.spans) for finding in findings]
         text, phrases = class_caption(shown := list(dict.fromkeys(names)))
         findings = [replace(each, spans=phrases[shown.index(name)]) for each, name in zip(findings, names, strict=True)]
     scores = sample.pred_instances.scores.tolist()
-    panel = prediction_panel(findings, scores, default if threshold is None else threshold)
+    panel = prediction_panel(findings, scores, threshold)
     return draw_panels(rgb, text, [panel])

@@ -50,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--threshold",
         type=float,
         metavar="T",
-        help="leave out boxes that score lower (default: the model's own, and none with --json)",
+        help="leave out boxes that score lower (default: the model's own; 0 gives every box)",
     )
     parser.add_argument("--rounds", action="store_true", help="also draw ReSC's word weights and heat maps")
     parser.add_argument(
@@ -88,14 +88,14 @@ def run(args: argparse.Namespace) -> int:
     faults: dict[str, None] = {}
     with logs_on_stderr():
         inferencer = load_any_inferencer(args, rounds=args.rounds)
-        threshold = inferencer.score_threshold if args.threshold is None else args.threshold
         answers = inferencer.stream(queries, args.batch_size, lambda _, error: faults.setdefault(str(error)))
         total = len(images) * max(len(words), 1)
         for query, sample in tqdm(answers, total=total, unit=" texts", disable=len(images) == 1 or None):
             pictures = {} if out_dir is None else inferencer.visualize(query, sample, args.threshold)
             result: Any = inferencer.postprocess(sample, args.threshold)
             heading = f"{result['image']}: {result['text'][:200] if classes else result['text']}"
-            lines = [heading, *(f"  {line}" for line in summarise(result, threshold))]
+            best = max(sample.pred_instances.scores.tolist(), default=None)
+            lines = [heading, *(f"  {line}" for line in summarise(result, best))]
             _say([json.dumps(result)] if args.json else lines, results)
             written = [f"Wrote {inferencer.save(picture, out_dir, query, kind)}" for kind, picture in pictures.items()]
             _say(written, sys.stderr if args.json else results)

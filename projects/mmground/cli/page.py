@@ -53,17 +53,17 @@ def _answer(
         warnings.simplefilter("always", GroundingWarning)
         ((query, sample),) = inferencer.stream(queries)
     lines = [f"Note: {each.message}" for each in caught if each.category is GroundingWarning]
-    lines += summarise(describe(sample, threshold if query.phrases and mode != CLASSES else None, threshold), threshold)
+    lines += summarise(describe(sample, threshold), max(sample.pred_instances.scores.tolist(), default=None))
     file = Path(tempfile.mkdtemp(dir=get_upload_folder()), "boxes.json")
     result = {
         "about": ABOUT,
         "threshold": threshold,
-        **describe(sample, threshold, threshold),
+        **describe(sample, threshold),
         "image": Path(path).name,
     }
     file.write_text(json.dumps(result, indent=1))
     rounds = draw_rounds(query.photo.rgb, rounds_of(sample)) if "word_attention" in sample.pred_instances else None
-    return draw_answer(query.photo.rgb, sample, threshold, threshold), "\n".join(lines), rounds, str(file)
+    return draw_answer(query.photo.rgb, sample, threshold), "\n".join(lines), rounds, str(file)
 
 
 def build_page(models: Sequence[str], load: Callable[[str], GroundingInferencer]) -> gr.Blocks:

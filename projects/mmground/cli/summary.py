@@ -6,9 +6,12 @@ from typing import Any
 
 from mmground.cli.data_options import printable
 
+_NAMED = 20  # of the classes that were not found
 
-def summarise(result: Mapping[str, Any], threshold: float) -> list[str]:
-    """The score, box and phrase of what the result's picture shows."""
+
+def summarise(result: Mapping[str, Any], best: float | None = None) -> list[str]:
+    """The score, box and phrase of each answer, then what was not found. `best` is the best score of any box."""
+    threshold = result["threshold"]
     if "phrases" in result:
         lines = []
         for given in result["phrases"]:
@@ -17,10 +20,15 @@ def summarise(result: Mapping[str, Any], threshold: float) -> list[str]:
             if not given["boxes"]:
                 lines.append(f"no box reaches {threshold:g} for: {given['phrase']}")
         return lines
-    items = result["predictions"]
-    lines = [_line(item["score"], item["box"], item.get("phrase", "")) for item in items if item["score"] >= threshold]
-    best = f"; the best score is {items[0]['score']:.2f}" if items else ""
-    return lines or [f"no box reaches the threshold of {threshold:g}{best}"]
+    lines = [_line(item["score"], item["box"], item.get("phrase", "")) for item in result["predictions"]]
+    if not lines:
+        nearest = "" if best is None else f"; the best score is {best:.2f}"
+        return [f"no box reaches the threshold of {threshold:g}{nearest}"]
+    labels = {item.get("label") for item in result["predictions"]}
+    if absent := [name for name in result.get("classes", ()) if name not in labels]:
+        more = f" and {len(absent) - _NAMED:,} more" if len(absent) > _NAMED else ""
+        lines.append(f"no box reaches {threshold:g} for: {', '.join(absent[:_NAMED])}{more}")
+    return lines
 
 
 def _line(score: float, box: Sequence[float], phrase: str) -> str:
