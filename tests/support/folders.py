@@ -1,0 +1,26 @@
+"""The model folders and exports that ed21100 wrote."""
+
+import shutil
+
+import pytest
+
+
+@pytest.fixture
+def released_folder(repo, tmp_path):
+    """A whole copy of one. The records leave out the tensors that a folder shares with its bundled start."""
+    from safetensors import safe_open
+    from safetensors.numpy import load_file, save_file
+
+    from mmground.bundled.catalog import weights_path
+
+    def copy(name):
+        folder = shutil.copytree(repo / "tests/released/ed21100" / name, tmp_path / name)
+        if (changed := folder / "changed.safetensors").exists():
+            start = {"tuned-open": "dq-detr-open", "packed-tiny": "dq-detr-tiny"}[name]
+            with safe_open(changed, "np") as file:
+                header = file.metadata()
+            save_file(load_file(weights_path(start)) | load_file(changed), folder / "weights.safetensors", header)
+            changed.unlink()
+        return folder
+
+    return copy
