@@ -15,6 +15,7 @@ from mmengine.utils import import_modules_from_strings
 import mmground.register  # noqa: F401
 from mmground.bundled.catalog import BUNDLED, config_path, resolve_model, weights_path
 from mmground.bundled.folders import is_model_folder, plain_config, read_manifest
+from mmground.bundled.upgrade import upgrade_config
 from mmground.errors import GroundingError
 from mmground.models.pretrained import HFEncoder
 from mmground.models.weights import load_state, read_checkpoint
@@ -39,6 +40,7 @@ def load_config(model: PathLike | Config, cfg_options: Mapping[str, Any] | None 
             cfg = Config.fromfile(name, import_custom_modules=False)
         except Exception as error:  # a config is a program, and fails in any way
             raise GroundingError(f"{name}: cannot read the config: {type(error).__name__}: {error}") from None
+    upgrade_config(cfg)
     try:
         cfg.merge_from_dict(dict(cfg_options or {}))
     except (TypeError, KeyError) as error:

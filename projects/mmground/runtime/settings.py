@@ -9,6 +9,7 @@ from mmengine.config import Config
 
 from mmground.bundled.catalog import bundled_file
 from mmground.bundled.folders import WEIGHTS, is_model_folder, plain_config, read_manifest
+from mmground.bundled.upgrade import upgrade_config
 from mmground.errors import GroundingError, warn
 from mmground.models.pretrained import frozen_encoders
 from mmground.runtime.preprocessing import image_transforms
@@ -17,7 +18,7 @@ from mmground.runtime.preprocessing import image_transforms
 _IGNORED = {
     *("init_cfg", "pretrained", "frozen", "frozen_stages", "with_cp", "revision", "warm_start", "trained_parts"),
     *("train_cfg", "feature_augment", "criterion", "matcher", "dropout", "text_dropout", "_scope_", "_delete_"),
-    *("text_queries", "gaussian_attention", "box_sampling", "start", "attention", "refine"),  # the keys must fit
+    *("start", "attention", "refine"),  # the keys must fit
     *("split_lists", "with_rounds", "export_weights_apart"),
 }
 
@@ -44,8 +45,9 @@ def answering_settings(cfg: Config) -> dict[str, Any]:
 def warn_of_other_settings(checkpoint: Mapping[str, Any], cfg: Config, source: object) -> None:
     """Compare with the config's text in a checkpoint, where it has one of plain values."""
     try:
-        text = checkpoint["meta"]["cfg"]
-        theirs = answering_settings(Config(plain_config(text, source)))
+        stored = Config(plain_config(checkpoint["meta"]["cfg"], source))
+        upgrade_config(stored)
+        theirs = answering_settings(stored)
     except (KeyError, TypeError, GroundingError):
         return
     ours = answering_settings(cfg)
