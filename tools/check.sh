@@ -7,5 +7,4 @@ python -m ruff check .
 python -m ruff format --check .
 python -c "from importlinter.cli import lint_imports_command; lint_imports_command()" --no-cache
 python -m mypy
-python -c "import yapf" # its first import writes a cache, of which parallel workers could read half
 OMP_NUM_THREADS=1 python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile "$@"

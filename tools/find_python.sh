@@ -7,5 +7,3 @@ if [[ -z ${PYTHON:-} ]]; then
         PYTHON=$checkout_python
     fi
 fi
-# mmengine imports yapf, whose first import writes a cache. Ranks that start together could read half of that file.
-"$PYTHON" -c "import yapf" 2>/dev/null || true # a login node may lack it; the ranks report their own faults

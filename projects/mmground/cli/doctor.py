@@ -44,7 +44,7 @@ def examine() -> dict[str, Any]:
     else:
         device = importlib.import_module("mmengine.device").get_device()
         remedies = stack_checks.active_remedies()
-    if remedies.get("missing_ops") and (late := stack_checks.start_up_problem()):
+    if remedies and (late := stack_checks.start_up_problem()):
         problems.append(late)
     return {
         "stack": stack_checks.stack_name(versions),

@@ -13,6 +13,8 @@ from pathlib import Path
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
+from mmground import compat
+
 PYTHON = shlex.quote(sys.executable)
 PIP = f"{PYTHON} -m pip"
 DISTRIBUTIONS = (
@@ -112,7 +114,7 @@ def import_problem(module: str, error: BaseException) -> Problem:
 
 def first_import_problem() -> Problem | None:
     """Import the stack from the bottom up. Later failures would only repeat the first."""
-    importlib.import_module("mmground.compat.missing_ops").install()
+    compat.start_up()
     for module in (*(name for name in _MODULES if name != "mim"), "dq_detr", "resc", "mim"):
         try:
             importlib.import_module(module)
@@ -122,16 +124,16 @@ def first_import_problem() -> Problem | None:
 
 
 def start_up_problem() -> Problem | None:
-    """Whether a new interpreter gets the stand-in for mmcv's ops, as `mim test` needs."""
-    probe = "import sys; sys.exit('mmground.compat.missing_ops' not in sys.modules)"
+    """Whether a new interpreter gets the remedies that must come before mim and mmdet."""
+    probe = "import sys; sys.exit('mmground.compat' not in sys.modules)"
     if subprocess.run([sys.executable, "-c", probe], check=False).returncode == 0:
         return None
-    line = "import mmground.compat.missing_ops; mmground.compat.missing_ops.install()"
+    line = "import mmground.compat; mmground.compat.start_up()"
     target = Path(sysconfig.get_path("purelib"), "mmground.pth")
     fix = f"{PIP} install --force-reinstall --no-deps .  # in a checkout of mmground"
     if any(metadata.distributions(name="mmground")):
         fix = f"echo {shlex.quote(line)} > {shlex.quote(str(target))}"
-    return Problem("mmground.pth does not run at start-up, so `mim test mmdet` cannot import mmdet", fix)
+    return Problem("mmground.pth does not run at start-up; `mim test` and several ranks need it", fix)
 
 
 def active_remedies() -> dict[str, bool]:

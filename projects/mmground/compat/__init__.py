@@ -1,13 +1,22 @@
 """Remedies for faults of the OpenMMLab stack, one module each. None acts where its fault is absent.
 
-`apply` installs those that any program needs. `GroundingRunner` calls the ones that concern a run: `cpu_ranks`,
-`allocator` and `interrupts`. This package is imported at interpreter start-up, so it imports nothing itself.
+`GroundingRunner` calls the ones that concern a run: `cpu_ranks`, `allocator` and `interrupts`. This package is
+imported at interpreter start-up, so it imports nothing itself.
 """
+
+
+def start_up() -> None:
+    """What must be in place before mim or mmdet is imported. `mmground.pth` calls it, and it imports neither."""
+    from mmground.compat import first_use, missing_ops
+
+    first_use.install()
+    missing_ops.install()
 
 
 def apply() -> None:
     """Make mmdet's models importable and mmengine's checkpoints loadable. Calling it again changes nothing."""
-    from mmground.compat import missing_ops, safe_globals
+    start_up()
 
-    missing_ops.install()
+    from mmground.compat import safe_globals
+
     safe_globals.install()
