@@ -1,13 +1,11 @@
 """Filling the parts that DQ-DETR shares with DETR or MDETR from their trained weights."""
 
 import re
-from pathlib import Path
 
-from huggingface_hub import hf_hub_download
-from safetensors.torch import load_file
 from torch import nn
 
 from mmground.errors import GroundingError
+from mmground.models import hub
 from mmground.models.layers import split_projections
 from mmground.models.weights import load_state, read_checkpoint
 
@@ -48,8 +46,7 @@ def load_mdetr(model: nn.Module, path: str) -> None:
 
 def load_detr(model: nn.Module, name: str) -> None:
     """Load a transformers DETR, by its name on the hub or from a folder. Every weight of the three parts must fit."""
-    path = Path(name, "model.safetensors") if Path(name).is_dir() else hf_hub_download(name, "model.safetensors")
-    theirs = load_file(path)
+    theirs = read_checkpoint(hub.folder(name, None, hub.WEIGHTS) / "model.safetensors")["state_dict"]
     for pattern, replacement in _RENAMES:
         theirs = {re.sub(pattern, replacement, key): value for key, value in theirs.items()}
     source, wanted = (

@@ -6,7 +6,6 @@ from pathlib import Path
 from pprint import pformat
 from typing import Any
 
-from huggingface_hub import hf_hub_download
 from mmengine.config import Config
 from safetensors.torch import save
 
@@ -14,6 +13,7 @@ from mmground import __version__
 from mmground.bundled.folders import CARD, CONFIG, FORMAT_VERSION, MANIFEST, WEIGHTS, plain_config
 from mmground.errors import warn
 from mmground.files import atomic_path
+from mmground.models import hub
 from mmground.models.pretrained import frozen_encoders
 from mmground.pictures import DEFAULT_THRESHOLD
 
@@ -29,7 +29,7 @@ def pin_encoders(model: Any, cfg: Config) -> dict[str, dict[str, str]]:
     for place, encoder in frozen_encoders(model).items():
         if Path(name := str(encoder.name)).is_dir():
             continue  # a local one travels with the trained weights
-        revision = encoder.revision or Path(hf_hub_download(name, "config.json")).parent.name
+        revision = hub.commit(name, encoder.revision)
         cfg.merge_from_dict({f"model.{place}.revision": revision})
         pinned[place] = {"name": name, "revision": revision, "checksum": encoder.checksum()}
     return pinned

@@ -28,7 +28,9 @@ from mmground.bundled.catalog import resolve_model
 from mmground.compat import allocator
 from mmground.errors import GroundingError
 from mmground.images import read_rgb
+from mmground.models import hub
 from mmground.models.owl import OwlProposer
+from mmground.models.pretrained import load_pretrained
 from mmground.runtime.hardware import describe_cpu
 from mmground.runtime.preprocessing import ImagePreprocessor, innermost_dataset
 from mmground.runtime.queries import Photo, Query
@@ -153,8 +155,8 @@ class Proposer(Subject):
 
     def __init__(self, job: Job, name: str, revision: str | None) -> None:
         self.job, self.name, self.device = job, name, choose_device(job.device)
-        self.processor = AutoProcessor.from_pretrained(name, revision=revision)
-        self.model = AutoModelForZeroShotObjectDetection.from_pretrained(name, revision=revision).to(self.device)
+        self.processor = AutoProcessor.from_pretrained(hub.folder(name, revision, hub.PROCESSOR, hub.TOKENIZER))
+        self.model = load_pretrained(AutoModelForZeroShotObjectDetection, name, revision).to(self.device)
 
     def round(self) -> dict[str, float]:
         paths = [photograph(self.job.folder, number) for number in range(self.job.images)]

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from mmground import __version__
+from mmground.cli.terminal import use_utf8
 from mmground.errors import GroundingError, GroundingWarning, is_interruption, is_out_of_memory
 
 COMMANDS = {
@@ -26,6 +27,7 @@ COMMANDS = {
     "convert": "convert a checkpoint of a paper's authors",
     "export": "write a model as ONNX",
     "configs": "list the configs, or copy one out",
+    "download": "fetch all that a model needs, for a machine with no network",
     "demo": "try a model on a local page",
     "benchmark": "measure speed and memory",
     "doctor": "check the installation",
@@ -41,6 +43,8 @@ def _show_warning(usual: Callable[..., None], command: str, message: object, kin
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a subcommand. Only its own module is imported, so that light commands start at once."""
+    if argv is None:
+        use_utf8()
     words = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(prog="mmground", description="Visual grounding for MMDetection.")
     parser.add_argument("--version", action="version", version=f"mmground {__version__}")

@@ -7,6 +7,7 @@ from pathlib import Path
 from mmengine.config import Config, DictAction
 
 from mmground.bundled.catalog import resolve_model
+from mmground.cli.terminal import use_utf8
 from mmground.errors import report_errors_briefly
 
 
@@ -25,6 +26,7 @@ def parser_for(description: str) -> argparse.ArgumentParser:
 
 def load_config(args: argparse.Namespace) -> Config:
     """The config with the common options applied. From here on, bad input ends the script with one message."""
+    use_utf8()
     report_errors_briefly()
     os.environ.setdefault("LOCAL_RANK", str(args.local_rank))
     path, _ = resolve_model(args.config)

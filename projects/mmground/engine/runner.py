@@ -28,6 +28,7 @@ from mmground.engine.preflight import check_run
 from mmground.engine.schedule import GroupLR
 from mmground.errors import GroundingError, report_errors_briefly
 from mmground.files import atomic_path
+from mmground.models import hub
 from mmground.models.weights import load_state, load_weights, read_checkpoint, unwrapped
 from mmground.runtime.settings import warn_of_other_settings
 
@@ -181,6 +182,7 @@ class GroundingRunner(Runner):
 
     def _init_model_weights(self) -> None:
         if not (self._has_initial_weights or self._has_loaded):
+            hub.fetch_start_weights(self.bare_model)
             super()._init_model_weights()
         self._has_initial_weights = True
 

@@ -1,5 +1,6 @@
 """What the image and text encoders from the Hugging Face hub share."""
 
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -9,14 +10,9 @@ from torch import nn
 from transformers import AutoConfig, AutoModel
 from transformers.utils import logging
 
+from mmground.compat import custom_kernels
 from mmground.errors import GroundingError
-
-# The commits that the bundled models were trained with, which are the default for these names.
-PINNED = {
-    "facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056",
-    "google/owlvit-base-patch32": "cbc355fb364588351c5d51c7f74465e8e7ec6f72",
-    "sentence-transformers/all-MiniLM-L6-v2": "1110a243fdf4706b3f48f1d95db1a4f5529b4d41",
-}
+from mmground.models import hub
 
 
 class HFEncoder(BaseModule):
@@ -28,7 +24,7 @@ class HFEncoder(BaseModule):
         pretrained: False builds the named architecture with random weights.
         frozen: The encoder gets no gradient and stays in evaluation mode.
         with_cp: Recompute activations in the backward pass, to save memory.
-        revision: A commit on the hub. The default is the one in `PINNED`, or else the latest.
+        revision: A commit on the hub. The default is the one in `hub.PINNED`, or else the cached one or the latest.
     """
 
     auto_class: Any = AutoModel
@@ -43,18 +39,17 @@ class HFEncoder(BaseModule):
         revision: str | None = None,
     ) -> None:
         super().__init__()
-        overrides, revision = dict(config or {}), revision or PINNED.get(name or "")
+        overrides, revision = dict(config or {}), revision or hub.PINNED.get(name or "")
         try:
             if name is None:
                 if "model_type" not in overrides:
                     raise GroundingError(f"{type(self).__name__} needs a `name`, or a `config` with a `model_type`")
-                self.model = self.auto_class.from_config(AutoConfig.for_model(**overrides))
+                self.model = self.auto_class.from_config(AutoConfig.for_model(**overrides), trust_remote_code=False)
             elif pretrained:
-                self.model = _load_pretrained(self.auto_class, name, overrides, revision)
+                self.model = load_pretrained(self.auto_class, name, revision, overrides)
             else:
-                self.model = self.auto_class.from_config(
-                    AutoConfig.from_pretrained(name, revision=revision, **overrides)
-                )
+                named = _read_config(hub.folder(name, revision), overrides)
+                self.model = self.auto_class.from_config(named, trust_remote_code=False)
         except OSError as error:
             raise GroundingError(f"{name}: cannot load the encoder: {error}") from error
         if type(getattr(self.model, "pooler", None)).__name__.endswith("Pooler"):
@@ -84,15 +79,26 @@ class HFEncoder(BaseModule):
         return self
 
 
-def _load_pretrained(kind: Any, name: str, overrides: dict[str, Any], revision: str | None) -> Any:
-    config = AutoConfig.from_pretrained(name, revision=revision, **overrides)
-    # transformers' own switch for its bar over the tensors would hide a download's progress too.
-    with mock.patch.object(logging, "_tqdm_active", False):
-        model, report = kind.from_pretrained(name, config=config, revision=revision, output_loading_info=True)
+def load_pretrained(kind: Any, name: str, revision: str | None, overrides: dict[str, Any] | None = None) -> Any:
+    """A transformers model of the auto class `kind` in float32, with every weight from the hub or a folder."""
+    folder = hub.folder(name, revision, hub.WEIGHTS)
+    config = _read_config(folder, overrides or {})
+    with custom_kernels.declined(config.model_type) as options, mock.patch.object(logging, "_tqdm_active", False):
+        model, report = kind.from_pretrained(
+            folder, config=config, output_loading_info=True, trust_remote_code=False, **options
+        )
     missing = sorted(key for key in report["missing_keys"] if not key.startswith("pooler."))
     if missing:
         raise GroundingError(f"{name}: the pretrained weights lack {len(missing)} keys, such as {missing[0]}")
     return model.float()
+
+
+def _read_config(folder: Path, overrides: dict[str, Any]) -> Any:
+    try:
+        return AutoConfig.from_pretrained(folder, **{**overrides, "trust_remote_code": False})
+    except ValueError as error:  # a kind of model that transformers does not know, or that brings its own code
+        cause = str(error).partition("\n")[0]
+        raise GroundingError(f"{folder}: transformers has no code for this model: {cause}") from None
 
 
 def frozen_encoders(model: nn.Module) -> dict[str, HFEncoder]:

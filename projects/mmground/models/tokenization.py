@@ -10,6 +10,7 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processor
 from transformers import AutoTokenizer
 
 from mmground.errors import GroundingError
+from mmground.models import hub
 from mmground.models.features import Tokens
 
 
@@ -67,7 +68,7 @@ class TextTokenizer:
 
 def hub_backend(name: str, revision: str | None = None) -> tuple[Tokenizer, int, int]:
     """A named tokenizer, with its padding id and its own limit on the length."""
-    tokenizer = AutoTokenizer.from_pretrained(name, revision=revision)
+    tokenizer = AutoTokenizer.from_pretrained(hub.folder(name, revision, hub.TOKENIZER), trust_remote_code=False)
     if not tokenizer.is_fast:
         raise GroundingError(f"{name}: character offsets need a fast tokenizer, and this model has none")
     return tokenizer.backend_tokenizer, tokenizer.pad_token_id or 0, tokenizer.model_max_length

@@ -8,7 +8,7 @@ from mmdet.registry import TRANSFORMS
 from transformers import AutoProcessor
 
 from mmground.errors import GroundingError
-from mmground.models.pretrained import PINNED
+from mmground.models import hub
 
 
 @TRANSFORMS.register_module()
@@ -16,8 +16,9 @@ class HFImageProcessor(BaseTransform):
     """Resize and normalise with transformers' processor, for testing. `img` becomes RGB floats, and no box moves."""
 
     def __init__(self, name: str, revision: str | None = None) -> None:
+        folder = hub.folder(name, revision, hub.PROCESSOR, hub.TOKENIZER)
         try:
-            self.processor = AutoProcessor.from_pretrained(name, revision=revision or PINNED.get(name)).image_processor
+            self.processor = AutoProcessor.from_pretrained(folder, trust_remote_code=False).image_processor
         except OSError as error:
             raise GroundingError(f"{name}: cannot load the image processor: {error}") from error
         self.pads_to_square = type(self.processor).__name__.startswith("Owlv2")
