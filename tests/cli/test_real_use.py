@@ -9,7 +9,6 @@ from PIL import Image
 
 from mmground import GroundingError, GroundingInferencer, config_path
 from mmground.cli import main
-from mmground.errors import GroundingWarning
 from mmground.images import read_rgb
 
 TEXT = "the red circle"
@@ -132,16 +131,6 @@ def test_a_jpeg_may_lack_its_end_marker_but_none_of_its_picture(tmp_path, noise)
     np.testing.assert_array_equal(read_rgb(content[:-2], "a.jpg"), read_rgb(content, "a.jpg"))
     with pytest.raises(GroundingError, match=r"a\.jpg: .*truncated"):
         read_rgb(content[:-60], "a.jpg")
-
-
-@pytest.mark.parametrize("model", ["dq-detr-tiny", "dq-detr-open"])
-def test_a_text_of_unknown_words_gets_a_warning(model, noise, recwarn):
-    inferencer = GroundingInferencer(model, device="cpu")
-    inferencer(noise(), "a café sign")
-    assert not [each for each in recwarn if each.category is GroundingWarning]
-    for text in ("สุนัขสีดำ", "🦒"):
-        with pytest.warns(GroundingWarning, match="knows next to none of the words"):
-            inferencer(noise(), text)
 
 
 def test_running_out_of_memory_names_the_image(photo, infer, capsys, monkeypatch):

@@ -13,7 +13,8 @@ from mmground.errors import GroundingError
 from mmground.formats.limits import LEAST_CLASS_SCORE, MAX_PREDICTIONS
 from mmground.formats.records import PathLike
 from mmground.runtime.exported import ExportedNetwork, Row
-from mmground.runtime.queries import Query, UnknownWords
+from mmground.runtime.language import LanguageCheck
+from mmground.runtime.queries import Query
 from mmground.spans import Span, list_items, masks_to_spans, phrase_text, shift_spans
 
 
@@ -37,7 +38,7 @@ class ExportedInferencer(Inferencer):
         self.network = ExportedNetwork(self.folder)
         self.settings = self.network.settings
         self.score_threshold, self.classes = self.settings["score_threshold"], self.settings.get("classes")
-        self._check_words = UnknownWords(self.network.reader)
+        self._check_words = LanguageCheck(self.network.reader, self.classes)
         status = (self.folder / "model.onnx").stat()
         self._identity = ascii((self.settings, status.st_size, status.st_mtime_ns))
 

@@ -19,8 +19,9 @@ from mmground.pictures import DEFAULT_THRESHOLD
 from mmground.runtime.answering import MEMO_BYTES, Answerer
 from mmground.runtime.fast import build_stages
 from mmground.runtime.folding import shallow_copy
+from mmground.runtime.language import LanguageCheck
 from mmground.runtime.preprocessing import ImagePreprocessor, image_transforms
-from mmground.runtime.queries import Query, UnknownWords
+from mmground.runtime.queries import Query
 
 
 class GroundingInferencer(Inferencer, BaseInferencer):
@@ -84,7 +85,7 @@ class GroundingInferencer(Inferencer, BaseInferencer):
                 model = shallow_copy(model)  # the caller's own stays as it is
                 model.test_cfg = {**model.test_cfg, "with_rounds": True}
             self.stages = build_stages(model, fast)
-            self._check_words = UnknownWords(model.tokenizer.reader or model.tokenizer.backend)
+            self._check_words = LanguageCheck(model.tokenizer.reader or model.tokenizer.backend, self.classes)
         elif fast:
             raise GroundingError(f"the fast path needs a `GroundingDetector`, and {type(model).__name__} is none")
         self._answerer = Answerer(model, self.pipeline, self.stages, cache_bytes)

@@ -1,10 +1,9 @@
 """From what a user passes to checked queries. Nothing here needs a model, so mistakes show before one is loaded."""
 
 import os
-import string
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, partial
 from itertools import cycle
 from numbers import Integral, Real
 from pathlib import Path
@@ -224,22 +223,3 @@ def _counted(images: Iterator[Any], count: int) -> Iterator[Any]:
     if number != count:
         amount = "more" if number > count else number
         raise GroundingError(f"{amount} images came with {count} texts; give one text for all, or one for each image")
-
-
-class UnknownWords:
-    """Warns of a question whose words a `tokenizers.Tokenizer` mostly has no token for."""
-
-    def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer = tokenizer
-        self._is_unknown = lru_cache(maxsize=8192)(self._check)
-
-    def _check(self, text: str) -> bool:
-        tokens = self.tokenizer.encode(text, add_special_tokens=False).tokens
-        unknown = getattr(self.tokenizer.model, "unk_token", None)
-        pieces = [token == unknown for token in tokens if token not in string.punctuation]
-        return sum(pieces) > len(pieces) / 2
-
-    def __call__(self, queries: Iterable[Query]) -> None:
-        asked = dict.fromkeys(text for query in queries for text in query.metainfo.get("class_prompts", [query.text]))
-        for text in filter(self._is_unknown, asked):
-            warn(f"the model knows next to none of the words in {text[:60]!r}, so its boxes mean nothing")
