@@ -26,7 +26,7 @@ def run(args: argparse.Namespace) -> int:
         listen("127.0.0.1", args.port).close()  # a busy port shows before the model is loaded
     os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
 
-    from mmground.cli.page import build_page, serve
+    from mmground.cli.web.page import build_page, serve
 
     models = [args.model or DEFAULT_MODEL] if args.model or args.weights else list(BUNDLED)
     page = build_page(models, lambda model: load_inferencer(args, model, rounds=True))

@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> int:
         raise GroundingError("the service needs the `serve` extra: pip install fastapi python-multipart uvicorn")
     import uvicorn
 
-    from mmground.cli.service import build_service
+    from mmground.cli.web.service import build_service
 
     with listen(args.host, args.port) as listener:  # a busy port shows before the model is loaded
         service = build_service(load_any_inferencer(args), Path(args.model).name, args.max_upload_mb * 2**20)

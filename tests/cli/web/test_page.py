@@ -15,7 +15,7 @@ def address(make_inferencer, monkeypatch, tmp_path):
     monkeypatch.setenv("GRADIO_ANALYTICS_ENABLED", "False")
     monkeypatch.setenv("GRADIO_TEMP_DIR", str(tmp_path / "gradio"))
     pytest.importorskip("gradio")
-    from mmground.cli.page import build_page, serve
+    from mmground.cli.web.page import build_page, serve
 
     page = build_page(["dq-detr", "resc"], lambda name: make_inferencer(name, rounds=True))
     assert not page.analytics_enabled

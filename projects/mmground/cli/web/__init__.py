@@ -1,0 +1,1 @@
+"""The local page and the HTTP service. Each needs an extra, so only its command imports it."""
