@@ -20,9 +20,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def listen(host: str, port: int) -> socket.socket:
     try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except (OSError, OverflowError) as error:
         raise GroundingError(f"cannot listen on {host} at port {port}: {error}; choose another --port") from None
+    # Connections inherit this. Without it, each answer on a kept connection waits 40 ms for the client's ACK.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
 
 
 def run(args: argparse.Namespace) -> int:
@@ -34,7 +37,8 @@ def run(args: argparse.Namespace) -> int:
 
     with listen(args.host, args.port) as listener:  # a busy port shows before the model is loaded
         service = build_service(load_any_inferencer(args), Path(args.model).name, args.max_upload_mb * 2**20)
-        address = f"http://{args.host}:{listener.getsockname()[1]}"
+        host = f"[{args.host}]" if ":" in args.host else args.host
+        address = f"http://{host}:{listener.getsockname()[1]}"
         print(f"The service is at {address}, and {address}/docs describes it (Ctrl+C stops it)", flush=True)
         uvicorn.Server(uvicorn.Config(service, log_level="warning")).run([listener])
     return 0

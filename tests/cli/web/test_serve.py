@@ -2,6 +2,7 @@
 
 import io
 import re
+import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,7 @@ import requests
 
 from mmground import GroundingInferencer
 from mmground.cli import main
+from mmground.cli.serve import listen
 
 
 @pytest.fixture(scope="module")
@@ -72,6 +74,7 @@ def test_bad_input_gets_its_cause_and_no_path_is_read(address, blocks, tmp_path)
         (good[:100], {"texts": "a"}, 400, "cannot read"),
         (good, {"texts": " "}, 400, "blank"),
         (good, {"texts": "a " * 200}, 400, "past the limit"),
+        (good, {"texts": "собака"}, 400, "only English"),
         (good, {"texts": "a", "classes": "b"}, 400, "either"),
         (good, {"texts": "a", "threshold": "7"}, 400, "from 0 to 1"),
         (good, {"texts": "a", "threshold": "high"}, 422, "threshold"),
@@ -86,3 +89,55 @@ def test_bad_input_gets_its_cause_and_no_path_is_read(address, blocks, tmp_path)
 def test_a_busy_port_names_the_option(address, capsys, command):
     assert main([command, "--port", address.rpartition(":")[2]]) == 2
     assert "--port" in capsys.readouterr().err
+
+
+def test_no_part_of_a_request_is_passed_over(address, blocks):
+    image, text = ("image", ("a.png", png(blocks(0)))), ("texts", (None, "a circle"))
+    for request, where, cause in [
+        ({"files": [image], "data": {"text": "a circle"}}, ["body", "text"], "texts"),
+        ({"files": [image, text], "data": {"treshold": "0.9"}}, ["body", "treshold"], "threshold"),
+        ({"files": [image, text], "params": {"threshold": "0.9"}}, ["query", "threshold"], "query parameters"),
+        ({"files": [image, image, text]}, ["body", "image"], "one image"),
+        ({"files": [image, text, ("image2", image[1])]}, ["body", "image2"], "no such field"),
+        ({"files": [image, text], "data": {"threshold": ["0.1", "0.9"]}}, ["body", "threshold"], "one threshold"),
+        ({"files": [image, ("classes", ("names.txt", b"cat"))]}, ["body", "classes"], "plain text"),
+        ({"data": {"image": "a.png", "texts": "a"}}, ["body", "image"], "an uploaded file"),
+        ({"json": {"image": "a.png", "texts": ["a"]}}, ["body", "image"], "multipart form"),
+    ]:
+        response = requests.post(f"{address}/predict", **request, timeout=120)
+        assert response.status_code == 422
+        (fault,) = response.json()["detail"]
+        assert fault["loc"] == where and cause in fault["msg"]
+
+
+def test_a_pasted_list_is_several_classes(address, blocks):
+    assert post(address, png(blocks(0)), classes="cat, dog").json()["predictions"][0]["classes"] == ["cat", "dog"]
+
+
+def test_answers_use_the_models_threshold_and_are_as_openapi_describes(inferencer, blocks):
+    from fastapi.testclient import TestClient
+
+    from mmground.cli.web.service import build_service
+
+    client = TestClient(build_service(inferencer, "model", 2**20))
+    description = client.get("/openapi.json").json()
+    response = description["paths"]["/predict"]["post"]["responses"]["200"]["content"]["application/json"]["schema"]
+    assert response["$ref"].endswith("/Answer")
+    assert {"box", "score", "spans", "phrase"} <= set(description["components"]["schemas"]["Prediction"]["properties"])
+    for question in ({"texts": ["a red circle"]}, {"classes": ["circle", "square"]}):
+
+        def ask(question=question, **more):
+            return client.post("/predict", files={"image": png(blocks(0))}, data=question | more).json()["predictions"]
+
+        everything = inferencer(blocks(0), **question, threshold=0)["predictions"]
+        assert ask(threshold=0) == everything  # so the description leaves out no key
+        best = everything[0]["predictions"][0]
+        for inferencer.score_threshold, boxes in ((best["score"], [best]), (best["score"] + 1e-4, [])):
+            assert ask()[0]["predictions"] == boxes
+
+
+def test_connections_send_without_delay():
+    with listen("127.0.0.1", 0) as listener, socket.create_connection(listener.getsockname()):
+        connection = listener.accept()[0]
+    with connection:
+        assert connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)

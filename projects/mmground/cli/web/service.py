@@ -4,15 +4,22 @@ import threading
 from collections.abc import Awaitable, Callable
 from typing import Annotated, Any
 
-from fastapi import FastAPI, File, Form, HTTPException, UploadFile
+from fastapi import Depends, FastAPI, File, Form, HTTPException, Request, UploadFile
+from fastapi.exceptions import RequestValidationError
 
 from mmground import __version__
+from mmground.cli.web.schemas import Answer, Health, Refusal
 from mmground.errors import GroundingError
-from mmground.formats.class_lists import read_classes
+from mmground.formats.class_lists import parse_classes
 from mmground.images import read_rgb
 from mmground.runtime.queries import check_threshold, make_queries
 
 MAX_TEXTS = 64
+_FIELDS = {"image": False, "texts": True, "classes": True, "threshold": False}  # and whether each may be repeated
+_REFUSALS: dict[int | str, dict[str, Any]] = {
+    400: {"model": Refusal, "description": "The image, a text, the classes or the threshold cannot be used"},
+    413: {"model": Refusal, "description": "The upload is too large"},
+}
 
 
 class _BodyLimit:
@@ -34,6 +41,23 @@ class _BodyLimit:
         await self.app(scope, limited, send)
 
 
+async def _refuse_unread_parts(request: Request) -> None:
+    """FastAPI would pass over these, and the answer would be to another question than the one that was meant."""
+    form, fields = await request.form(), f"a multipart form with the fields {', '.join(_FIELDS)}"
+    faults = [("query", name, f"query parameters are not read; send {fields}") for name in request.query_params]
+    for name in form:
+        if name not in _FIELDS:
+            faults.append(("body", name, f"there is no such field; send {fields}"))
+        elif len(form.getlist(name)) > 1 and not _FIELDS[name]:
+            faults.append(("body", name, f"a request takes one {name}, and this has {len(form.getlist(name))}"))
+        elif any(isinstance(value, str) == (name == "image") for value in form.getlist(name)):
+            faults.append(("body", name, f"{name} must be {'an uploaded file' if name == 'image' else 'plain text'}"))
+    if not form:
+        faults.append(("body", "image", f"the body is empty or no form; send {fields}"))
+    if faults:
+        raise RequestValidationError([{"type": "value_error", "loc": loc, "msg": cause} for *loc, cause in faults])
+
+
 def build_service(inferencer: Any, name: str, max_bytes: int) -> FastAPI:
     """A request holds its image: no field of one is ever taken for an address or a path."""
     app = FastAPI(title="mmground", version=__version__, description="Find the things that texts or classes name.")
@@ -41,34 +65,34 @@ def build_service(inferencer: Any, name: str, max_bytes: int) -> FastAPI:
     one_at_a_time = threading.Lock()
 
     @app.get("/health")
-    async def health() -> dict[str, Any]:
+    async def health() -> Health:
         """That the model is loaded, with its default threshold and classes."""
-        own = {"threshold": inferencer.score_threshold, "classes": list(inferencer.classes or ())}
-        return {"status": "ok", "model": name, **own}
+        classes = list(inferencer.classes or ())
+        return Health(status="ok", model=name, threshold=inferencer.score_threshold, classes=classes)
 
-    @app.post("/predict")
+    @app.post(
+        "/predict", dependencies=[Depends(_refuse_unread_parts)], responses=_REFUSALS, response_model_exclude_unset=True
+    )
     def predict(
         image: Annotated[UploadFile, File(description="The photograph")],
         texts: Annotated[list[str], Form(description="A sentence; repeat the field for several")] = [],  # noqa: B006
         classes: Annotated[list[str], Form(description="NAME or NAME=PROMPT; repeat the field for several")] = [],  # noqa: B006
-        threshold: Annotated[float | None, Form(description="Leave out the boxes that score lower")] = None,
-    ) -> dict[str, Any]:
-        """The predictions format, for each text or once for all classes. Boxes are x1, y1, x2, y2 in pixels."""
+        threshold: Annotated[
+            float | None, Form(description="The least score; by default the model's own. 0 gives every box")
+        ] = None,
+    ) -> Answer:
+        """The boxes of each text, or of all classes. Without either, a fine-tuned model's own classes are asked."""
         try:
             check_threshold(threshold)
+            least = inferencer.score_threshold if threshold is None else threshold
             if len(texts) > MAX_TEXTS:
                 raise GroundingError(f"{len(texts)} texts are past the limit of {MAX_TEXTS} for one request")
-            # As pairs, a class called "names.txt" is a name and never a file.
-            asked = read_classes([each.partition("=")[::2] for each in classes]) if classes else None
+            asked = parse_classes(classes) if classes else None if texts else inferencer.classes
             with one_at_a_time:
-                rgb = read_rgb(image.file.read(), "the upload")
-                queries = make_queries(rgb, texts or None, classes=asked or (None if texts else inferencer.classes))
-                return {
-                    "predictions": [
-                        inferencer.postprocess(sample, threshold) for _, sample in inferencer.stream(queries)
-                    ]
-                }
+                queries = make_queries(read_rgb(image.file.read(), "the upload"), texts or None, classes=asked)
+                results = [inferencer.postprocess(sample, least) for _, sample in inferencer.stream(queries)]
         except GroundingError as error:
             raise HTTPException(400, str(error)) from None
+        return Answer(predictions=results)
 
     return app

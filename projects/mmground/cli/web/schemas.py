@@ -1,0 +1,45 @@
+"""What the service answers, for its OpenAPI description."""
+
+from typing import Annotated
+
+from pydantic import BaseModel, Field
+
+Box = Annotated[
+    tuple[float, float, float, float],
+    Field(description="x1, y1, x2, y2 in the pixels of the photograph as a viewer shows it"),
+]
+
+
+class Prediction(BaseModel):
+    box: Box
+    score: float = Field(description="From 0 to 1")
+    spans: list[tuple[int, int]] = Field([], description="The phrase's characters in the text, as half-open ranges")
+    phrase: str = Field("", description="The words that name the box")
+    label: str = Field("", description="With classes: the name of the box's class")
+    phrase_scores: list[float] = Field([], description="With classes, from some models: a score for each class")
+
+
+class Result(BaseModel):
+    id: int = Field(description="The position of the text in the request, from 0")
+    image: str | None = Field(description="Always null, since an upload has no path")
+    width: int
+    height: int
+    text: str = Field(description="The text, or the names of the classes joined into one")
+    classes: list[str] = Field([], description="With classes: their names")
+    uses_given_phrases: bool = Field(False, description="True where the model was told the phrases, as with classes")
+    predictions: list[Prediction] = Field(description="The boxes that reach the threshold, best first")
+
+
+class Answer(BaseModel):
+    predictions: list[Result] = Field(description="A result for each text, or one for all classes")
+
+
+class Health(BaseModel):
+    status: str
+    model: str
+    threshold: float = Field(description="Applied where a request gives none")
+    classes: list[str] = Field(description="Asked where a request gives neither texts nor classes")
+
+
+class Refusal(BaseModel):
+    detail: str = Field(description="The cause")
