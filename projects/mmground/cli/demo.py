@@ -11,7 +11,7 @@ from mmground.errors import GroundingError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "Without --model, the page offers the bundled models. It is served on 127.0.0.1 only."
+    parser.epilog = f"Without --model, the page uses {DEFAULT_MODEL}. It is served on 127.0.0.1 only."
     parser.add_argument("--port", type=int, metavar="N", help="default: the first free one from 7860")
     parser.add_argument("--open", action="store_true", help="open the page in a browser")
     add_model_arguments(parser, default=None)
@@ -28,8 +28,8 @@ def run(args: argparse.Namespace) -> int:
 
     from mmground.cli.web.page import build_page, serve
 
-    models = [args.model or DEFAULT_MODEL] if args.model or args.weights else list(BUNDLED)
-    page = build_page(models, lambda model: load_inferencer(args, model, rounds=True))
+    baselines = [] if args.model or args.weights else [name for name in BUNDLED if name != DEFAULT_MODEL]
+    page = build_page(args.model or DEFAULT_MODEL, lambda model: load_inferencer(args, model, rounds=True), baselines)
     print(f"The page is at {serve(page, args.port, args.open)} (Ctrl+C stops it)", flush=True)
     page.block_thread()
     return 0

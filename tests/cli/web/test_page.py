@@ -17,7 +17,7 @@ def address(make_inferencer, monkeypatch, tmp_path):
     pytest.importorskip("gradio")
     from mmground.cli.web.page import build_page, serve
 
-    page = build_page(["dq-detr", "resc"], lambda name: make_inferencer(name, rounds=True))
+    page = build_page("dq-detr", lambda name: make_inferencer(name, rounds=True), ["resc"])
     assert not page.analytics_enabled
     yield serve(page)
     page.close()
@@ -38,10 +38,34 @@ def tab():
         browser.close()
 
 
-def test_the_page_in_a_browser(tab, address, make_inferencer, noise, tmp_path):
+@pytest.fixture
+def expect(tab):
     from playwright.sync_api import expect
 
     expect.set_options(timeout=60_000)
+    return expect
+
+
+def report(tab):
+    return tab.get_by_label("Score, phrase and box")
+
+
+def ask(tab, label, text):
+    tab.get_by_label(re.compile(f"^\\s*{label}")).fill(text)
+    tab.get_by_role("button", name="Find").click()
+
+
+def downloaded(tab):
+    with tab.expect_download() as download:
+        tab.get_by_text("Download these boxes").click()
+    return json.loads(download.value.path().read_text())
+
+
+def bottom(part):
+    return part.bounding_box()["y"] + part.bounding_box()["height"]
+
+
+def test_the_page_in_a_browser(tab, expect, address, make_inferencer, noise, tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 6
     photo = tmp_path / "côté.jpg"
@@ -50,80 +74,102 @@ def test_the_page_in_a_browser(tab, address, make_inferencer, noise, tmp_path):
     hosts = set()
     tab.on("request", lambda request: hosts.add(urlsplit(request.url).hostname))
     tab.goto(address)
-    report = tab.get_by_label("Score, box and phrase")
 
     tab.locator("input[type=file]").set_input_files(photo)
-    expect(report).to_have_value(re.compile("type a sentence"))
-    tab.get_by_label("Sentence", exact=True).fill(TEXT)
-    tab.get_by_role("button", name="Find").click()
+    expect(tab.get_by_role("alert")).to_contain_text("type either a sentence")
+    ask(tab, "Sentence", TEXT)
     best = make_inferencer("dq-detr")(photo, TEXT)["predictions"][0]["predictions"][0]
-    numbers = r"\D+".join([f"{best['score']:.2f}", *(f"{side:.0f}" for side in best["box"])])
-    expect(report).to_have_value(re.compile(f"^{numbers}"))
+    box = ", ".join(f"{side:.0f}" for side in best["box"])
+    expect(report(tab)).to_have_value(re.compile(rf"^{best['score']:.2f} .*\[{box}\]"))
     expect(tab.locator("#answer img")).to_be_visible()
     expect(tab.locator("#rounds img")).to_have_count(0)
+    expect(tab.get_by_role("alert")).to_have_count(0)
+    assert bottom(tab.locator("#answer img")) <= 800
 
     tab.get_by_label("range slider for Threshold").press("End")
-    expect(report).to_have_value(re.compile("no box reaches the threshold of 1"))
+    expect(report(tab)).to_have_value(re.compile("Nothing was found"))
 
-    tab.get_by_label("resc", exact=True).check()
-    expect(report).to_have_value(re.compile(re.escape(TEXT)))
+    expect(tab.get_by_label("resc (research baseline)")).to_be_hidden()
+    tab.get_by_text("Research baselines").click()
+    tab.get_by_label("resc (research baseline)").check()
+    expect(report(tab)).to_have_value(re.compile(re.escape(TEXT)))
     expect(tab.locator("#rounds img")).to_be_visible()
-    tab.screenshot(path=tmp_path / "page.png", full_page=True)
+    expect(tab.get_by_role("alert")).to_contain_text("even where the thing is absent")
 
-    tab.get_by_label("Phrases (optional)").fill("<b>a green one</b>")
-    tab.get_by_role("button", name="Find").click()
-    expect(report).to_have_value(re.compile("'<b>a green one</b>' is not in the caption"))
+    ask(tab, "Phrases", "<b>${1+1} {{value}}</b>")
+    expect(tab.get_by_role("alert")).to_contain_text("does not hold the phrase '<b>${1+1} {{value}}</b>'")
     assert tab.title() == "mmground" and tab.locator("b").count() == 0
     assert hosts - {None} == {"127.0.0.1"}
 
 
-def test_bad_input_gets_our_message_and_costs_no_answer(tab, address, photo, tmp_path):
-    from playwright.sync_api import expect
-
-    expect.set_options(timeout=60_000)
+def test_an_error_is_a_message_and_leaves_no_earlier_answer(tab, expect, address, photo, tmp_path):
     tab.goto(address)
-    report, find = tab.get_by_label("Score, box and phrase"), tab.get_by_role("button", name="Find")
-    threshold = tab.get_by_label("number input for Threshold")
+    message, threshold = tab.get_by_role("alert"), tab.get_by_label("number input for Threshold")
     tab.get_by_label("Sentence", exact=True).fill("a dog chases a dog")
-    tab.get_by_label("Phrases (optional)").fill("a dog")
-    tab.locator("input[type=file]").set_input_files(photo)
-    expect(report).to_have_value(re.compile(r"a dog\n(.*\n)*.*a dog$"))
-    picture = tab.locator("#answer img").get_attribute("src")
-    for part in (find, report, tab.locator("#answer img")):
-        assert part.bounding_box()["y"] + part.bounding_box()["height"] <= 800
-
     (tmp_path / "x.jpg").write_text("words")
     (tmp_path / "empty.png").touch()
     (tmp_path / "paper.pdf").write_text("%PDF-1.4")
     Image.new("1", (20_000, 10_000)).save(tmp_path / "huge.png")
+    tab.locator("input[type=file]").set_input_files(photo)
+    expect(report(tab)).to_be_visible()
     for name in ("x.jpg", "empty.png", "paper.pdf", "huge.png"):
         tab.locator("input[type=file]").set_input_files(tmp_path / name)
-        expect(report).to_have_value(re.compile(f"^{name}: (not an image|the image is past)"))
-        expect(tab.locator("#answer img")).to_have_attribute("src", picture)
+        expect(message).to_contain_text(re.compile(f"{name}: (not an image|the image is past)"))
+        for part in (tab.locator("#answer img"), report(tab), tab.get_by_text("Download these boxes")):
+            expect(part).to_be_hidden()
 
+    tab.locator("input[type=file]").set_input_files(photo)
+    for text, cause in (("a dog " * 99, "^The sentence is too long for this model$"), ("собака", "only English")):
+        ask(tab, "Sentence", "a dog")
+        expect(report(tab)).to_be_visible()
+        boxed = tab.locator("#answer img").get_attribute("src")
+        ask(tab, "Sentence", text)
+        expect(message).to_have_text(re.compile(cause))
+        expect(report(tab)).to_be_hidden()
+        expect(tab.locator("#answer img")).not_to_have_attribute("src", boxed)
+
+    tab.get_by_label("Sentence", exact=True).fill("a dog")
     threshold.fill("")
     threshold.fill("1")
-    expect(report).to_have_value(re.compile("a dog"))
+    expect(report(tab)).to_have_value(re.compile("Nothing was found"))
     tab.get_by_role("button", name="own threshold").click()
     expect(threshold).to_have_value("0.5")
     for upload in (tmp_path / "gradio").rglob(photo.name):
         upload.unlink()
-    find.click()
-    expect(report).to_have_value(re.compile("add the photograph again"))
+    tab.get_by_role("button", name="Find").click()
+    expect(message).to_contain_text("add the photograph again")
     assert tab.get_by_text("Error", exact=True).count() == 0
 
 
-def test_an_example_of_classes_and_its_download(tab, address, tmp_path):
-    from playwright.sync_api import expect
-
-    expect.set_options(timeout=60_000)
+def test_classes_then_a_sentence_on_a_phone(tab, expect, address):
+    tab.set_viewport_size({"width": 390, "height": 750})
     tab.goto(address)
-    tab.get_by_label("number input for Threshold").fill("0")
     tab.get_by_role("button", name="Coffee").click()
-    expect(tab.get_by_label("Score, box and phrase")).to_have_value(re.compile("saucer"))
-    tab.screenshot(path=tmp_path / "page.png")
-    with tab.expect_download() as download:
-        tab.get_by_text("Download the boxes").click()
-    result = json.loads(download.value.path().read_text())
-    assert {item["label"] for item in result["predictions"]} == {"cup", "spoon", "saucer", "laptop"}
-    assert "[x1, y1, x2, y2] in pixels" in result["about"] and result["width"] == 600
+    expect(report(tab)).to_have_value(re.compile("saucer"))
+    expect(tab.locator("#answer img")).to_be_in_viewport(ratio=1)
+    assert tab.evaluate("[scrollY, document.documentElement.scrollWidth]") == [0, 390]
+
+    tab.get_by_label("number input for Threshold").fill("1")
+    ask(tab, "Or classes", "cup\r\nred spoon\nplate=a saucer\n")  # a column, pasted from a spreadsheet
+    expect(report(tab)).to_have_value("Not found: cup\nNot found: red spoon\nNot found: plate")
+    result = downloaded(tab)
+    assert result["predictions"] == [] and result["width"] == 600 and "[x1, y1, x2, y2] in pixels" in result["about"]
+
+    tab.get_by_label("Sentence", exact=True).fill("a cup, and a spoon")
+    expect(tab.get_by_label("Or classes")).to_have_value("")
+    tab.get_by_role("button", name="Find").click()
+    expect(report(tab)).to_have_value(re.compile("Nothing was found"))
+    assert "classes" not in downloaded(tab)
+
+
+@pytest.mark.parametrize(
+    "question", [("a dog chases a red ball", "", ""), ("a dog chases a red ball", "", "ball"), ("", "dog, ball", "")]
+)
+def test_the_json_holds_the_boxes_of_the_lines_and_no_others(inferencer, photo, question):
+    from mmground.cli.web.answers import show
+
+    scores = [item["score"] for item in show(inferencer, str(photo), *question, 0).result["predictions"]]
+    shown = show(inferencer, str(photo), *question, sorted(scores)[len(scores) // 2])
+    stored = [f"{item['score']:.2f}  {item['phrase']}" for item in shown.result["predictions"]]
+    assert stored and stored == [line.rpartition("  [")[0] for line in shown.lines if "Not found" not in line]
+    assert "phrases" not in shown.result and (not question[2] or all(line.endswith("ball") for line in stored))
