@@ -133,7 +133,7 @@ def test_an_error_is_a_message_and_leaves_no_earlier_answer(tab, expect, address
     threshold.fill("1")
     expect(report(tab)).to_have_value(re.compile("Nothing was found"))
     tab.get_by_role("button", name="own threshold").click()
-    expect(threshold).to_have_value("0.5")
+    expect(threshold).to_have_value("0")
     for upload in (tmp_path / "gradio").rglob(photo.name):
         upload.unlink()
     tab.get_by_role("button", name="Find").click()

@@ -25,6 +25,7 @@ class Result(BaseModel):
     width: int
     height: int
     text: str = Field(description="The text, or the names of the classes joined into one")
+    threshold: float = Field(description="The one that was applied")
     classes: list[str] = Field([], description="With classes: their names")
     uses_given_phrases: bool = Field(False, description="True where the model was told the phrases, as with classes")
     predictions: list[Prediction] = Field(description="The boxes that reach the threshold, best first")

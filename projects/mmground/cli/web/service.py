@@ -84,13 +84,12 @@ def build_service(inferencer: Any, name: str, max_bytes: int) -> FastAPI:
         """The boxes of each text, or of all classes. Without either, a fine-tuned model's own classes are asked."""
         try:
             check_threshold(threshold)
-            least = inferencer.score_threshold if threshold is None else threshold
             if len(texts) > MAX_TEXTS:
                 raise GroundingError(f"{len(texts)} texts are past the limit of {MAX_TEXTS} for one request")
             asked = parse_classes(classes) if classes else None if texts else inferencer.classes
             with one_at_a_time:
                 queries = make_queries(read_rgb(image.file.read(), "the upload"), texts or None, classes=asked)
-                results = [inferencer.postprocess(sample, least) for _, sample in inferencer.stream(queries)]
+                results = [inferencer.postprocess(sample, threshold) for _, sample in inferencer.stream(queries)]
         except GroundingError as error:
             raise HTTPException(400, str(error)) from None
         return Answer(predictions=results)
