@@ -40,11 +40,11 @@ def test_each_caption_means_exactly_its_boxes(tmp_path, kind):
     assert len({(record["image"], record["text"]) for record in records}) == 320
     for record in records:
         objects, text = list(objects_in(tmp_path / record["image"])), record["text"]
-        assert len({shape for _, shape, _ in objects}) < len(objects) <= {"alike": 5, "crowded": 6}.get(kind, 4)
+        assert len({shape for _, shape, _ in objects}) < len(objects) <= 4 + (kind == "alike")
         assert set(text.split()) <= {*scenes.WORDS, "ones"}
         for number, phrase in enumerate(record["phrases"]):
             [[start, end]] = phrase["spans"]
-            whole = kind == "crowded" or " of " not in text or number > 0  # else its landmark is the next phrase
+            whole = " of " not in text or number > 0  # else its landmark is the next phrase
             words = text[start:end] if whole else text[start:]
             assert sorted(phrase["boxes"]) == sorted(answer(words, objects)), text
     box_counts = {len(phrase["boxes"]) for record in records for phrase in record["phrases"]}

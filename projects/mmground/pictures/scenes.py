@@ -64,19 +64,9 @@ def arrange(rng: random.Random, size: int) -> list[Item]:
 
 def arrange_alike(rng: random.Random, size: int) -> list[Item]:
     """Four or five objects of two shapes and two colours, so that some are just alike."""
-    return _scatter(rng, _like_looks(rng, num_colours=2, counts=(4, 5)), size, size * 9 // 32)
-
-
-def arrange_crowded(rng: random.Random, size: int) -> list[Item]:
-    """Five or six objects of two shapes and three colours, of which at least two are just alike."""
-    return _scatter(rng, _like_looks(rng, num_colours=3, counts=(5, 6)), size, size // 4)
-
-
-def _like_looks(rng: random.Random, num_colours: int, counts: tuple[int, ...]) -> list[tuple[str, str]]:
-    """Each object's (shape, colour), from two shapes. The first two are the same."""
-    shapes, colours = rng.sample(SHAPES, 2), rng.sample(list(COLOURS), num_colours)
-    looks = [(rng.choice(shapes), rng.choice(colours)) for _ in range(rng.choice(counts) - 1)]
-    return [looks[0], *looks]
+    shapes, colours = rng.sample(SHAPES, 2), rng.sample(list(COLOURS), 2)
+    looks = [(rng.choice(shapes), rng.choice(colours)) for _ in range(rng.choice((4, 5)) - 1)]
+    return _scatter(rng, [looks[0], *looks], size, size * 9 // 32)
 
 
 def _scatter(rng: random.Random, looks: list[tuple[str, str]], size: int, largest: int) -> list[Item]:
@@ -170,23 +160,13 @@ def referring_caption(rng: random.Random, items: list[Item]) -> Caption:
     return [(text, [target])]
 
 
-def _groups(items: list[Item]) -> dict[str, list[Item]]:
-    """The objects that go by each name: "red circle", "circle" and "red one"."""
+def _group_phrases(items: list[Item]) -> list[Phrase]:
+    """The objects that go by each name, such as "red circle", "circle" and "red one", and the outermost of them."""
     groups: dict[str, list[Item]] = {}
     for item in items:
         for name in (f"{item.colour} {item.shape}", item.shape, f"{item.colour} one"):
             groups.setdefault(name, []).append(item)
-    return groups
-
-
-def _the(name: str, group: list[Item]) -> str:
-    return f"the {name}{'s' * (len(group) > 1)}"
-
-
-def _group_phrases(items: list[Item]) -> list[Phrase]:
-    """Each group, and its outermost objects."""
-    groups = _groups(items)
-    phrases = [(_the(name, group), group) for name, group in groups.items()]
+    phrases = [(f"the {name}{'s' * (len(group) > 1)}", group) for name, group in groups.items()]
     for name, group in groups.items():
         for target, side in itertools.product(group if len(group) > 1 else (), ("left", "right")):
             if all(target.is_beside(side, other) for other in group if other != target):
@@ -194,40 +174,15 @@ def _group_phrases(items: list[Item]) -> list[Phrase]:
     return phrases
 
 
-def _landmark_phrases(items: list[Item]) -> list[Phrase]:
-    """The part of a group on one side of an object with a name of its own, where no member's side is in doubt."""
-    landmarks = [item for item in items if sum(other.name == item.name for other in items) == 1]
-    phrases = []
-    for (name, group), landmark in itertools.product(_groups(items).items(), landmarks):
-        parts = {side: [item for item in group if item.is_beside(side, landmark)] for side in ("left", "right")}
-        if {landmark, *parts["left"], *parts["right"]} >= set(group):
-            phrases += [
-                (f"{_the(name, part)} {side} of {landmark.name}", part)
-                for side, part in parts.items()
-                if 0 < len(part) < len(group)
-            ]
-    return phrases
-
-
-def _join(rng: random.Random, phrases: list[Phrase], most: int) -> Caption:
-    """A sentence of some of the phrases, drawn at random, that share no object."""
-    chosen: list[Phrase] = []
-    for words, group in rng.sample(phrases, len(phrases)):
-        if len(chosen) < most and not any(set(group) & set(taken) for _, taken in chosen):
-            chosen.append((words, group))
-    joints = [rng.choice(_OPENINGS), *rng.choices((" and ", " with "), k=most - 1)]
-    return [part for pair in zip(joints, chosen, strict=False) for part in pair]
-
-
 def alike_caption(rng: random.Random, items: list[Item]) -> Caption:
     """Up to three phrases that share words but no object: groups, and the outermost object of a group."""
-    return _join(rng, _group_phrases(items), 3)
-
-
-def crowded_caption(rng: random.Random, items: list[Item]) -> Caption:
-    """Up to four phrases, some like "the circles left of the red square", whose last words name no target."""
-    phrases = [*_group_phrases(items), *_landmark_phrases(items) * 4]  # scenes have few of the latter
-    return _join(rng, phrases, 4)
+    phrases = _group_phrases(items)
+    chosen: list[Phrase] = []
+    for words, group in rng.sample(phrases, len(phrases)):
+        if len(chosen) < 3 and not any(set(group) & set(taken) for _, taken in chosen):
+            chosen.append((words, group))
+    joints = [rng.choice(_OPENINGS), *rng.choices((" and ", " with "), k=2)]
+    return [part for pair in zip(joints, chosen, strict=False) for part in pair]
 
 
 def _record(caption: Caption) -> dict[str, Any]:
@@ -244,7 +199,6 @@ _MAKERS = {
     "phrases": (arrange, phrase_caption),
     "referring": (arrange, referring_caption),
     "alike": (arrange_alike, alike_caption),
-    "crowded": (arrange_crowded, crowded_caption),
 }
 KINDS = tuple(_MAKERS)
 
@@ -256,7 +210,7 @@ def generate(folder: str | os.PathLike[str], count: int, seed: int, kind: str = 
 
     Args:
         kind: "phrases" for sentences with several phrases and plurals, "referring" for one expression and one box,
-            "alike" for like things and longer phrases, "crowded" for more of both, with landmarks inside the phrases.
+            "alike" for like things and longer phrases.
         size: The side of a picture in pixels.
     """
     if kind not in KINDS:
