@@ -45,6 +45,7 @@ setup(
     cmdclass={"build_py": BuildWithConfigs},
     entry_points={"console_scripts": ["mmground = mmground.cli:main"]},
     install_requires=[
+        "av>=14.2",
         "filelock",
         "globox",
         "matplotlib",
