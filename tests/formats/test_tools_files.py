@@ -51,10 +51,10 @@ def test_cvats_coco_layout(tmp_path, blocks, boxes_of):
 
 
 def test_ultralytics_splits_polygons_and_names_that_yaml_would_take_for_values(tmp_path, blocks, boxes_of):
-    for split in ("train", "val"):
+    for seed, split in enumerate(("train", "val")):
         for kind in ("images", "labels"):
             (tmp_path / kind / split).mkdir(parents=True)
-        blocks(0).save(tmp_path / "images" / split / "a.jpg")
+        blocks(seed).save(tmp_path / "images" / split / "a.jpg")
     (tmp_path / "labels/train/a.txt").write_bytes(b"\xef\xbb\xbf1 0.5 0.5 0.2 0.5\r\n\r\n")
     (tmp_path / "labels/val/a.txt").write_text("0 0.1 0.1 0.5 0.2 0.3 0.5\n")
     (tmp_path / "data.yaml").write_text(

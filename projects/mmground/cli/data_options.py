@@ -14,9 +14,7 @@ from mmground.formats.records import ImageFolders
 
 def add_source_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("data", metavar="DATA", type=Path, help="an annotation file or folder, in any supported format")
-    parser.add_argument(
-        "--split", help="the split of Flickr30k Entities, of a refer file, or of a folder of JSONL files"
-    )
+    parser.add_argument("--split", help="which split to read, where DATA has several")
     parser.add_argument(
         "--images",
         action="append",

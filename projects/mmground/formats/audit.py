@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from mmground.errors import GroundingError
-from mmground.formats import flickr, pickles, refer
+from mmground.formats import flickr, frames, pickles, refer
 from mmground.formats.exclusion import ImageList, ImageSet
 from mmground.formats.problems import Problem, entry_problems
 from mmground.formats.reading import paused_collector
 from mmground.formats.recognise import read_entries
 from mmground.formats.records import Entry, Record, Source
-from mmground.images import image_size, unturned_size
+from mmground.images import image_size
 
 COUNTS = (
     *("samples", "images", "phrases", "boxes"),
@@ -45,6 +45,7 @@ def audit(source: Source, others: Mapping[str, ImageList] | None = None, check_i
     report = Audit()
     seen_ids: set[str] = set()
     sizes: dict[str, tuple[int, int] | None] = {}
+    judge = frames.Frames()
     with paused_collector():
         entries = read_entries(source)
         other_splits = _sibling_splits(source) | {name: ImageSet(item) for name, item in (others or {}).items()}
@@ -57,7 +58,9 @@ def audit(source: Source, others: Mapping[str, ImageList] | None = None, check_i
                 shared = [name for name, images in other_splits.items() if record in images]
                 faults += [("shared_image", f"{path} is also in {name}") for name in shared]
             if size := sizes[path]:
-                faults += _frame_doubts(record, size) + _settle_size(record, size)
+                if judge.of(record) in (frames.STORED, frames.EITHER):
+                    faults.append(("turned_image", judge.fault(record)))
+                faults += _settle_size(record, size)
             report.problems += entry_problems(entry, seen_ids)
             report.problems += [Problem(kind, entry.where, record["img_id"], cause) for kind, cause in faults]
             _count(report, entry)
@@ -85,25 +88,6 @@ def _settle_size(record: Record, size: tuple[int, int]) -> list[tuple[str, str]]
     cause = f"the size is given as {stated[0]}x{stated[1]}, but {record['img_path']} is {size[0]}x{size[1]}"
     hint = "; boxes must be in the EXIF-rotated frame that a viewer shows" if stated == size[::-1] else ""
     return [("wrong_size", cause + hint)]
-
-
-def _frame_doubts(record: Record, size: tuple[int, int]) -> list[tuple[str, str]]:
-    """Some labelling tools ignore EXIF. A stated size settles the frame, as does a box that fits only the right one."""
-    if (
-        not record["instances"]
-        or (record["width"] and record["height"])
-        or (stored := unturned_size(record["img_path"])) is None
-    ):
-        return []
-    if any(item["bbox"][2] > stored[0] + 1 or item["bbox"][3] > stored[1] + 1 for item in record["instances"]):
-        return []
-    cause = f"EXIF turns {record['img_path']}, and the boxes fit its unrotated frame; they must be in the rotated one"
-    return [
-        (
-            "turned_image",
-            f'{cause}. Look with `mmground browse`, then confirm with "width": {size[0]}, "height": {size[1]}',
-        )
-    ]
 
 
 def _count(report: Audit, entry: Entry) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mmground.errors import GroundingError
+from mmground.files import os_to_text, text_to_os
 from mmground.formats import fields
 from mmground.formats.class_files import NAME_SUFFIXES, TABLE_SUFFIXES, names_in, table_classes
 from mmground.formats.limits import MAX_CLASS_CHARACTERS, MAX_PHRASES, check_limit
@@ -58,9 +59,9 @@ def read_classes(classes: Classes) -> dict[str, str]:
             pairs.append(item)
         elif _is_file_name(item, len(given) == 1):
             where = os.fspath(item)
-            pairs += _classes_in(Path(item))
+            pairs += _classes_in(Path(text_to_os(where)))
         else:
-            pairs += _typed(item, len(given) == 1, "the classes")
+            pairs += _typed(os_to_text(item) if isinstance(item, str) else item, len(given) == 1, "the classes")
     return _checked(pairs, where)
 
 
@@ -124,6 +125,7 @@ def _is_file_name(value: Any, is_alone: bool) -> bool:
     """A word such as "cat" is a file only where it is all that was given, and that file exists."""
     if not isinstance(value, str):
         return isinstance(value, os.PathLike)
+    value = text_to_os(value)
     is_path = value.lower().endswith(_FILE_SUFFIXES) or value.startswith(("/", "./", "../", "~/", ".\\"))
     return is_path or (is_alone and (os.path.isfile(value) or os.path.isdir(os.path.dirname(value))))
 

@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from mmground.errors import GroundingError
-from mmground.formats import coco_json, fields
-from mmground.formats.class_lists import class_caption
-from mmground.formats.records import Entry, Source, check_counts, instance, make_record
+from mmground.files import text_to_os
+from mmground.formats import coco_json, fields, frames
+from mmground.formats.class_lists import check_names, class_caption
+from mmground.formats.labelling.common import ImageFinder, turned
+from mmground.formats.records import Entry, Record, Source, check_counts, instance, make_record
 
 
 def read(source: Source, document: coco_json.Document) -> Iterator[Entry]:
@@ -16,25 +18,54 @@ def read(source: Source, document: coco_json.Document) -> Iterator[Entry]:
         if not document.categories:
             raise GroundingError('the file has neither "categories" nor a "caption" for each image')
         categories = _without_parent(document)
-        source.classes = tuple(fields.as_text(fields.required(c, "name"), '"name"') for c in categories)
+        source.classes = tuple(fields.as_name(fields.required(c, "name"), '"name"') for c in categories)
         label_of = {fields.id_key(fields.required(c, "id")): label for label, c in enumerate(categories)}
         if len(label_of) < len(source.classes):
             raise GroundingError("two categories have the same id")
-        text, phrases = class_caption(source.classes)
-        fields.as_caption(text, "the caption of class names")
-    folder = _image_folder(source, document)
-    for where, img_id, image, annotations in document.annotated_images():
+        check_names(source.classes)
+    text, phrases = class_caption(source.classes)
+    folder, images = _image_folder(source, document), document.annotated_images()
+    is_label_studios = document.info.get("contributor") == "Label Studio"
+    if is_label_studios:  # it has an entry for each annotator, under a path of its server
+        find = ImageFinder(source, source.path.parent, source.path.parent / "images")
+        images = iter({str(entry[2].get("file_name")): entry for entry in images}.values())
+    for where, img_id, image, annotations in images:
         with fields.located(f"{where} (sample {img_id!r})"):
-            path = os.path.join(folder, coco_json.file_name(image))
+            name = coco_json.file_name(image)
+            path = find(name) if is_label_studios else os.path.join(folder, name)
             record = make_record(img_id, path, coco_json.image_size(image), text, phrases, [])
             for annotation in annotations:
                 if (label := label_of.get(fields.id_key(annotation.category_id))) is None:
                     raise GroundingError(
                         f"annotation {annotation.id!r} has the unknown category {annotation.category_id!r}"
                     )
-                record["instances"].append(instance(annotation.box(), label, annotation.is_crowd()))
+                record["instances"].append(instance(_box(annotation), label, annotation.is_crowd()))
             check_counts(record)
-        yield Entry(where, record)
+            _correct_size(record, annotations, is_label_studios)
+        yield Entry(where, record, scores=[annotation.score for annotation in annotations])
+
+
+def _box(annotation: coco_json.Annotation) -> list[float]:
+    """CVAT writes a rotated box as it was before the turn. Where there is an outline, the box is its bounds."""
+    degrees = fields.as_number(annotation.attribute("rotation") or 0, f"the rotation of annotation {annotation.id!r}")
+    return turned(annotation.box(), degrees) if degrees and not annotation.is_outlined else annotation.box()
+
+
+def _correct_size(record: Record, annotations: list[coco_json.Annotation], is_label_studios: bool) -> None:
+    """Label Studio shows a photograph as EXIF turns it, but exports its stored size, and scales polygons by that.
+
+    Another tool's size is taken for such a slip only where the boxes fit nothing but the turned frame.
+    """
+    stated = record["width"], record["height"]
+    if None in stated or not (
+        is_label_studios or (not frames.fits(record, stated) and frames.fits(record, stated[::-1]))
+    ):
+        return
+    if (sizes := frames.turned_sizes(record["img_path"])) and sizes[1] == stated:
+        record["width"], record["height"] = shown = sizes[0]
+        for item, annotation in zip(record["instances"], annotations, strict=True):
+            if is_label_studios and annotation.is_outlined:
+                item["bbox"] = [side * shown[axis % 2] / stated[axis % 2] for axis, side in enumerate(item["bbox"])]
 
 
 def _without_parent(document: coco_json.Document) -> list[Any]:
@@ -51,8 +82,9 @@ def _image_folder(source: Source, document: coco_json.Document) -> str:
     """The layouts of COCO, CVAT, Roboflow and `mmground label`. One that holds the first image comes first."""
     home, part = source.path.parent, source.path.stem.rpartition("_")[2]
     places = [home / part, home.parent / part, home / "images"]
-    others = [home / document.image_folder, home, home.parent / "images" / part, home.parent / "images"]
+    own = home / text_to_os(str(document.info.get("image_folder", "images")))
+    others = [own, home, home.parent / "images" / part, home.parent / "images"]
     first = document.images[0] if document.images else None
-    name = str(first.get("file_name")) if isinstance(first, dict) else ""
+    name = text_to_os(str(first.get("file_name")).replace("\\", "/")) if isinstance(first, dict) else ""
     holding = [place for place in (others[0], *places, *others) if os.path.isfile(place / name)]
     return source.image_folder(*holding, *places)

@@ -19,12 +19,21 @@ class Annotation(NamedTuple):
     category_id: Any
     iscrowd: Any
     tokens_positive: Any
+    score: Any
+    attributes: Any
+    is_outlined: bool  # it has a `segmentation`
 
     def box(self) -> list[float]:
         return fields.as_box(self.bbox, f'"bbox" of annotation {self.id!r}', xywh=True)
 
     def is_crowd(self) -> bool:
-        return fields.as_flag(self.iscrowd, f'"iscrowd" of annotation {self.id!r}')
+        """CVAT, which gives each shape the attribute `occluded`, sets `iscrowd` on every mask, whatever it shows."""
+        is_cvats = self.attribute("occluded") is not None
+        value = self.attribute("is_crowd") or self.attribute("iscrowd") if is_cvats else self.iscrowd
+        return fields.as_flag(value, f'"iscrowd" of annotation {self.id!r}')
+
+    def attribute(self, name: str) -> Any:
+        return self.attributes.get(name) if isinstance(self.attributes, dict) else None
 
 
 @dataclass
@@ -33,10 +42,13 @@ class Document:
     images: list[Any]
     annotations: list[Annotation]
     categories: list[Any]
-    image_folder: str = "images"  # where `mmground label` found the images, from the file's folder
+    info: dict[str, Any]
 
-    def has_captions(self) -> bool:
-        return any(isinstance(image, dict) and "caption" in image for image in self.images)
+    def is_grounding(self) -> bool:
+        """Whether the boxes belong to words of a caption, as MDETR's do. A detection file may have captions too."""
+        images = [image for image in self.images if isinstance(image, dict) and "caption" in image]
+        has_spans = any(item.tokens_positive is not None for item in self.annotations)
+        return bool(images) and (has_spans or not self.categories or "tokens_positive_eval" in images[0])
 
     def annotated_images(self) -> Iterator[tuple[str, int | str, dict[str, Any], list[Annotation]]]:
         """The place, id, entry and annotations of each image. The document is used up as they are given."""
@@ -63,10 +75,12 @@ def load(path: Path) -> Document:
         annotations = list(fields.as_list(content.get("annotations", []), '"annotations"'))
         categories = list(fields.as_list(content.get("categories") or [], '"categories"'))
     for position, annotation in enumerate(annotations):
-        if not isinstance(annotation, Annotation):
+        if isinstance(annotation, dict) and "bbox" in annotation and "image_id" in annotation:
+            annotations[position] = _annotation(annotation)
+        elif not isinstance(annotation, Annotation):
             raise GroundingError(f'{path}, annotations[{position}]: an annotation needs "image_id" and "bbox"')
     info = content["info"] if isinstance(content.get("info"), dict) else {}
-    return Document(path, images, annotations, categories, str(info.get("image_folder", "images")))
+    return Document(path, images, annotations, categories, info)
 
 
 def image_size(image: dict[str, Any]) -> tuple[int | None, int | None]:
@@ -74,10 +88,13 @@ def image_size(image: dict[str, Any]) -> tuple[int | None, int | None]:
 
 
 def file_name(image: dict[str, Any]) -> str:
-    return fields.as_text(fields.required(image, "file_name"), '"file_name"')
+    return fields.as_text(fields.required(image, "file_name"), '"file_name"').replace("\\", "/")
 
 
 def _compact(value: dict[str, Any]) -> Any:
-    if "bbox" in value and "image_id" in value and "file_name" not in value:
-        return Annotation._make(map(value.get, Annotation._fields))
-    return value
+    """While parsing, an entry with a `file_name` may be an image."""
+    return _annotation(value) if "bbox" in value and "image_id" in value and "file_name" not in value else value
+
+
+def _annotation(value: dict[str, Any]) -> Annotation:
+    return Annotation._make([*map(value.get, Annotation._fields[:-1]), bool(value.get("segmentation"))])

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mmground.errors import GroundingError
+from mmground.files import text_to_os
 from mmground.formats import flickr, pickles
 from mmground.formats.recognise import head_of, read_entries
 from mmground.formats.records import PathLike, Record, Source
@@ -56,7 +57,7 @@ class ImageSet:
                 self._add_name(line, path.parent)
 
     def _add_name(self, name: str, folder: Path) -> None:
-        name = name.replace("\\", "/")
+        name = text_to_os(name).replace("\\", "/")
         self._names.update((os.path.normpath(name), os.path.abspath(folder / name)))
         if match := _COCO_NAME.fullmatch(Path(name).stem):
             self._identities.add(f"coco:{int(match[1])}")

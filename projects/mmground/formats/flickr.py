@@ -5,13 +5,12 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from xml.etree import ElementTree
 
 from mmground.bundled.catalog import bundled_file
 from mmground.errors import GroundingError
 from mmground.formats import fields
 from mmground.formats.records import Entry, Source, make_record
-from mmground.formats.text_files import decode, text_lines
+from mmground.formats.text_files import text_lines, xml_document
 
 SPLITS = ("train", "val", "test")
 SUBSETS = ("flickr8k-train", "flickr8k-val")  # the images of those splits that are also in Flickr8k
@@ -75,11 +74,9 @@ def split_list(source: Source) -> Path | None:
     """The file that lists the images to read; None where the folder has no lists."""
     if source.path.is_file():
         return source.path
+    source.splits = tuple(name for name in SPLITS if (source.path / f"{name}.txt").is_file())
     if source.split is None:
-        present = [name for name in SPLITS if (source.path / f"{name}.txt").is_file()]
-        if len(present) > 1:
-            raise GroundingError(f"{source.path}: choose a split (--split): {', '.join(present)}")
-        return source.path / f"{present[0]}.txt" if present else None
+        return source.path / f"{name}.txt" if (name := source.choose_split(source.splits)) else None
     shipped = [bundled_file(f"{source.split}.txt")] * (source.split in SUBSETS)
     for path in (source.path / f"{source.split}.txt", source.path / source.split, *shipped):
         if path.is_file():
@@ -97,10 +94,7 @@ def _image_ids(source: Source, root: Path) -> list[tuple[str, str]]:
 
 def _read_boxes(path: Path) -> tuple[tuple[int | None, int | None], dict[str, list[list[float]]]]:
     """The image's size and the boxes of each chain, with the coordinates as written."""
-    try:
-        root = ElementTree.fromstring(decode(path.read_bytes(), str(path)).strip())
-    except ElementTree.ParseError as error:
-        raise GroundingError(f"{path}: not valid XML: {error}") from None
+    root = xml_document(path)
     boxes = defaultdict(list)
     with fields.located(str(path)):
         width, height = (fields.as_size(root.findtext(f"size/{side}"), f"<{side}>") for side in ("width", "height"))

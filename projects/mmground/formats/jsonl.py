@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from mmground.errors import GroundingError
+from mmground.files import relative_path, text_to_os
 from mmground.formats import fields
-from mmground.formats.limits import MAX_BOXES, MAX_PHRASES, check_limit
+from mmground.formats.limits import MAX_BOXES, MAX_CLASS_CHARACTERS, MAX_PHRASES, check_limit
 from mmground.formats.records import Entry, Record, Source, boxes_by_phrase, check_counts, instance, make_record
 from mmground.formats.text_files import json_lines
 from mmground.spans import check_spans, find_phrase, phrase_text
@@ -40,8 +41,8 @@ def read(source: Source) -> Iterator[Entry]:
         with fields.located(where):
             img_id = position if line.get("id") is None else fields.as_id(line["id"], '"id"')
         with fields.located(f"{where} (sample {img_id!r})"):
-            entry = _entry(where, line, img_id, folder)
             is_list = fields.as_flag(line.get("class_list"), '"class_list"')
+            entry = _entry(where, line, img_id, folder, is_list)
             names = tuple(phrase_text(line["text"], spans) for spans in entry.record["tokens_positive"] if is_list)
             if position and names != source.classes:
                 raise GroundingError(
@@ -51,15 +52,16 @@ def read(source: Source) -> Iterator[Entry]:
         yield entry
 
 
-def _entry(where: str, line: dict[str, Any], img_id: int | str, folder: str) -> Entry:
-    text = fields.as_caption(fields.required(line, "text"), '"text"')
+def _entry(where: str, line: dict[str, Any], img_id: int | str, folder: str, is_list: bool) -> Entry:
+    text = (fields.as_text if is_list else fields.as_caption)(fields.required(line, "text"), '"text"')
+    check_limit(len(text), MAX_CLASS_CHARACTERS + 2 * MAX_PHRASES, "characters in a list of classes")
     image = fields.as_text(fields.required(line, "image"), '"image"').replace("\\", "/")
     given = fields.as_list(line.get("phrases") or [], '"phrases"')
     check_limit(len(given), MAX_PHRASES, "phrases in a sample")
     without_boxes = bool(given) and not any("boxes" in fields.as_object(phrase, "a phrase") for phrase in given)
     _refuse_misspelt(line, "boxes" if without_boxes else "phrases", without_boxes or line.get("phrases") is None)
     phrases: list[list[list[int]]] = []
-    boxes, ignored, types, lost = [], [], [], []
+    boxes, ignored, types, lost, scores = [], [], [], [], []
     for phrase in given:
         _refuse_misspelt(fields.as_object(phrase, "a phrase"), "boxes", phrase.get("boxes") is None)
         own, own_ignored = _boxes(phrase, "boxes"), _boxes(phrase, "ignored_boxes")
@@ -70,6 +72,7 @@ def _entry(where: str, line: dict[str, Any], img_id: int | str, folder: str) -> 
         ignored += [instance(box, len(phrases), ignore=True) for box in own_ignored]
         phrases.append(spans)
         boxes.append(own)
+        scores += phrase["scores"] if isinstance(phrase.get("scores"), list) else [None] * len(own)
         types.append([fields.as_text(name, "a type") for name in fields.as_list(phrase.get("types") or [], '"types"')])
     record = make_record(
         img_id,
@@ -82,13 +85,15 @@ def _entry(where: str, line: dict[str, Any], img_id: int | str, folder: str) -> 
         **{key: fields.as_id(line[key], f'"{key}"') for key in _CARRIED if line.get(key) is not None},
     )
     record["instances"] += ignored
+    if isinstance(line.get("split"), str):
+        record["dataset_name"] = "_".join(str(part) for part in (record.get("dataset_name"), line["split"]) if part)
     check_counts(record)
-    return Entry(where, record, lost)
+    return Entry(where, record, lost, scores=scores)
 
 
 def _join(folder: str, image: str) -> str:
     """One spelling for each path. Leaving a linked folder by ".." leads somewhere else than the text suggests."""
-    path = os.path.join(folder, image)
+    path = os.path.join(folder, text_to_os(image))
     if ".." in image and os.path.realpath(path) != os.path.realpath(os.path.normpath(path)):
         return os.path.realpath(path)
     return os.path.normpath(path)
@@ -165,7 +170,7 @@ def read_phrase(phrase: Any, text: str) -> list[list[int]]:
 def relative_image(record: Record, folder: Path) -> str:
     """The record's `image` in a file that lies in `folder`."""
     image = Path(record["img_path"])
-    return Path(os.path.relpath(image.parent.resolve() / image.name, folder.resolve())).as_posix()
+    return relative_path(image.parent.resolve() / image.name, folder.resolve())
 
 
 def to_line(record: Record, folder: Path) -> dict[str, Any]:

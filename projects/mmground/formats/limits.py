@@ -7,6 +7,7 @@ MAX_CLASS_CHARACTERS = 500_000  # of all the names in a list of classes
 MAX_PHRASES = 5_000
 MAX_BOXES = 5_000
 MAX_PREDICTIONS = 10_000
+MAX_SPANS = 50_000  # in the phrases of a sample, and in its predictions
 LEAST_CLASS_SCORE = 1e-3  # a class keeps its best box, and those that reach this
 MAX_LINE_BYTES = 16 * 2**20
 MAX_NESTING = 32

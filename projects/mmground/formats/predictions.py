@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from mmground.errors import GroundingError
+from mmground.files import os_to_text
 from mmground.formats import fields
 from mmground.formats.limits import MAX_COORDINATE, MAX_PREDICTIONS, check_limit
 from mmground.formats.records import PathLike
@@ -54,7 +55,7 @@ class Predictions:
         stated, faults = self.stated, []
         if not same_words(stated.get("text", text), text):
             faults.append(f"the text {stated['text']!r}, and the sample has {text!r}")
-        names = [PureWindowsPath(path).stem for path in (stated.get("image", image), image)]
+        names = [PureWindowsPath(os_to_text(path)).stem for path in (stated.get("image", image), image)]
         if names[0] != names[1]:
             faults.append(f"the image {stated['image']!r}, and the sample has {image!r}")
         for phrase, spans in {

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from mmground.errors import GroundingError
-from mmground.formats import views
+from mmground.formats import frames, views
 from mmground.formats.exclusion import ImageList, ImageSet
-from mmground.formats.problems import TOLERATED, entry_problems
+from mmground.formats.problems import TOLERATED, Problem, entry_problems
 from mmground.formats.recognise import read_entries
 from mmground.formats.records import ImageFolders, PathLike, Record, Records, Source
 
@@ -48,7 +48,7 @@ def read_records(
 
     Args:
         path: An annotation file or folder.
-        split: The split of Flickr30k Entities, of a refer file, or of a folder of SPLIT.jsonl files.
+        split: Which split to read, where the data has several.
         images: The image folder. MDETR's mixed file takes one for each `data_source`.
         view: "caption", or "phrase" for one sample a phrase.
         boxes: "separate", or "merged" for the hull of each phrase's boxes.
@@ -90,11 +90,14 @@ def _checked(source: Source, excluded: ImageSet | None, skip_bad: bool, notes: l
     seen_ids: set[str] = set()
     counts: Counter[str] = Counter()
     first: dict[str, str] = {}
+    judge = frames.Frames()
     for entry in read_entries(source):
         if excluded is not None and entry.record in excluded:
             counts["excluded"] += 1
             continue
         problems = entry_problems(entry, seen_ids)
+        if source.format != "resc-split" and judge.of(entry.record) == frames.STORED:  # public data is as published
+            problems.append(Problem("turned_image", entry.where, entry.record["img_id"], judge.fault(entry.record)))
         errors = [problem for problem in problems if problem.kind not in TOLERATED]
         if errors and not skip_bad:
             raise GroundingError(str(errors[0]))

@@ -8,6 +8,7 @@ from mmground.errors import GroundingError
 from mmground.formats import coco, coco_json, flickr, jsonl, mdetr, odvg, pickles, refer, resc_split
 from mmground.formats.labelling.recognise import READERS, file_format, folder_format
 from mmground.formats.records import Entry, Source
+from mmground.formats.split_names import split_kind
 from mmground.formats.text_files import json_lines
 
 _HEAD_BYTES = 2**16
@@ -25,10 +26,23 @@ def head_of(path: Path) -> bytes:
         return file.read(_HEAD_BYTES).removeprefix(b"\xef\xbb\xbf").lstrip()
 
 
+def is_document(head: bytes) -> bool:
+    """Whether a file starts as COCO's does, and not as a line of JSON Lines."""
+    is_line = all(key.search(head.partition(b"\n")[0]) for key in _LINE_KEYS)
+    return head.startswith(b"{") and bool(_DOCUMENT_KEY.search(head)) and not is_line
+
+
 def read_entries(source: Source) -> Iterator[Entry]:
     """The unchecked records of any supported file or folder. Sets `source.format`."""
     source.format, entries = _reader(source)
-    if source.split is not None and source.format not in ("flickr30k-entities", "refer", "voc", "yolo", "cvat"):
+    if source.split is not None and source.format not in (
+        "flickr30k-entities",
+        "refer",
+        "voc",
+        "yolo",
+        "cvat",
+        "labelme",
+    ):
         raise GroundingError(
             f"{source.path}: this {source.format} file is one split, so {source.split!r} selects nothing"
         )
@@ -59,10 +73,9 @@ def _reader(source: Source) -> tuple[str, Iterator[Entry]]:
         return kind, READERS[kind](source)
     if head.startswith(b"["):
         raise GroundingError(f"{path}: this is a JSON list; a data set has one object a line, with no list around them")
-    is_line = all(key.search(head.partition(b"\n")[0]) for key in _LINE_KEYS)
-    if head.startswith(b"{") and _DOCUMENT_KEY.search(head) and not is_line:
+    if is_document(head):
         document = coco_json.load(path)
-        if document.has_captions():
+        if document.is_grounding():
             return "mdetr", mdetr.read(source, document)
         return "coco", coco.read(source, document)
     _, first = next(json_lines(path), ("", {}))
@@ -77,9 +90,10 @@ def _reader(source: Source) -> tuple[str, Iterator[Entry]]:
 
 def _file_in_folder(source: Source) -> Path:
     folder = source.path
-    if source.split is not None and (named := folder / f"{source.split}.jsonl").is_file():
-        source.split = None
-        return named
+    named = {path.stem: path for path in sorted(folder.glob("[!.]*.jsonl"))}
+    if source.split in named or (len(named) > 1 and any(map(split_kind, named)) and not refer.refs_files(folder)):
+        path, source.split = named[str(source.choose_split(list(named)))], None
+        return path
     files = refer.refs_files(folder) or sorted(
         path for path in folder.glob("[!.]*") if path.suffix in (".jsonl", ".json", ".pth")
     )

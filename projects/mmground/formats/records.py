@@ -11,7 +11,9 @@ from typing import Any, overload
 import numpy as np
 
 from mmground.errors import GroundingError
+from mmground.files import text_to_os
 from mmground.formats.limits import MAX_BOXES, MAX_PHRASES, check_limit
+from mmground.formats.split_names import choose_split
 
 Record = dict[str, Any]
 PathLike = str | os.PathLike[str]
@@ -27,9 +29,15 @@ class Source:
     images: ImageFolders = None
     format: str = ""
     classes: tuple[str, ...] = ()
+    splits: tuple[str, ...] = ()  # the names that `split` could take
     has_image_folder: bool = True
     notes: list[str] = field(default_factory=list)  # for the log
     doubts: list[tuple[str, str, str]] = field(default_factory=list)  # (kind, place, cause) that belong to no sample
+
+    def choose_split(self, names: Sequence[str]) -> str | None:
+        """Which of the data's splits to read. Data that is not divided has none, or one without a name."""
+        self.splits = self.splits or tuple(filter(None, names))
+        return choose_split([name for name in names if name], self.split, self.path) or next(iter(names), None)
 
     def image_folder(self, *usual_places: Path) -> str:
         """The folder that was given, or else the first of the format's usual places that exists."""
@@ -50,6 +58,7 @@ class Entry:
     record: Record
     lost_phrases: Sequence[str] = ()
     doubts: Sequence[tuple[str, str]] = ()  # the kind and the cause of what else the reader noticed
+    scores: Sequence[Any] = ()  # of the instances, unchecked, where a model made the labels
 
 
 def make_record(
@@ -65,7 +74,7 @@ def make_record(
     instances = [instance(box, label) for label, group in enumerate(boxes) for box in group]
     record = {
         "img_id": img_id,
-        "img_path": img_path,
+        "img_path": text_to_os(img_path),
         "width": size[0],
         "height": size[1],
         "text": text,

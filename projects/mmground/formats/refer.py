@@ -42,6 +42,8 @@ def read(source: Source, refs: Sequence[Any]) -> Iterator[Entry]:
             where = f"{source.path}, ref {position}"
             with fields.located(where):
                 entries = list(_entries(where, ref, targets, folder))
+            for entry in entries if len(wanted) > 1 and source.split == "test" else ():
+                entry.record["dataset_name"] = splits[position]  # testA and testB are scored apart
             yield from entries
 
 
@@ -69,8 +71,7 @@ def _entries(
 
 
 def _wanted_splits(source: Source, known: list[str]) -> list[str]:
-    if source.split is None and len(known) == 1:
-        return known
+    source.splits = tuple(known)
     if source.split in ("testA", "testB", "testC"):  # a ref may be in two of them, as "testAB"
         if parts := [name for name in known if name.startswith("test") and source.split[-1] in name]:
             return parts
@@ -78,5 +79,4 @@ def _wanted_splits(source: Source, known: list[str]) -> list[str]:
         return [str(source.split)]
     if source.split == "test" and (parts := [name for name in known if name.startswith("test")]):
         return parts
-    cause = "choose a split (--split)" if source.split is None else f"there is no split {source.split!r}; choose from"
-    raise GroundingError(f"{source.path}: {cause}: {', '.join(known)}")
+    return [str(source.choose_split(known))]

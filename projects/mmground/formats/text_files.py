@@ -19,6 +19,12 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _DEPTH_CHANGE = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 
 
+def start_of(path: Path) -> bytes:
+    """A text file's start, to recognise it by: without a byte-order mark, leading space or UTF-16's zeros."""
+    with path.open("rb") as file:
+        return file.read(2**14).replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
+
+
 def decode(data: bytes, where: str) -> str:
     try:
         return data.decode("utf-8-sig")
@@ -100,8 +106,10 @@ def _check_nesting(data: bytes, where: str) -> None:
 
 
 def xml_document(path: Path) -> ElementTree.Element:
-    """The root of an XML file, in the encoding that it declares."""
+    """The root of an XML file, in the encoding that its byte-order mark or its declaration gives."""
+    data = path.read_bytes().removeprefix(b"\xef\xbb\xbf").lstrip()
+    parser = ElementTree.XMLParser(encoding="utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else None)
     try:
-        return ElementTree.fromstring(path.read_bytes().removeprefix(b"\xef\xbb\xbf").lstrip())
+        return ElementTree.fromstring(data, parser)
     except (ElementTree.ParseError, LookupError, ValueError) as error:
         raise GroundingError(f"{path}: not valid XML: {error}") from None

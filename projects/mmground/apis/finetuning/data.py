@@ -6,15 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mmground.errors import GroundingError
-from mmground.formats import Record, Records, flickr, jsonl, read_records
+from mmground.formats import frames, jsonl, read_records
 from mmground.formats.class_lists import class_caption
 from mmground.formats.exclusion import ImageSet
-from mmground.formats.labelling.recognise import own_splits
-from mmground.formats.labelling.voc import split_lists
-from mmground.formats.records import ImageFolders, PathLike
+from mmground.formats.records import ImageFolders, PathLike, Record, Records
+from mmground.formats.split_names import SplitNeeded, split_kind
 from mmground.formats.splitting import assign_splits
 from mmground.formats.text_files import write_json_lines
-from mmground.images import check_stated_size, image_size
+from mmground.images import check_stated_size, image_digest, image_size
 from mmground.spans import phrase_text
 
 VAL_SHARE = 0.2
@@ -43,19 +42,51 @@ class Splits:
             write_json_lines(folder / f"{name}.jsonl", (jsonl.to_line(record, folder) | flag for record in records))
 
 
-def _splits_of(path: Path) -> list[str]:
-    if not path.exists():
-        return []  # reading it says so
-    if path.is_dir() and (
-        named := [
-            name
-            for name in flickr.SPLITS
-            if (path / f"{name}.{'txt' if flickr.is_flickr(path) else 'jsonl'}").is_file()
-        ]
-    ):
-        return named
-    found = own_splits(path)
-    return [*found, "trainval"] if path.is_dir() and "trainval" in split_lists(path) else found
+def _read_train(data: PathLike, split: str | None, images: ImageFolders) -> tuple[Records, str | None]:
+    """The training data, and the name of the validation split beside it."""
+    try:
+        records = read_records(data, split, images)
+        names = records.source.splits if records.source else ()
+        is_held_out = split is None and any(split_kind(name) in ("val", "test") for name in names)
+    except SplitNeeded as error:
+        names, is_held_out = tuple(error.names), True
+        own = [name for name in names if split_kind(name) == "train"] or [name for name in names if name == "trainval"]
+        if split is None and len(own) == 1:
+            return _read_train(data, own[0], images)
+    if is_held_out:
+        raise GroundingError(f"{data}: it has the splits {', '.join(names)}; name the one to train on with --split")
+    has_val = (split_kind(split or "") or split) not in ("val", "trainval", "all")
+    return records, next((name for name in names if has_val and split_kind(name) == "val"), None)
+
+
+def _read_val(val: PathLike, images: ImageFolders) -> Records:
+    try:
+        return read_records(val, None, images)
+    except SplitNeeded:
+        return read_records(val, "val", images)
+
+
+def _shared_images(train: Iterable[Record], val: Iterable[Record]) -> dict[str, str]:
+    """The images of val that train has too, by their name or as a copy, each with its path in train."""
+    seen, paths = ImageSet(), {}
+    for record in {record["img_path"]: record for record in train}.values():
+        seen.add_record(record)
+        paths[image_digest(record["img_path"])] = record["img_path"]
+    found = {
+        path: paths.get(image_digest(path)) or path * (record in seen)
+        for path, record in {record["img_path"]: record for record in val}.items()
+    }
+    return {path: twin for path, twin in found.items() if twin}
+
+
+def _check_images(records: list[Record]) -> None:
+    """Boxes that fit both frames of a turned photograph are trusted only where other boxes show the right frame."""
+    for path, size in {record["img_path"]: (record["width"], record["height"]) for record in records}.items():
+        check_stated_size(size, *image_size(path), path)
+    judge = frames.Frames()
+    example_of = {judge.of(record): record for record in reversed(records)}
+    if frames.EITHER in example_of and frames.SHOWN not in example_of:
+        raise GroundingError(judge.fault(example_of[frames.EITHER]))
 
 
 def _names(record: Record) -> list[str]:
@@ -87,41 +118,34 @@ def _with_classes(records: Iterable[Record], classes: tuple[str, ...]) -> list[R
 
 def read_splits(data: PathLike, val: PathLike | None, split: str | None, images: ImageFolders, seed: int) -> Splits:
     """The data's own train and val splits where it has them; else val is a fifth of the images."""
-    own = _splits_of(Path(data))
-    split = split or next((name for name in ("train", "trainval") if name in own), None)
-    if own and split is None:
-        raise GroundingError(
-            f"{data}: it has the splits {', '.join(own)} but no train; name the one to train on with --split"
-        )
-    parts = [read_records(data, split, images)]
+    first, own_val = _read_train(data, split, images)
+    parts = [first]
     if val is not None:
-        parts.append(read_records(val, "val" if "val" in _splits_of(Path(val)) else None, images))
-    elif "val" in own and split not in ("val", "trainval"):
-        parts.append(read_records(data, "val", images))
+        parts.append(_read_val(val, images))
+    elif own_val:
+        parts.append(read_records(data, own_val, images))
     notes, lists = [note for part in parts for note in part.notes], [_classes_of(part) for part in parts]
     if any(lists) and not all(lists):
         raise GroundingError(f"{data} and {val}: one has classes and the other has captions")
     classes = tuple(dict.fromkeys(name for names in lists for name in names))
     train, *held_out = (_with_classes(part, classes) if classes else list(part) for part in parts)
-    if held_out:
-        seen, count = ImageSet(), len(train)
-        for record in held_out[0]:
-            seen.add_record(record)
-        train = [record for record in train if record not in seen]
-        notes += [f"{count - len(train):,} samples of train are left out, since their images are in val"] * (
-            len(train) < count
-        )
-    else:
+    _check_images([record for part in (train, *held_out) for record in part])
+    if not held_out:
         names = assign_splits(parts[0], {"val": VAL_SHARE}, seed)
-        train, *held_out = (
-            [r for r, own in zip(train, names, strict=True) if own == name] for name in ("train", "val")
-        )
+        train, drawn = ([r for r, own in zip(train, names, strict=True) if own == name] for name in ("train", "val"))
+        copies = _shared_images(train, drawn)
+        train += [record for record in drawn if record["img_path"] in copies]
+        held_out = [[record for record in drawn if record["img_path"] not in copies]]
         notes.append(f"{data} has no val split, so {VAL_SHARE:.0%} of its images are held out as one")
+    elif shared := _shared_images(train, held_out[0]):
+        path, twin = min(shared.items())
+        example = path if path == twin else f"{path}, which is a copy of {twin}"
+        raise GroundingError(
+            f"{val or data}: {len(shared):,} images are in both train and val, such as {example}; keep each in one"
+        )
     for name, records in (("train", train), ("val", held_out[0])):
         if not any(record["instances"] for record in records):
             raise GroundingError(f"{data}: the {name} split has no box")
-        for path, size in {record["img_path"]: (record["width"], record["height"]) for record in records}.items():
-            check_stated_size(size, *image_size(path), path)
     if unseen := sorted(
         set(classes) - {classes[item["bbox_label"]] for r in train if classes for item in r["instances"]}
     ):

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from mmground.files import text_to_os
 from mmground.formats import fields
 from mmground.formats.class_lists import check_names, class_caption
 from mmground.formats.records import Entry, Source, hull, make_record
 from mmground.images import IMAGE_SUFFIXES
 
-SPLIT_NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validation"), "test": ("test", "testing")}
 BOX = "box"
 
 
@@ -32,11 +32,7 @@ class LabelledImage:
     path: str
     size: tuple[int | None, int | None]
     shapes: list[Shape] = field(default_factory=list)
-
-
-def spellings(split: str) -> tuple[str, ...]:
-    """The names that tools give a split, in lower case."""
-    return next((names for names in SPLIT_NAMES.values() if split.lower() in names), (split.lower(),))
+    also_in: str = ""  # a split that must not have this image, and does
 
 
 def bounds(points: Any, name: str) -> list[float]:
@@ -55,7 +51,8 @@ def turned(box: Sequence[float], degrees: float, pivot: Sequence[float] | None =
     x0, y0 = pivot or ((box[0] + box[2]) / 2, (box[1] + box[3]) / 2)
     cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
     corners = [(x - x0, y - y0) for x in box[::2] for y in box[1::2]]
-    return hull([[x0 + x * cos - y * sin, y0 + x * sin + y * cos] * 2 for x, y in corners])
+    sides = hull([[x0 + x * cos - y * sin, y0 + x * sin + y * cos] * 2 for x, y in corners])
+    return [round(side, 9) for side in sides]  # the cosine of a quarter turn is not quite 0
 
 
 def files_in(folder: Path, *suffixes: str) -> list[Path]:
@@ -72,11 +69,12 @@ class ImageFinder:
 
     def __init__(self, source: Source, *places: Path) -> None:
         self.source, self.found_any = source, False
+        places = tuple(Path(text_to_os(str(place))) for place in places)
         self.places = [Path(source.image_folder())] if source.images is not None else [*filter(Path.is_dir, places)]
 
     def __call__(self, *names: str | None) -> str:
         """The first of the names that exists, as it is or with an image's suffix."""
-        given = [name.replace("\\", "/") for name in names if name]
+        given = [text_to_os(name).replace("\\", "/") for name in names if name]
         for name in dict.fromkeys([*given, *map(os.path.basename, given)]):
             for place in self.places:
                 for suffix in ("", *IMAGE_SUFFIXES, *map(str.upper, IMAGE_SUFFIXES)):
@@ -105,4 +103,5 @@ def entries(source: Source, images: Iterable[LabelledImage], declared: Sequence[
                 boxes[shape.name].append(shape.box)
         with fields.located(image.where):
             record = make_record(image.id, image.path, image.size, text, phrases, list(boxes.values()))
-        yield Entry(image.where, record)
+        shared = [("shared_image", f"{image.path} is also in the split {image.also_in}")] * bool(image.also_in)
+        yield Entry(image.where, record, doubts=shared)

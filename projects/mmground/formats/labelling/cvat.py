@@ -1,17 +1,16 @@
 """CVAT's XML for images."""
 
+from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from xml.etree.ElementTree import Element
 
 from mmground.errors import GroundingError
 from mmground.formats import fields
-from mmground.formats.labelling.common import ImageFinder, LabelledImage, Shape, bounds, entries, spellings, turned
+from mmground.formats.labelling.common import ImageFinder, LabelledImage, Shape, bounds, entries, turned
+from mmground.formats.labelling.splits import chosen
 from mmground.formats.records import Entry, Source
 from mmground.formats.text_files import xml_document
-
-
-def subsets(root: Element) -> list[str]:
-    return list(dict.fromkeys(item.get("subset", "").lower() for item in root.findall("image") if item.get("subset")))
 
 
 def read(source: Source) -> Iterator[Entry]:
@@ -19,22 +18,18 @@ def read(source: Source) -> Iterator[Entry]:
     if root.find("track") is not None:
         raise GroundingError(f'{source.path}: this is "CVAT for video", which is not read; export "CVAT for images"')
     find = ImageFinder(source, home / (root.findtext("meta/image_folder") or "images"), home / "images", home)
-    items = root.findall("image")
-    if source.split is not None:
-        items = [item for item in items if item.get("subset", "").lower() in spellings(source.split)]
-        if not items:
-            raise GroundingError(
-                f"{source.path}: there is no subset {source.split!r}; it has {', '.join(subsets(root)) or 'none'}"
-            )
-    images = []
-    for item in items:
+    images, subsets = [], defaultdict(list)
+    for item in root.findall("image"):
+        subsets[item.get("subset", "").lower() or "default"].append(len(images))
         name = fields.as_text(item.get("name"), f"{source.path}: the name of an <image>")
         where, full_name = f"{source.path}, image {name!r}", f"{item.get('subset', '')}/{name}".removeprefix("/")
         with fields.located(where):
             size = fields.as_size(item.get("width"), "width"), fields.as_size(item.get("height"), "height")
             images.append(LabelledImage(where, full_name, find(full_name, name), size, list(map(_shape, item))))
+    rows = chosen(source, subsets, lambda row: images[row].path) if images else {}
+    wanted = (replace(images[row], also_in=other) for row, other in rows.items())
     labels = [label for label in root.findall("meta//labels/label") if label.findtext("type") not in ("tag", "points")]
-    return entries(source, images, list(dict.fromkeys((label.findtext("name") or "").strip() for label in labels)))
+    return entries(source, wanted, list(dict.fromkeys((label.findtext("name") or "").strip() for label in labels)))
 
 
 def _shape(item: Element) -> Shape:
@@ -53,6 +48,11 @@ def _shape(item: Element) -> Shape:
         box = [x - across, y - down, x + across, y + down]
     elif item.tag == "mask":
         box = fields.as_box(numbers("left", "top", "width", "height"), "a <mask>", xywh=True)
+    elif item.tag == "cuboid":
+        corners = [
+            numbers(f"x{corner}{face}", f"y{corner}{face}") for corner in ("tl", "tr", "bl", "br") for face in "12"
+        ]
+        box = bounds(corners, "a <cuboid>")
     else:
         return Shape(name, None, item.tag)
     degrees = fields.as_number(item.get("rotation", 0), "rotation")

@@ -1,7 +1,6 @@
 """Label Studio's JSON: a list of tasks, in full or as "JSON-MIN"."""
 
 import re
-from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,38 +13,51 @@ from mmground.formats.records import Entry, Source
 from mmground.formats.text_files import json_document
 from mmground.images import IMAGE_SUFFIXES
 
-_SAID = {
-    "predictions": "tasks have no annotation, so their pre-annotations are read",
-    "": "tasks have not been labelled, and are left out",
-    "several": "tasks have several annotations; the last one is read",
-}
-
 
 def read(source: Source) -> Iterator[Entry]:
     """No address is fetched: an image is looked for by its name, among the files."""
     home, images = source.path.parent, []
     declared: list[str] = []
-    counts: Counter[str] = Counter()
     finders: dict[str, ImageFinder] = {}
-    for position, task in enumerate(json_document(source.path)):
-        where = f"{source.path}, task {position}"
+    unlabelled = several = 0
+    for where, name, task, annotations in _tasks(source):
         with fields.located(where):
-            task = fields.as_object(task, "a task")
             meta = task["meta"] if isinstance(task.get("meta"), dict) else {}  # `mmground label` leaves notes there
             declared = declared or [
-                fields.as_text(name, "a class") for name in fields.as_list(meta.get("classes", []), "classes")
+                fields.as_name(name, "a class") for name in fields.as_list(meta.get("classes", []), "classes")
             ]
-            folder = str(meta.get("image_folder", "images"))
-            find = finders.setdefault(folder, ImageFinder(source, home / folder, home / "images", home))
-            name, (origin, results) = _image_name(task), _results(task)
-            counts[origin] += 1
-            if origin:
-                sizes = [size for item in results if None not in (size := _size(item))]
-                path = find(name, re.sub(r"^[0-9a-f]{8}-", "", Path(name).name))  # an upload gets such a prefix
-                shapes = [shape for item in results for shape in _shapes(item)]
-                images.append(LabelledImage(where, name, path, next(iter(sizes), (None, None)), shapes))
-    source.notes += [f"{source.path}: {count:,} {_SAID[kind]}" for kind, count in counts.items() if kind in _SAID]
+            unlabelled, several = unlabelled + (not annotations), several + (len(annotations) > 1)
+            if not annotations:
+                continue
+            if (folder := str(meta.get("image_folder", "images"))) not in finders:
+                finders[folder] = ImageFinder(source, home / folder, home / "images", home)
+            best = max(
+                reversed(annotations), key=lambda a: (bool(a.get("ground_truth")), str(a.get("updated_at") or ""))
+            )
+            results = [
+                fields.as_object(item, "a result") for item in fields.as_list(best.get("result") or [], '"result"')
+            ]
+            sizes = [size for item in results if None not in (size := _size(item))]
+            path = finders[folder](name, re.sub(r"^[0-9a-f]{8}-", "", Path(name).name))  # an upload gets such a prefix
+            shapes = [shape for item in results for shape in _shapes(item)]
+            images.append(LabelledImage(where, name, path, next(iter(sizes), (None, None)), shapes))
+    left_out = f"{source.path}: {unlabelled:,} tasks that nobody annotated are left out"
+    if not images:
+        raise GroundingError(f"{left_out}, and there is no other; submit them in Label Studio, and export them as JSON")
+    source.notes += [left_out] * bool(unlabelled)
+    source.notes += [f"{source.path}: {several:,} tasks have several annotations; the latest is read"] * bool(several)
     return entries(source, images, declared)
+
+
+def _tasks(source: Source) -> list[tuple[str, str, Any, list[Any]]]:
+    """Each task's place, image, content and annotations. JSON-MIN has an entry for each annotation of a task."""
+    tasks: dict[tuple[str, str], tuple[str, str, Any, list[Any]]] = {}
+    for position, item in enumerate(json_document(source.path)):
+        with fields.located(where := f"{source.path}, task {position}"):
+            task = fields.as_object(item, "a task")
+            name = _image_name(task)
+            tasks.setdefault((str(task.get("id")), name), (where, name, task, []))[3].extend(_annotations(task))
+    return list(tasks.values())
 
 
 def _image_name(task: Any) -> str:
@@ -59,23 +71,14 @@ def _image_name(task: Any) -> str:
     raise GroundingError('"data" names no image file')
 
 
-def _results(task: Any) -> tuple[str, list[Any]]:
-    """Where the task's regions come from, and the regions."""
-    if "data" not in task:
-        regions = [
-            item for value in task.values() if isinstance(value, list) for item in value if isinstance(item, dict)
-        ]
-        return "annotations" * bool(regions or task.get("annotation_id")), [{**item, "value": item} for item in regions]
-    for key in ("annotations", "completions", "predictions"):
-        given = [item for item in fields.as_list(task.get(key) or [], f'"{key}"') if isinstance(item, dict)]
-        if kept := [item for item in given if not item.get("was_cancelled")]:
-            results = [
-                fields.as_object(item, "a result") for item in fields.as_list(kept[-1].get("result") or [], '"result"')
-            ]
-            return "several" if len(kept) > 1 and key != "predictions" else key, results
-        if given:  # skipped by whoever labelled it
-            break
-    return "", []
+def _annotations(task: Any) -> list[Any]:
+    """What people submitted. A model's pre-annotations, drafts and skipped tasks are not ground truth."""
+    if "data" in task:
+        given = fields.as_list(task.get("annotations") or task.get("completions") or [], '"annotations"')
+        return [item for item in given if isinstance(item, dict) and not item.get("was_cancelled")]
+    regions = [item for value in task.values() if isinstance(value, list) for item in value if isinstance(item, dict)]
+    is_submitted = (regions or task.get("annotation_id")) and not task.get("was_cancelled")
+    return [{**task, "result": [{**item, "value": item} for item in regions]}] if is_submitted else []
 
 
 def _size(item: Any) -> tuple[int | None, int | None]:
@@ -92,6 +95,8 @@ def _shapes(item: Any) -> list[Shape]:
         )
     names, kind, box = fields.as_list(value[key], f'"{key}"'), key.removesuffix("labels") or "region", None
     width, height = _size(item)
+    if "rle" in value:
+        raise GroundingError("brush masks are not read; label with rectangles or polygons, or export COCO")
     if "points" in value or "width" in value or "radiusX" in value:
         if width is None or height is None:
             raise GroundingError('a region needs "original_width" and "original_height", since it is given in percent')
@@ -106,4 +111,4 @@ def _shapes(item: Any) -> list[Shape]:
             start = (x - across, y - down) if "radiusX" in value else (x, y)
             box = turned([*start, x + across, y + down], degrees, (x, y))
             kind = "ellipse" if "radiusX" in value else "rotated box" if degrees else BOX
-    return [Shape(fields.as_text(name, "a label").strip(), box, kind) for name in names]
+    return [Shape(fields.as_name(name, "a label"), box, kind) for name in names]

@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from mmground.errors import GroundingError
-from mmground.formats.labelling import cvat, label_studio, labelme, voc, yolo
-from mmground.formats.labelling.common import SPLIT_NAMES, files_in, spellings
+from mmground.formats.labelling import cvat, label_studio, labelme, voc, yolo, yolo_layout
+from mmground.formats.labelling.common import files_in
 from mmground.formats.records import Entry, Source
-from mmground.formats.text_files import xml_document
+from mmground.formats.split_names import split_kind
+from mmground.formats.text_files import start_of
 
 Reader = Callable[[Source], Iterator[Entry]]
 READERS: dict[str, Reader] = {
@@ -18,7 +19,7 @@ READERS: dict[str, Reader] = {
     "labelme": labelme.read,
     "label-studio": label_studio.read,
 }
-_START = rb"(?:<\?xml.*?\?>\s*|<!--.*?-->\s*)*"
+_START = rb"(?:<\?xml.*?\?>\s*|<!--.*?-->\s*|<!DOCTYPE[^>]*>\s*)*"
 _READ = {
     "voc": _START + rb"<annotation[\s>]",
     "cvat": _START + rb"<annotations[\s>]",
@@ -41,16 +42,11 @@ _NOT_READ = {
 }
 
 
-def _start_of(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return file.read(2**14).removeprefix(b"\xef\xbb\xbf").lstrip()
-
-
 def file_format(path: Path) -> str | None:
     """The format of a file that one of `READERS` takes. One that is known but not read is refused by its name."""
-    if path.suffix.lower() in (".yaml", ".yml", ".names") or path.name == "classes.txt":
+    if path.suffix.lower() in (".yaml", ".yml", ".names", ".labels", ".data") or path.name == "classes.txt":
         return "yolo"
-    head = _start_of(path)
+    head = start_of(path)
     if re.match(rb'\{[^\n]*"(?:image|filename)"\s*:\s*"', head) and re.match(rb'[^\n]*"(?:text|grounding)"', head):
         return None  # a line of ours, whatever else it holds
     if found := next((name for name, pattern in _READ.items() if re.match(pattern, head, re.DOTALL)), None):
@@ -65,38 +61,28 @@ def file_format(path: Path) -> str | None:
     return None
 
 
-def split_places(folder: Path) -> dict[str, Path]:
-    """The subfolder or the COCO file of each split, in the layouts of Roboflow, CVAT and COCO."""
-    known = {name for names in SPLIT_NAMES.values() for name in names}
-    files = {
-        path.stem.removeprefix("instances_").lower(): path
-        for path in sorted(folder.glob("annotations/instances_*.json"))
-    }
-    return files or {
-        path.name.lower(): path for path in sorted(folder.iterdir()) if path.is_dir() and path.name.lower() in known
+def _split_places(folder: Path) -> dict[str, Path]:
+    """The COCO file or the subfolder of each split, in the layouts of COCO, CVAT and Roboflow."""
+    files = sorted(folder.glob("instances_*.json"))
+    if not files and any(folder.glob("[!.]*.json")):
+        return {}
+    files = files or sorted(folder.glob("annotations/instances_*.json"))
+    return {path.stem.removeprefix("instances_").lower(): path for path in files} or {
+        path.name.lower(): path for path in sorted(folder.iterdir()) if path.is_dir() and split_kind(path.name)
     }
 
 
 def folder_format(source: Source) -> str | None:
     """The format of a folder. Where one subfolder or file holds the data, `source` is pointed at that."""
     folder = source.path
-    if (listing := yolo.names_file(folder)) and yolo.yaml_splits(listing):
+    if (listing := yolo_layout.names_file(folder)) and yolo_layout.split_places(listing):
         return "yolo"
     if any(folder.glob("Annotations/*.xml")):
         return "voc"
     if any(folder.glob("[!.]*.jsonl")):
         return None
-    if not any(folder.glob("[!.]*.json")) and (places := split_places(folder)):
-        wanted = (
-            places
-            if source.split is None
-            else [
-                name for name in places if name.rstrip("0123456789") in spellings(source.split) or name == source.split
-            ]
-        )
-        if len(wanted) != 1:
-            raise GroundingError(f"{folder}: choose a split (--split): {', '.join(places)}")
-        source.path, source.split = places[next(iter(wanted))], None
+    if places := _split_places(folder):
+        source.path, source.split = places[str(source.choose_split(list(places)))], None
         return folder_format(source) if source.path.is_dir() else None
     own = [path for path in sorted(folder.glob("[!.]*")) if path.suffix.lower() in (".xml", ".json")]
     kinds = {
@@ -110,27 +96,9 @@ def folder_format(source: Source) -> str | None:
                 raise GroundingError(f"{folder}: give one of its files: {', '.join(path.name for path in kinds)}")
             source.path = next(iter(kinds))
         return kind
-    labels = [] if kinds else yolo.label_files(folder)[:20]
-    if any(re.match(rb"\d+ ", _start_of(path)) for path in labels) or (labels and listing):
+    labels = [] if kinds else yolo_layout.label_files(folder)[:20]
+    if any(map(yolo_layout.has_boxes, labels)) or (labels and listing):
         return "yolo"
     for path in [] if kinds else [*labels[:1], *files_in(folder, ".csv", ".tfrecord")[:1]]:
         file_format(path)
     return None
-
-
-def own_splits(path: Path) -> list[str]:
-    """Which of train, val and test a labelling tool's file or folder has."""
-    folder = path if path.is_dir() else path.parent
-    listing = yolo.names_file(folder) if path.is_dir() or file_format(path) == "yolo" else None
-    names: list[str] = []
-    if listing and (places := yolo.yaml_splits(listing)):
-        names = list({str(value): key for key, value in reversed(places.items())}.values())  # val may repeat train
-    elif path.is_dir():
-        names = list(voc.split_lists(path) or split_places(path))
-    if (
-        not names
-        and (file := path / "annotations.xml" if path.is_dir() else path).is_file()
-        and file_format(file) == "cvat"
-    ):
-        names = cvat.subsets(xml_document(file))
-    return [split for split, words in SPLIT_NAMES.items() if any(name.rstrip("0123456789") in words for name in names)]

@@ -1,10 +1,13 @@
 """Pascal VOC: an XML file for each image, in the data set's own layout or in any folder."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Container, Iterator
+from dataclasses import replace
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
 from mmground.errors import GroundingError
+from mmground.files import os_to_text
 from mmground.formats import fields
 from mmground.formats.class_files import names_in
 from mmground.formats.labelling.common import (
@@ -14,15 +17,11 @@ from mmground.formats.labelling.common import (
     bounds,
     entries,
     files_in,
-    spellings,
     turned,
 )
+from mmground.formats.labelling.splits import EVERY_SPLIT, by_folder, chosen
 from mmground.formats.records import Entry, Source
 from mmground.formats.text_files import text_lines, xml_document
-
-
-def split_lists(root: Path) -> dict[str, Path]:
-    return {path.stem.lower(): path for path in sorted(root.glob("ImageSets/Main/[!._]*.txt")) if "_" not in path.stem}
 
 
 def read(source: Source) -> Iterator[Entry]:
@@ -39,24 +38,30 @@ def read(source: Source) -> Iterator[Entry]:
     )
     find = ImageFinder(source, *places)
     files = files_in(folder, ".xml") if source.path.is_dir() else [source.path]
-    images = {name: _image(path, name, find) for path in files for name in [path.relative_to(folder).as_posix()[:-4]]}
+    paths = {os_to_text(path.relative_to(folder).as_posix()[:-4]): path for path in files}
+    images = {name: _image(path, name, find) for name, path in paths.items()}
     declared = next((names_in(path) for name in ("classes.txt", "labels.txt") if (path := root / name).is_file()), [])
     # All splits share one list of classes, so that a label means the same in each.
     declared += sorted({shape.name for image in images.values() for shape in image.shapes} - set(declared))
-    lists = split_lists(root)
-    if source.split is None:
-        if len(lists) > 1:
-            source.notes.append(f"{root}: all images are read; --split chooses among {', '.join(lists)}")
-        return entries(source, images.values(), declared)
-    listing = next((lists[name] for name in spellings(source.split) if name in lists), None)
-    if listing is None:
+    lists = [path for path in sorted(root.glob("ImageSets/Main/[!._]*.txt")) if "_" not in path.stem]
+    splits = {path.stem.lower(): listed for path in lists if (listed := _listed(path, images))}
+    if source.split == EVERY_SPLIT or (len(splits) == 1 and source.split is None):
+        splits = {}
+    names = chosen(
+        source,
+        splits or by_folder(images) or {"": list(images)},
+        lambda name: images[name].path if name in images else name,
+    )
+    for name in (name for name in names if name not in images):
         raise GroundingError(
-            f"{root}: there is no split {source.split!r}; ImageSets/Main has {', '.join(lists) or 'none'}"
+            f"{root}: image {name!r} is listed in ImageSets/Main, but {folder / name}.xml does not exist"
         )
-    for where, name in (listed := list(text_lines(listing))):
-        if name not in images:
-            raise GroundingError(f"{where}: image {name!r} is listed, but {folder / name}.xml does not exist")
-    return entries(source, (images[name] for _, name in listed), declared)
+    return entries(source, (replace(images[name], also_in=other) for name, other in names.items()), declared)
+
+
+def _listed(path: Path, known: Container[str]) -> list[str]:
+    """A line is an image's name, with or without its suffix."""
+    return [line if line in known else re.sub(r"\.[A-Za-z]{3,4}$", "", line) for _, line in text_lines(path)]
 
 
 def _image(path: Path, name: str, find: ImageFinder) -> LabelledImage:
@@ -66,7 +71,9 @@ def _image(path: Path, name: str, find: ImageFinder) -> LabelledImage:
             raise GroundingError(f"a Pascal VOC file starts with <annotation>, not <{root.tag}>")
         sides = [(root.findtext(f"size/{side}") or "").strip() for side in ("width", "height")]
         width, height = (None if side in ("", "0") else fields.as_size(side, "<size>") for side in sides)
-        shapes = [_shape(item, f"object {number}") for number, item in enumerate(root.findall("object"), 1)]
+        shapes = [_shape(item, f"object {number}") for number, item in enumerate(root.iter("object"), 1)]
+        if not shapes and root.find(".//bndbox") is not None:
+            raise GroundingError("a <bndbox> stands outside any <object>")
     # Files are often renamed after labelling, so the file's own name counts before the one inside it.
     return LabelledImage(
         str(path), name, find(name, (root.findtext("filename") or "").strip()), (width, height), shapes

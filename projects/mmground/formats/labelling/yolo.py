@@ -5,40 +5,17 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from mmground.errors import GroundingError
+from mmground.files import os_to_text
 from mmground.formats import fields
-from mmground.formats.class_files import names_in, read_yaml
-from mmground.formats.labelling.common import (
-    SPLIT_NAMES,
-    ImageFinder,
-    LabelledImage,
-    Shape,
-    bounds,
-    entries,
-    files_in,
-    spellings,
-)
+from mmground.formats.class_files import YAML_SUFFIXES, names_in
+from mmground.formats.labelling.common import LabelledImage, Shape, bounds, entries
+from mmground.formats.labelling.splits import chosen
+from mmground.formats.labelling.yolo_layout import Layout, Pair, locate, names_file, settings_in
 from mmground.formats.records import Entry, Source
-from mmground.formats.text_files import text_lines
-from mmground.images import IMAGE_SUFFIXES, image_size
+from mmground.formats.text_files import byte_lines, text_lines
+from mmground.images import image_size
 
-_NAME_FILES = ("data.yaml", "[!.]*.yaml", "[!.]*.yml", "[!.]*.names", "classes.txt", "_darknet.labels")
-_OTHER_FILES = {"classes", "notes", "readme", *(name for names in SPLIT_NAMES.values() for name in names)}
-
-
-def names_file(folder: Path) -> Path | None:
-    found = (path for pattern in _NAME_FILES for path in sorted(folder.glob(pattern)))
-    return next((path for path in found if path.suffix[:2] != ".y" or b"names" in path.read_bytes()), None)
-
-
-def label_files(folder: Path) -> list[Path]:
-    return [path for path in files_in(folder, ".txt") if path.name.lower().partition(".")[0] not in _OTHER_FILES]
-
-
-def yaml_splits(path: Path) -> dict[str, list[str]]:
-    """The places of each split's images, as a data.yaml gives them."""
-    settings = fields.as_object(read_yaml(path), f"{path}: the file") if path.suffix in (".yaml", ".yml") else {}
-    places = {key.lower(): value for key, value in settings.items() if value and spellings(key)[0] in SPLIT_NAMES}
-    return {key: value if isinstance(value, list) else [value] for key, value in places.items() if value != "null"}
+_MOST_FRACTION = 1.5  # a box may reach a little outside its image
 
 
 def read(source: Source) -> Iterator[Entry]:
@@ -49,89 +26,91 @@ def read(source: Source) -> Iterator[Entry]:
         raise GroundingError(
             f"{root}: these are YOLO labels, but no data.yaml, *.names or classes.txt names the classes"
         )
-    names, splits = names_in(listing), yaml_splits(listing) if listing.parent == root else {}
-    if source.split is not None:
-        splits = {key: places for key, places in splits.items() if key in spellings(source.split)}
-        if not splits:
-            raise GroundingError(
-                f"{listing}: there is no split {source.split!r}; it has {', '.join(yaml_splits(listing)) or 'none'}"
-            )
-    elif len({str(places) for places in splits.values()}) > 1:
-        source.notes.append(f"{listing}: all images are read; --split chooses among {', '.join(splits)}")
-    if splits:
-        images = [image for places in splits.values() for place in places for image in _images_at(listing, place)]
-        pairs = {image: _label_of(image) for image in images}
-    else:
-        find = ImageFinder(
-            source, root / "images", root, root.parent / "images", Path(str(root).replace("labels", "images"))
-        )
-        pairs = {_label_of(image): image for image in files_in(root, *IMAGE_SUFFIXES)}
-        for label in label_files(root):
-            pairs.setdefault(label, Path(find(str(label.relative_to(root).with_suffix("")))))
-        labelled = {image for label, image in pairs.items() if label.is_file()}
-        pairs = {image: label for label, image in sorted(pairs.items()) if label.is_file() or image not in labelled}
-    if bare := sum(not label.is_file() for label in pairs.values()):
-        if bare == len(pairs):
-            raise GroundingError(f"{root}: no image has a label file, such as {next(iter(pairs.values()))}")
-        source.notes.append(f"{root}: {bare:,} images have no label file, and count as showing none of the classes")
+    names, keypoints, layout = _names(listing), _keypoint_numbers(listing), Layout(source, root, listing)
+    pairs = chosen(source, layout.splits(), lambda pair: pair.image)
+    images = []
+    for pair in _with_images(source, list(pairs)):
+        with fields.located(f"{pair.label} (its boxes are fractions of the image's size; --images names the folder)"):
+            size = image_size(pair.image)
+        shapes = list(_shapes(pair.label, size, names, keypoints))
+        name = os_to_text(layout.name_of(pair.label))
+        images.append(LabelledImage(str(pair.label), name, pair.image, size, shapes, pairs[pair]))
     source.has_image_folder = True
-    return entries(source, (_image(image, label, root, names) for image, label in pairs.items()), names)
+    return entries(source, images, names)
 
 
-def _images_at(listing: Path, place: str) -> list[Path]:
-    """`path` is often another machine's, and Roboflow starts with "../" although the folder is beside the file."""
-    home, place = listing.parent, place.replace("\\", "/")
-    base, parts = home / read_yaml(listing).get("path", ""), Path(place).parts
-    for path in (
-        home / place.removeprefix("../"),
-        base / place,
-        home / place,
-        *(home.joinpath(*parts[n:]) for n in range(1, len(parts))),
-    ):
-        if path.is_dir():
-            return files_in(path, *IMAGE_SUFFIXES)
-        if path.is_file():
-            lines = [line.replace("\\", "/") for _, line in text_lines(path)]
-            return [home / (line if (home / line).exists() else line.removeprefix("data/")) for line in lines]
-    raise GroundingError(f"{listing}: the images {place!r} do not exist")
+def _names(listing: Path) -> list[str]:
+    """A class is known by its position, so whatever could shift the positions is refused."""
+    settings, path = settings_in(listing), listing
+    if listing.suffix == ".data":
+        if (found := locate(settings.get("names") or "obj.names", listing.parent)) is None:
+            raise GroundingError(f"{listing}: the file of names, {settings.get('names')!r}, does not exist")
+        path = found
+    names = names_in(path)
+    if path.suffix.lower() not in YAML_SUFFIXES:
+        for number, line in byte_lines(path):
+            if number <= len(names) and not line.decode("utf-8-sig").strip():
+                cause = "tools disagree on whether a blank line counts as a class; delete it, or write a name there"
+                raise GroundingError(f"{path}, line {number}: {cause}")
+    if (stated := settings.get("nc")) and str(stated) != str(len(names)):
+        raise GroundingError(f'{listing}: "nc" is {stated}, but there are {len(names)} names')
+    return names
 
 
-def _label_of(image: Path) -> Path:
-    """Under `labels` in place of the last `images` of its path, or else beside it."""
-    before, found, after = f"{os.sep}{image}".rpartition(f"{os.sep}images{os.sep}")
-    apart, beside = Path(before[1:], "labels", after).with_suffix(".txt"), image.with_suffix(".txt")
-    return apart if found and not beside.is_file() else beside
+def _keypoint_numbers(listing: Path) -> int:
+    """How many numbers follow the box in a row of a pose data set."""
+    with fields.located(str(listing)):
+        shape = fields.as_list(settings_in(listing).get("kpt_shape") or [0, 0], '"kpt_shape"')
+        if len(shape) != 2:
+            raise fields.wrong('"kpt_shape"', "[keypoints, numbers for each]", shape)
+        return fields.as_integer(shape[0], '"kpt_shape"') * fields.as_integer(shape[1], '"kpt_shape"')
 
 
-def _image(image: Path, label: Path, root: Path, names: list[str]) -> LabelledImage:
-    with fields.located(f"{label} (its boxes are fractions of the image's size; --images names the folder)"):
-        size = image_size(image)
-    shapes = []
-    for where, line in text_lines(label) if label.is_file() else ():
+def _with_images(source: Source, pairs: list[Pair]) -> list[Pair]:
+    """As Ultralytics does, pass over a label whose image is gone, unless that image may be here by another name."""
+    kept = [pair for pair in pairs if pair.is_listed or os.path.isfile(pair.image)]
+    if not kept:
+        return pairs  # reading the first image's size says what is missing
+    bare, lost = [pair for pair in kept if not pair.label.is_file()], sorted(p.label for p in set(pairs) - set(kept))
+    if len(bare) == len(kept) and not lost:
+        raise GroundingError(f"{source.path}: no image has a label file, such as {bare[0].label}")
+    if bare and lost:
+        cause = f"the label has no image, and {bare[0].image} has no label; rename the label, or remove it"
+        raise GroundingError(f"{lost[0]}: {cause}")
+    source.doubts += [("missing_image", str(label), "the label has no image, and is left out") for label in lost]
+    if bare:
+        source.notes.append(
+            f"{source.path}: {len(bare):,} images have no label file, and count as showing none of the classes"
+        )
+    return kept
+
+
+def _shapes(label: Path, size: tuple[int, int], names: list[str], keypoints: int) -> Iterator[Shape]:
+    """A repeated row counts once, as in Ultralytics."""
+    rows = {tuple(line.split()): where for where, line in (text_lines(label) if label.is_file() else ())}
+    for (first, *words), where in rows.items():
         with fields.located(where):
-            shapes.append(_shape(line.split(), size, names))
-    name = label.relative_to(root) if label.is_relative_to(root) else Path(label.name)
-    parts = [part for part in name.with_suffix("").parts if part != "labels"]
-    return LabelledImage(str(label), "/".join(parts), str(image), size, shapes)
+            number, values = fields.as_integer(first, "the class"), [fields.as_number(w, "a coordinate") for w in words]
+            if not 0 <= number < len(names):
+                raise GroundingError(
+                    f"the class {number} is not one of the {len(names)} named ones, which count from 0"
+                )
+            yield _shape(names[number], values, size, keypoints)
 
 
-def _shape(words: list[str], size: tuple[int, int], names: list[str]) -> Shape:
-    label, values = (
-        fields.as_integer(words[0], "the class"),
-        [fields.as_number(word, "a coordinate") for word in words[1:]],
-    )
-    if not 0 <= label < len(names):
-        raise GroundingError(f"the class {label} is not one of the {len(names)} named ones, which count from 0")
-    if len(values) < 4 or (len(values) > 5 and len(values) % 2):
+def _shape(name: str, values: list[float], size: tuple[int, int], keypoints: int) -> Shape:
+    if keypoints and len(values) not in (4, 4 + keypoints, 5 + keypoints):
+        raise GroundingError(f'by "kpt_shape", a class is followed by {4 + keypoints} numbers, not by {len(values)}')
+    values = values[:4] if keypoints else values
+    if len(values) < 4 or (len(values) > 5 and (len(values) % 2 or max(values[4:]) == 2)):
         raise GroundingError(
-            f"a class is followed by centre x, y, width and height, or a polygon, not by {len(values)} numbers"
+            f"a class is followed by centre x, y, width and height, or a polygon, not by these {len(values)} numbers; "
+            'rows with keypoints need "kpt_shape" in data.yaml'
         )
-    if max(values[:4]) > 1.5:
-        raise GroundingError(
-            f"coordinates are fractions of the image, from 0 to 1, not pixels such as {max(values[:4]):g}"
-        )
+    if (most := max(values if len(values) > 5 else values[:4])) > _MOST_FRACTION:
+        raise GroundingError(f"coordinates are fractions of the image, from 0 to 1, not pixels such as {most:g}")
     if len(values) > 5:
         points = [(x * size[0], y * size[1]) for x, y in zip(values[::2], values[1::2], strict=True)]
-        return Shape(names[label], bounds(points, "the polygon"), "polygon or rotated box")
+        return Shape(name, bounds(points, "the polygon"), "polygon or rotated box")
     x, y, width, height = (value * side for value, side in zip(values, size * 2, strict=False))  # a fifth is a score
-    return Shape(names[label], [x - width / 2, y - height / 2, x + width / 2, y + height / 2])
+    return Shape(name, [x - width / 2, y - height / 2, x + width / 2, y + height / 2])
