@@ -3,6 +3,7 @@
 import argparse
 import json
 import math
+import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,9 @@ from mmground.scoring.evaluation import Evaluation, evaluate
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     data_options.add_source_arguments(parser)
-    parser.add_argument("predictions", metavar="PRED", type=Path, help="our format, or results of MDETR or GLIP")
+    parser.add_argument(
+        "predictions", metavar="PRED", type=Path, help="from predict or label, or results of MDETR or GLIP"
+    )
     data_options.add_view_arguments(parser)
     parser.add_argument("--partial", action="store_true", help="score only the samples that PRED has")
     parser.add_argument("--topk", type=_counts, default=recall.TOP_K, metavar="K,K", help="default: 1,5,10")
@@ -52,6 +55,7 @@ def run(args: argparse.Namespace) -> int:
     if baseline is not None and baseline.rows != ours.rows:
         lone = records[min(set(baseline.rows) ^ set(ours.rows))]["img_id"]
         raise GroundingError(f"{args.predictions} and {args.compare} cannot be paired: only one has sample {lone!r}")
+    sys.stderr.writelines(f"{data_options.printable(note)}\n" for note in ours.notes)
     scores = ours.scores()
     details = _details(args, ours, baseline, len(records))
     if args.plot:
@@ -72,6 +76,8 @@ def _details(args: argparse.Namespace, ours: Evaluation, baseline: Evaluation | 
         "uses_given_phrases": ours.uses_given_phrases,
         "counts": ours.counts(),
     }
+    if ours.sets:
+        details["sets"] = {name: int(is_member.sum()) for name, is_member in ours.sets.items()}
     if ours.cmap_table:
         details |= error_report(ours.cmap_table.pairs, ours.diagnoses, args.threshold)
     resampling = (ours.image_numbers, args.resamples, args.seed)
@@ -99,6 +105,9 @@ def _heading(details: dict[str, Any], ours: Evaluation) -> list[str]:
         lines = [f"Partial score: only {details['samples']:,} of {details['dataset_samples']:,} samples."]
     else:
         lines = [f"Scored all {details['samples']:,} samples."]
+    if sets := details.get("sets"):
+        sizes = ", ".join(f"{name} ({count:,})" for name, count in sets.items())
+        lines.append(f"Each set has its own scores: {sizes}. Those without a set's name are of all together.")
     if ours.cmap_table is None:
         lines.append("The file has no spans, so phrase extraction is not scored.")
     if ours.uses_given_phrases:

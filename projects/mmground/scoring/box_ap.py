@@ -19,14 +19,15 @@ def box_ap_result(sample: Sample) -> ClassMatches:
     """Match each class's predictions with its boxes. A prediction's class is the phrase that fits it best."""
     truth, result = sample.truth, {}
     if sample.predictions.spans is not None:
-        labels = np.where(sample.phrase_iou.max(1, initial=0) > 0, sample.phrase_iou.argmax(1), -1)
+        labels = sample.by_blocks(lambda part: np.where(part.phrase_iou.any(1), part.phrase_iou.argmax(1), -1))
     else:
         scores = sample.predictions.phrase_scores
         labels = sample.labels if scores is None else scores[sample.order].argmax(1)
+    ignored, ignored_labels = np.reshape(truth.ignored_boxes, (-1, 4)), np.array(truth.ignored_labels)
     for label in sorted({*labels.tolist(), *truth.labels.tolist()} - {-1}):
         rows, own = np.flatnonzero(labels == label)[:MAX_DETECTIONS], truth.boxes[truth.labels == label]
         is_true = greedy_match(box_iou(sample.boxes[rows], own), THRESHOLDS.tolist()) >= 0
-        crowds = np.reshape(truth.ignored_boxes, (-1, 4))[np.equal(truth.ignored_labels, label)]
+        crowds = ignored[ignored_labels == label]
         is_kept = is_true | (covered_share(sample.boxes[rows], crowds).max(1, initial=0) < THRESHOLDS[:, None])
         result[phrase_text(truth.text, truth.phrases[label])] = [
             Matches(sample.scores[rows][kept], true[None, kept], len(own))
@@ -46,6 +47,7 @@ class BoxAPTable:
         self.pools = {
             name: [Pool([results[row][name][level] for row in rows]) for level in range(len(THRESHOLDS))]
             for name, rows in sorted(self.rows.items())
+            if any(results[row][name][0].num_instances for row in rows)
         }
 
     def pooled(self) -> Pool:

@@ -22,15 +22,16 @@ class CMAPResult:
 
 def cmap_result(sample: Sample, max_detections: int = MAX_DETECTIONS) -> CMAPResult:
     """Match one sample's best predictions at every threshold."""
-    taken = greedy_match(sample.squared_dual_iou[:max_detections], [level**2 for level in THRESHOLDS])
-    pairs = Matches(sample.scores[:max_detections].copy(), taken >= 0, len(sample.truth.boxes))
+    best = sample.best(max_detections)
+    taken = greedy_match(best.squared_dual_iou, [level**2 for level in THRESHOLDS])
+    pairs = Matches(best.scores, taken >= 0, len(sample.truth.boxes))
     given = sample.predictions.uses_given_phrases or (sample.predictions.spans is None and len(sample.scores) > 0)
-    return CMAPResult(pairs, _match_phrases(sample, max_detections), given)
+    return CMAPResult(pairs, _match_phrases(best), given)
 
 
-def _match_phrases(sample: Sample, max_detections: int) -> Matches:
+def _match_phrases(sample: Sample) -> Matches:
     """Boxes play no part: the predictions that name the same words count once, at their best score."""
-    first_row = {words: row for row, words in reversed(list(enumerate(sample.predicted_words[:max_detections])))}
+    first_row = {words: row for row, words in reversed(list(enumerate(sample.predicted_words)))}
     rows = sorted(first_row.values())
     taken = greedy_match(sample.phrase_iou[rows][:, sample.truth.boxed], [SAME_PHRASE])
     return Matches(sample.scores[rows], taken >= 0, len(sample.truth.boxed))

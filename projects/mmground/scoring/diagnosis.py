@@ -23,11 +23,11 @@ class Diagnosis:
 
 
 def diagnose(sample: Sample, matches: Matches) -> Diagnosis:
-    rows, truth = slice(len(matches.scores)), sample.truth
-    overlap, names_it = sample.box_iou[rows], sample.phrase_iou[rows][:, truth.labels] >= SAME_PHRASE
+    best, truth = sample.best(len(matches.scores)), sample.truth
+    overlap, names_it = best.box_iou, best.phrase_iou[:, truth.labels] >= SAME_PHRASE
     fits = [
         matches.is_true[0],
-        (sample.squared_dual_iou[rows] >= THRESHOLDS[0] ** 2).any(1),
+        (best.squared_dual_iou >= THRESHOLDS[0] ** 2).any(1),
         (overlap >= GOOD_BOX).any(1),
         (names_it & (overlap >= NEAR_BOX)).any(1),
         np.ones(len(overlap), bool),
@@ -38,11 +38,13 @@ def diagnose(sample: Sample, matches: Matches) -> Diagnosis:
 def _alarm_scores(sample: Sample) -> np.ndarray:
     truth = sample.truth
     has_box = {*truth.labels.tolist(), *truth.ignored_labels}
-    unboxed = [phrase for label, phrase in enumerate(truth.phrases) if label not in has_box]
-    if not (unboxed := [*unboxed, *truth.unboxed_phrases]):
-        return np.zeros(0)
-    names_it = word_iou(sample.predicted_words, truth.caption.word_sets(unboxed)) >= SAME_PHRASE
-    return np.where(names_it, sample.scores[:, None], -np.inf).max(0, initial=-np.inf)
+    names_it = sample.names_phrase.take([label for label in range(len(truth.phrases)) if label not in has_box], 1)
+    if truth.unboxed_phrases:
+        others = truth.caption.word_sets(truth.unboxed_phrases)
+        names_it = np.hstack([names_it, word_iou(sample.predicted_words, others) >= SAME_PHRASE])
+    if not names_it.size:
+        return np.full(names_it.shape[1], -np.inf)
+    return np.where(names_it.any(0), sample.scores[names_it.argmax(0)], -np.inf)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,21 +1,26 @@
 """Scoring a predictions file against a data set, with no model and no images."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+import re
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
 from mmground.errors import GroundingError
+from mmground.formats.detections import is_detections, read_detections
 from mmground.formats.fields import located
-from mmground.formats.predictions import read_predictions
+from mmground.formats.predictions import Predictions, read_predictions
 from mmground.formats.problems import UNIT_SCALE
 from mmground.formats.ranked_results import is_ranked_results, read_rankings
 from mmground.formats.reading import paused_collector
-from mmground.formats.records import PathLike, Records
+from mmground.formats.records import PathLike, Record, Records
 from mmground.scoring import box_ap, cmap, diagnosis, recall, referring
 from mmground.scoring.hit_rates import HitRates
 from mmground.scoring.samples import Sample, Truth, id_order
+
+_SET_WORD = r"(?:refcoco[+g]?|refclef|referit|gref|unc\+?|umd|google|train|val|test[A-C]?)"
+_SET_IN_ID = re.compile(rf"({_SET_WORD}(?:[-_/]{_SET_WORD})*)[-_/:]", re.IGNORECASE)
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +32,8 @@ class Evaluation:
         image_numbers: The image of each.
         cmap_table: None when the file has no spans.
         box_table: For data whose phrases are class names.
+        sets: Where the samples are of several sets, which of them are in each.
+        notes: What the file holds and was not scored.
     """
 
     rows: list[int]
@@ -36,9 +43,18 @@ class Evaluation:
     hit_rates: list[HitRates]
     uses_given_phrases: bool
     box_table: box_ap.BoxAPTable | None = None
+    sets: Mapping[str, np.ndarray] = field(default_factory=dict)
+    notes: Sequence[str] = ()
 
     def scores(self, weights: np.ndarray | None = None) -> dict[str, float]:
-        """Every score in percent, with each sample counted `weights` times."""
+        """Every score in percent, with each sample counted `weights` times. Each set's own are under `NAME/`."""
+        scores = self._pooled(weights)
+        for name, is_member in self.sets.items():
+            own = self._pooled(is_member * (1 if weights is None else weights))
+            scores.update({f"{name}/{key}": value for key, value in own.items()})
+        return scores
+
+    def _pooled(self, weights: np.ndarray | None) -> dict[str, float]:
         scores: dict[str, float] = {}
         for table in filter(None, (self.box_table, self.cmap_table, *self.hit_rates)):
             scores.update(table.scores(weights))
@@ -46,7 +62,13 @@ class Evaluation:
 
     def counts(self) -> dict[str, tuple[int, int]]:
         """(hits, trials) of the scores that are such a share."""
-        return {name: pair for table in self.hit_rates for name, pair in table.counts().items()}
+        parts = {"": None, **{f"{name}/": is_member for name, is_member in self.sets.items()}}
+        return {
+            prefix + name: pair
+            for prefix, weights in parts.items()
+            for table in self.hit_rates
+            for name, pair in table.counts(weights).items()
+        }
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -67,7 +89,7 @@ def evaluate(
     topk: Sequence[int] = recall.TOP_K,
     length_bins: str | Sequence[int] = "refcoco",
 ) -> Evaluation:
-    """Score the predictions format, or a result file of MDETR or GLIP.
+    """Score the predictions format, the labels that `mmground label` wrote, or a result file of MDETR or GLIP.
 
     Args:
         partial: Score the samples that the file has, instead of refusing it for those that it lacks.
@@ -76,9 +98,15 @@ def evaluate(
     path = Path(path)
     length_bins = referring.length_edges(length_bins)
     by_row: dict[int, _Result] = {}
+    notes: list[str] = []
     with paused_collector():
-        ids = [record["img_id"] for record in records]
-        stream = _ranked(records, path) if is_ranked_results(path) else _predicted(records, ids, path, iou_type)
+        ids, set_names = zip(*((record["img_id"], _set_of(record)) for record in records), strict=True)
+        if is_detections(path):
+            stream = _predicted(records, ids, read_detections(path, records, notes), iou_type)
+        elif is_ranked_results(path):
+            stream = _ranked(records, path)
+        else:
+            stream = _predicted(records, ids, read_predictions(path), iou_type)
         for where, row, result in stream:
             if by_row.setdefault(row, result) is not result:
                 raise GroundingError(f"{where}: the id of sample {ids[row]!r} is repeated")
@@ -99,6 +127,7 @@ def evaluate(
         hit_rates.append(referring.referring_table(expressions, iou_type, topk=topk, length_bins=length_bins))
     matched = [result.matched for result in results if result.matched]
     detected = [result.detected for result in results if result.detected is not None]
+    names = np.array([set_names[row] for row in rows])
     return Evaluation(
         rows,
         records.image_numbers[rows],
@@ -107,16 +136,24 @@ def evaluate(
         hit_rates,
         any(result.uses_given_phrases for result in results),
         box_ap.BoxAPTable(detected) if detected else None,
+        {name: names == name for name in sorted(set(names.tolist()))} if len(set(set_names)) > 1 else {},
+        notes,
     )
 
 
+def _set_of(record: Record) -> str:
+    """A sample's `dataset_name`, or the public set or the split that its id starts with, as in "refcoco_testA_17"."""
+    in_id = _SET_IN_ID.match(str(record["img_id"]))
+    return str(record.get("dataset_name") or (in_id[1] if in_id else "unnamed"))
+
+
 def _predicted(
-    records: Records, ids: Sequence[int | str], path: Path, iou_type: str
+    records: Records, ids: Sequence[int | str], lines: Iterable[tuple[str, Predictions]], iou_type: str
 ) -> Iterator[tuple[str, int, _Result]]:
     row_of = {str(sample_id): row for row, sample_id in enumerate(ids)}
     has_spans: bool | None = None
     scales: dict[bool, list[str]] = {False: [], True: []}  # the lines whose boxes are in pixels, and in fractions
-    for where, predictions in read_predictions(path):
+    for where, predictions in lines:
         if (row := row_of.get(str(predictions.id))) is None:
             raise GroundingError(f"{where}: unknown id {predictions.id!r}; the data set's ids are like {ids[0]!r}")
         with located(f"{where}: sample {predictions.id!r}"):

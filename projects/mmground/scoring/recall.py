@@ -7,7 +7,7 @@ import numpy as np
 
 from mmground.scoring.boxes import box_iou
 from mmground.scoring.hit_rates import HitRates
-from mmground.scoring.samples import Sample, Truth, first_hits
+from mmground.scoring.samples import Sample, Truth
 
 PROTOCOLS = ("any_box", "merged_box")
 TOP_K = (1, 5, 10)
@@ -24,9 +24,17 @@ class RecallResult:
 
 def recall_result(sample: Sample, iou_threshold: float = 0.5) -> RecallResult:
     truth = sample.truth
-    hits_any = (sample.box_iou >= iou_threshold) @ (truth.labels[:, None] == truth.boxed)
-    any_box, merged_box = first_hits(sample.phrase_fit, np.array([hits_any, sample.merged_iou >= iou_threshold]))
-    return RecallResult(any_box, merged_box, _types(truth))
+    if not len(truth.boxed):
+        return RecallResult(np.zeros(0), np.zeros(0), [])
+    columns = np.argsort(truth.labels, kind="stable")
+    starts = np.searchsorted(truth.labels[columns], truth.boxed)
+
+    def hits(part: Sample) -> np.ndarray:
+        any_box = np.logical_or.reduceat((part.box_iou >= iou_threshold).take(columns, 1), starts, 1)
+        return np.stack([any_box, part.merged_iou >= iou_threshold], 1)
+
+    is_hit = sample.by_blocks(hits)  # (N, 2, K)
+    return RecallResult(sample.first_hits(is_hit[:, 0]), sample.first_hits(is_hit[:, 1]), _types(truth))
 
 
 def ranked_recall_result(truth: Truth, rankings: Sequence[np.ndarray], iou_threshold: float = 0.5) -> RecallResult:

@@ -1,12 +1,13 @@
 """A sample's ground truth beside its predictions, and the overlaps that the metrics share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from mmground.errors import GroundingError
+from mmground.formats.limits import MAX_SPANS, check_limit
 from mmground.formats.predictions import Predictions
 from mmground.formats.records import Record, hull
 from mmground.scoring.boxes import box_iou
@@ -14,6 +15,7 @@ from mmground.scoring.word_sets import Caption, WordSet, word_iou
 from mmground.spans import Phrase
 
 SAME_PHRASE = 0.5  # the phrase IoU from which a prediction counts as naming a phrase
+_BLOCK = 2**20  # overlaps in memory at a time
 
 
 def id_order(sample_id: int | str) -> tuple[bool, int, str]:
@@ -80,18 +82,44 @@ class Truth:
 
     @cached_property
     def phrase_words(self) -> list[WordSet]:
-        return self.caption.word_sets(self.phrases)
+        return _within_limit(self.caption.word_sets(self.phrases), "phrases")
+
+
+def _within_limit(word_sets: list[WordSet], whose: str) -> list[WordSet]:
+    check_limit(sum(map(len, word_sets)), MAX_SPANS, f"spans in the {whose} of a sample")
+    return word_sets
 
 
 class Sample:
-    """Ground truth and predictions. Every array here has the predictions in descending score, ties as given."""
+    """Ground truth and predictions. Every array here has the predictions in descending score, ties as given.
 
-    def __init__(self, truth: Truth, predictions: Predictions) -> None:
+    The tables of overlaps grow with predictions times boxes, so read them through `best` or `by_blocks`.
+    """
+
+    def __init__(self, truth: Truth, predictions: Predictions, order: np.ndarray | None = None) -> None:
         self.truth = truth
         self.predictions = predictions
-        self.order = np.argsort(-predictions.scores, kind="stable")
+        self.order = np.argsort(-predictions.scores, kind="stable") if order is None else order
         self.scores = predictions.scores[self.order]
         self.boxes = predictions.boxes[self.order]
+
+    def best(self, count: int) -> "Sample":
+        """With only so many of the best predictions."""
+        return self if count >= len(self.order) else self._part(slice(count))
+
+    def by_blocks(self, table: Callable[["Sample"], np.ndarray]) -> np.ndarray:
+        """`table` of the whole sample, with a row for each prediction, worked out for a few predictions at a time."""
+        truth, count = self.truth, len(self.order)
+        step = max(_BLOCK // (2 * len(truth.boxes) + sum(map(len, truth.phrases)) + 1), 1)
+        if count <= step:
+            return table(self)
+        return np.concatenate([table(self._part(slice(start, start + step))) for start in range(0, count, step)])
+
+    def _part(self, rows: slice) -> "Sample":
+        part = Sample(self.truth, self.predictions, self.order[rows])
+        if self.predictions.spans is not None:
+            part.predicted_words = self.predicted_words[rows]
+        return part
 
     @cached_property
     def _overlaps(self) -> np.ndarray:
@@ -120,10 +148,10 @@ class Sample:
     def predicted_words(self) -> list[WordSet]:
         """A prediction without spans has the words of the given phrase that its label names."""
         if self.predictions.spans is not None:
-            word_sets = self.truth.caption.word_sets(self.predictions.spans)
+            word_sets = _within_limit(self.truth.caption.word_sets(self.predictions.spans), "predictions")
             return [word_sets[row] for row in self.order.tolist()]
         if not self.truth.phrases or not len(self.scores):
-            return [0] * len(self.scores)
+            return [()] * len(self.scores)
         return [self.truth.phrase_words[label] for label in self.labels.tolist()]
 
     @cached_property
@@ -137,32 +165,31 @@ class Sample:
         return self.box_iou * self.phrase_iou[:, self.truth.labels] ** 2
 
     @cached_property
-    def phrase_fit(self) -> np.ndarray:
-        """(N, K): what ranks the predictions for each phrase that has a box; -inf where one is not ranked."""
+    def names_phrase(self) -> np.ndarray:
+        """(N, P): whether a prediction names each phrase."""
+        return self.by_blocks(lambda part: part.phrase_iou >= SAME_PHRASE)
+
+    def first_hits(self, is_hit: np.ndarray, ranks_all: bool = False) -> np.ndarray:
+        """For each phrase that has a box, the rank from 1 of its first hit in (N, K) `is_hit`, or inf.
+
+        A phrase ranks the predictions that fit it; with `ranks_all`, it ranks them all by score.
+        """
         predictions, truth = self.predictions, self.truth
-        if not len(self.scores) or not len(truth.boxed):
-            return np.zeros((len(self.scores), len(truth.boxed)))
-        if predictions.phrase_scores is not None:
+        if not is_hit.size:
+            return np.full(len(truth.boxed), np.inf)
+        is_ranked = np.broadcast_to(True, is_hit.shape)
+        if ranks_all:
+            pass
+        elif predictions.phrase_scores is not None:
             if predictions.phrase_scores.shape[1:] != (len(truth.phrases),):
                 count = predictions.phrase_scores[0].size
                 raise GroundingError(f"phrase_scores has {count} numbers, but there are {len(truth.phrases)} phrases")
-            return predictions.phrase_scores[self.order][:, truth.boxed]
-        if predictions.spans is not None:
-            is_ranked = self.phrase_iou[:, truth.boxed] >= SAME_PHRASE
-        elif len(truth.phrases) == 1:
-            is_ranked = np.ones((len(self.scores), 1), bool)
-        else:
+            fit = predictions.phrase_scores[self.order][:, truth.boxed]
+            is_hit = np.take_along_axis(is_hit, (-fit).argsort(0, kind="stable"), 0)
+        elif predictions.spans is not None:
+            is_ranked = self.names_phrase.take(truth.boxed, 1)
+        elif len(truth.phrases) > 1:
             is_ranked = self.labels[:, None] == truth.boxed
-        return np.where(is_ranked, self.scores[:, None], -np.inf)
-
-
-def first_hits(fit: np.ndarray, is_hit: np.ndarray) -> np.ndarray:
-    """For each column, the rank from 1 of its first hit in descending (N, K) `fit`; inf where no ranked row hits.
-
-    `is_hit` is (..., N, K). Equal fits rank by row.
-    """
-    order = (-fit).argsort(0, kind="stable")
-    hits = (is_hit & (fit > -np.inf))[..., order, np.arange(fit.shape[1])]
-    if not len(fit):
-        return np.full((*hits.shape[:-2], fit.shape[1]), np.inf)
-    return np.where(hits.any(-2), hits.argmax(-2) + 1.0, np.inf)
+        is_hit = is_hit & is_ranked
+        is_reached = np.arange(len(is_hit))[:, None] <= is_hit.argmax(0)
+        return np.where(is_hit.any(0), (is_ranked & is_reached).sum(0), np.inf)
