@@ -90,6 +90,15 @@ def test_labels_are_predictions_by_the_names_of_their_images_and_classes(write, 
     assert "cannot tell" in scores(truth, write("l.json", coco(["x/a.jpg", "y/a.jpg"], ["cat"], [])), status=2)
 
 
+def test_a_plot_replaces_only_an_earlier_plot(write, scores, tmp_path):
+    truth = write("d.jsonl", {"image": "a.jpg", "text": "cat", "phrases": [{"text": "cat", "boxes": [A]}]})
+    found = write("p.jsonl", {"id": 0, "predictions": [{"box": A, "score": 1, "spans": [[0, 3]]}]})
+    words = (truth, found, "--plot", plot := tmp_path / "pr.png")
+    assert scores(*words) == scores(*words)
+    plot.write_text("a photograph")
+    assert "--overwrite" in scores(*words, status=2) and plot.read_text() == "a photograph"
+
+
 def crowded(write, phrases, predictions, seed=None):
     """Each phrase has a box. Without a seed, its best prediction misses and its second hits."""
     text, spans = class_caption([f"{number % 100}" for number in range(phrases)])

@@ -10,7 +10,9 @@ from typing import Any
 
 from mmground.cli import data_options
 from mmground.cli.data_options import positive_integer
+from mmground.cli.output_options import add_overwrite
 from mmground.errors import GroundingError
+from mmground.outputs import Output
 from mmground.scoring import intervals, recall, referring
 from mmground.scoring.diagnosis import Curve, error_report
 from mmground.scoring.evaluation import Evaluation, evaluate
@@ -38,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=int, default=0, help="of the resampling (default: 0)")
     parser.add_argument("--threshold", type=float, help="count errors from this score up (default: the best F1's)")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw precision against recall (.png, .pdf, .svg)")
+    add_overwrite(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
@@ -48,6 +51,7 @@ def _counts(text: str) -> tuple[int, ...]:
 def run(args: argparse.Namespace) -> int:
     if args.seed < 0 or not math.isfinite(args.threshold or 0):
         raise GroundingError("--seed must not be negative, and --threshold must be finite")
+    plot = args.plot and Output.file(args.plot, "eval", args.overwrite, (args.data, args.predictions, args.compare))
     records = data_options.read_viewed(args)
     options = (args.partial, args.iou_type, args.topk, args.length_bins)
     ours = evaluate(records, args.predictions, *options)
@@ -58,8 +62,8 @@ def run(args: argparse.Namespace) -> int:
     sys.stderr.writelines(f"{data_options.printable(note)}\n" for note in ours.notes)
     scores = ours.scores()
     details = _details(args, ours, baseline, len(records))
-    if args.plot:
-        _plot(args, ours, baseline)
+    if plot:
+        _plot(args, plot, ours, baseline)
     if args.json:
         print(json.dumps(scores | details, allow_nan=False))
     else:
@@ -89,7 +93,7 @@ def _details(args: argparse.Namespace, ours: Evaluation, baseline: Evaluation | 
     return details
 
 
-def _plot(args: argparse.Namespace, ours: Evaluation, baseline: Evaluation | None) -> None:
+def _plot(args: argparse.Namespace, output: Output, ours: Evaluation, baseline: Evaluation | None) -> None:
     from mmground.scoring.plot import plot_curves  # matplotlib takes a second to import
 
     if ours.cmap_table is None:
@@ -97,7 +101,8 @@ def _plot(args: argparse.Namespace, ours: Evaluation, baseline: Evaluation | Non
     curves = {str(args.predictions): Curve.of(ours.cmap_table.pairs)}
     if baseline is not None and baseline.cmap_table is not None:
         curves[str(args.compare)] = Curve.of(baseline.cmap_table.pairs)
-    plot_curves(curves, "Dual IoU ≥ 0.5" + ", from given phrases" * ours.uses_given_phrases, args.plot)
+    with output.replacing() as path:
+        plot_curves(curves, "Dual IoU ≥ 0.5" + ", from given phrases" * ours.uses_given_phrases, path)
 
 
 def _heading(details: dict[str, Any], ours: Evaluation) -> list[str]:

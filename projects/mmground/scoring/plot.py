@@ -14,7 +14,7 @@ from mmground.scoring.diagnosis import Curve
 def plot_curves(curves: Mapping[str, Curve], title: str, path: Path) -> None:
     """Draw each named curve with a dot at its best F1. The suffix of `path` chooses the format."""
     if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
-        raise GroundingError(f"{path}: the plot's name must end in .png, .pdf or .svg")
+        raise GroundingError(f"{path.name}: the plot's name must end in .png, .pdf or .svg")
     figure = Figure(figsize=(6, 5), layout="constrained")
     axes = figure.subplots()
     lines, labels = [], []
