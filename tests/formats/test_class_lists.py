@@ -60,6 +60,7 @@ def test_prompts_quotes_and_signs_that_belong_to_a_name():
     ]
     assert read_classes('crate="a big, red box", cup') == {"crate": "a big, red box", "cup": "cup"}
     assert list(read_classes("men's shoe, women's shoe")) == ["men's shoe", "women's shoe"]
+    assert read_classes("<unk>=a thing") == {"<unk>": "a thing"}
     assert list(read_classes("St. Bernard")) == ["St. Bernard"]
 
 

@@ -23,7 +23,7 @@ _FILE_SUFFIXES = (".txt", ".xlsx", *NAME_SUFFIXES, *TABLE_SUFFIXES)
 _QUOTED = r"""(?:"[^"]*"|'[^']*'|“[^“”]*”|‘[^‘’]*’)"""
 _BETWEEN = ",;\t，；、"
 _ITEM = re.compile(rf" *(?:{_QUOTED})?(?:= *{_QUOTED}|\([^()]*\)|[^{_BETWEEN}])*")
-_EQUALS = re.compile(r"(?<![<>!=])=(?![=<>])")  # "age>=18" is a name
+_EQUALS = re.compile(r"(?<!=)(?!(?<=[<>!])= *[-\d])=(?!=)")  # "age>=18" is a name
 _BULLET = re.compile(r"(?:[-*•]|\d+[.):])\s+")
 
 
