@@ -47,7 +47,6 @@ setup(
     install_requires=[
         "av>=14.2",
         "filelock",
-        "globox",
         "matplotlib",
         "mmcv-lite>=2.0.1,<2.2",  # mmdet refuses 2.2, and neither model needs a compiled op
         "mmdet>=3.3,<3.4",

@@ -10,7 +10,6 @@ from typing import Any
 from urllib.parse import quote
 from xml.etree.ElementTree import Element, SubElement, tostring
 
-import globox
 import yaml
 from PIL import Image
 
@@ -47,9 +46,9 @@ def _json_list(items: Iterable[Any]) -> Iterator[str]:
     yield "\n]"
 
 
-def _annotation(image: LabelledImage, name: str) -> Any:
-    boxes = [globox.BoundingBox.create(label=shape.name, coords=shape.box) for shape in image.shapes]
-    return globox.Annotation(name, image.size, boxes)
+def _add(parent: Element, **children: object) -> None:
+    for tag, value in children.items():
+        SubElement(parent, tag).text = str(value)
 
 
 def write_coco(labels: Labels, out: Path) -> None:
@@ -134,10 +133,10 @@ def write_label_studio(labels: Labels, out: Path) -> None:
 
 def write_cvat(labels: Labels, out: Path) -> None:
     def element(number: int, image: LabelledImage) -> str:
-        item = _annotation(image, str(image.id)).to_cvat()
-        item.set("id", str(number))
-        for box in item:
-            box.attrib.update(occluded="0", source="auto", z_order="0")
+        item = Element("image", id=str(number), name=str(image.id), width=str(image.size[0]), height=str(image.size[1]))
+        for shape in image.shapes:
+            sides = dict(zip(("xtl", "ytl", "xbr", "ybr"), map(str, shape.box or ()), strict=True))
+            SubElement(item, "box", sides, label=shape.name, occluded="0", source="auto", z_order="0")
         return tostring(item, "unicode") + "\n"
 
     meta = Element("meta")
@@ -171,21 +170,25 @@ def _copied(labels: Labels, folder: Path) -> Iterator[tuple[Path, LabelledImage]
 
 def write_yolo(labels: Labels, out: Path) -> None:
     ids = {name: number for number, name in enumerate(labels.classes)}
+
+    def line(shape: Any, size: Any) -> str:
+        x, y, right, bottom = (side / length for side, length in zip(shape.box, size * 2, strict=True))
+        return f"{ids[shape.name]} {(x + right) / 2:.7f} {(y + bottom) / 2:.7f} {right - x:.7f} {bottom - y:.7f}\n"
+
     for copy, image in _copied(labels, out / "images"):
-        lines = (box.to_yolo_v5(label_to_id=ids, image_size=image.size) for box in _annotation(image, copy.name).boxes)
-        _write(out / "labels" / f"{copy.stem}.txt", (f"{line}\n" for line in lines))
+        _write(out / "labels" / f"{copy.stem}.txt", (line(shape, image.size) for shape in image.shapes))
     settings = {"train": "images", "val": "images", "nc": len(ids), "names": dict(enumerate(ids))}
     _write(out / "data.yaml", yaml.safe_dump(settings, allow_unicode=True, sort_keys=False))
 
 
 def write_voc(labels: Labels, out: Path) -> None:
     for copy, image in _copied(labels, out / "JPEGImages"):
-        root = _annotation(image, copy.name).to_xml()
-        SubElement(root.find("size"), "depth").text = "3"
-        for item in root.findall("object"):
-            SubElement(item, "difficult").text = "0"
-            for side in item.find("bndbox"):
-                side.text = str(round(float(side.text)))  # most readers take whole numbers only
+        _add(root := Element("annotation"), filename=copy.name)
+        _add(SubElement(root, "size"), width=image.size[0], height=image.size[1], depth=3)
+        for shape in image.shapes:
+            _add(item := SubElement(root, "object"), name=shape.name, difficult=0)
+            sides = map(round, shape.box or ())  # most readers take whole numbers only
+            _add(SubElement(item, "bndbox"), **dict(zip(("xmin", "ymin", "xmax", "ymax"), sides, strict=True)))
         _write(out / "Annotations" / f"{copy.stem}.xml", tostring(root, "unicode"), "\n")
     _write(out / "classes.txt", (f"{name}\n" for name in labels.classes))
 
