@@ -27,7 +27,7 @@ def test_a_second_run_replaces_its_own_files_and_leaves_the_users(tmp_path):
     write(tmp_path / "first", {"a": "1", "sub/é b": "1"})
     out = (tmp_path / "first").rename(tmp_path / "moved")
     (out / "notes").write_text("mine")
-    assert own_files(out, "c") == {out / "a", out / "sub/é b"} and "first" not in (out / ".mmground-c").read_text()
+    assert own_files(out) == {out / "a", out / "sub/é b"} and "first" not in (out / ".mmground-c").read_text()
     write(out, {"a": "2"})
     assert content(out) == {"a": "2", "notes": "mine"} and sorted(os.listdir(out)) == [".mmground-c", "a", "notes"]
 
@@ -123,4 +123,4 @@ def test_a_subfolder_can_be_written_in_place(tmp_path):
             (run / name).write_text(name)
         with output.replacing(keep="run") as stage:
             (stage / "model").write_text(name)
-    assert content(tmp_path) == {"run/2": "2", "model": "2"} and len(own_files(tmp_path, "c")) == 2
+    assert content(tmp_path) == {"run/2": "2", "model": "2"} and len(own_files(tmp_path)) == 2

@@ -1,9 +1,7 @@
 """The checkpoints of MDETR's authors, in this project's layout."""
 
-import os
 import re
 from collections.abc import Mapping
-from pathlib import Path
 
 import torch
 from mmdet.registry import MODELS
@@ -11,9 +9,10 @@ from mmengine.config import Config
 from mmengine.registry import DefaultScope
 from torch import Tensor
 
+from mmground.apis.converting import converted_folder, write_converted
 from mmground.bundled.catalog import config_path
 from mmground.errors import GroundingError
-from mmground.files import atomic_path
+from mmground.files import PathLike
 from mmground.models.layers import split_projections
 from mmground.models.weights import read_checkpoint
 
@@ -66,17 +65,11 @@ def convert_state(theirs: Mapping[str, Tensor], config: Config, source: object) 
     return state
 
 
-def convert_file(checkpoint: str | os.PathLike[str], dataset: str, folder: str | os.PathLike[str]) -> None:
+def convert_file(checkpoint: PathLike, dataset: str, folder: PathLike, overwrite: bool = False) -> None:
     """Write `folder`/weights.pth, from the moving average where there is one, and `folder`/config.py."""
-    weights = Path(folder, "weights.pth").resolve()
-    if weights == Path(checkpoint).resolve():
-        raise GroundingError(f"{checkpoint}: the converted weights would replace this file; choose another folder")
+    output = converted_folder(folder, checkpoint, overwrite)
     if dataset not in _CONFIGS:
         raise GroundingError(f"MDETR has configs for flickr30k, refcoco, refcoco+ and refcocog, not for {dataset}")
     config = Config.fromfile(config_path(f"mdetr_r101_{_CONFIGS[dataset]}"))
     state = convert_state(read_checkpoint(checkpoint, ("model_ema", "model"))["state_dict"], config, checkpoint)
-    config.load_from = weights.as_posix()
-    with atomic_path(Path(folder, "config.py")) as config_file, atomic_path(weights) as weights_file:
-        config_file.write_text(config.pretty_text, encoding="utf-8")
-        with weights_file.open("wb") as stream:
-            torch.save({"state_dict": state, "meta": {}}, stream)
+    write_converted(output, config, state)

@@ -3,7 +3,7 @@
 import os
 import sys
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -52,7 +52,18 @@ def relative_path(target: PathLike, folder: PathLike) -> str:
         path = os.path.relpath(target, folder)
     except ValueError:
         path = os.path.abspath(target)
-    return os_to_text(path.replace(os.path.sep, "/"))
+    return path.replace(os.path.sep, "/")
+
+
+def distinct_names(names: Iterable[tuple[str, str]]) -> Iterator[str]:
+    """Each stem with its suffix. A stem that was taken, in upper or lower case, gets a number."""
+    taken: set[str] = set()
+    for stem, suffix in names:
+        free, number = stem, 1
+        while free.casefold() in taken:
+            free = f"{stem}_{(number := number + 1)}"
+        taken.add(free.casefold())
+        yield free + suffix
 
 
 def os_to_text(name: PathLike) -> str:

@@ -25,10 +25,17 @@ class Output:
     """A file or a folder that a command writes. Make one with `file` or `folder`, before the slow work."""
 
     def __init__(
-        self, path: Path, record: Path, parts: Sequence[str], overwrite: bool, inputs: Iterable[PathLike | None]
+        self,
+        path: Path,
+        record: Path,
+        overwrite: bool,
+        inputs: Iterable[PathLike | None],
+        parts: Sequence[str] = (),
+        beside: Sequence[str] = (),
     ) -> None:
         self.path, self.root, self._record = path, record.parent, record
-        self._parts, self._overwrite, self._inputs = parts, overwrite, inputs
+        self.overwrite, self._inputs, self._parts, self._beside = overwrite, inputs, parts, beside
+        self._known: dict[str, list[str]] = {}  # the record, as it was last read
         if blocking := [folder for folder in (self.root, *self.root.parents) if folder.is_file()]:
             raise GroundingError(f"{blocking[0]}: the output needs a folder here, and this is a file")
 
@@ -41,12 +48,12 @@ class Output:
         inputs: Iterable[PathLike | None] = (),
         beside: Sequence[str] = (),
     ) -> "Output":
-        """One file, with the files named `beside` it. Raises a `GroundingError` if they may not be replaced."""
+        """One file, and any that it may have `beside` it. Raises a `GroundingError` if they may not be replaced."""
         path = Path(path)
         if path.exists() and not path.is_file():
             raise GroundingError(f"{path}: the output is a file, and this is not a file")
-        parts = [glob.escape(name) for name in (path.name, *beside)]
-        output = cls(path, path.with_name(f".{path.name}.mmground-{command}"), parts, overwrite, inputs)
+        record = path.with_name(f".{path.name}.mmground-{command}")
+        output = cls(path, record, overwrite, inputs, [glob.escape(path.name)], beside)
         output.check(output._present())
         return output
 
@@ -64,7 +71,7 @@ class Output:
         `parts` are glob patterns of the files that would be read as a part of the output, whoever wrote them. Any
         other file of the user's stays, and is in the way only if the command writes one of its name.
         """
-        output = cls(Path(path), Path(path, f".mmground-{command}"), parts, overwrite, inputs)
+        output = cls(Path(path), Path(path, f".mmground-{command}"), overwrite, inputs, parts)
         output.check(output._present())
         return output
 
@@ -73,7 +80,7 @@ class Output:
         cls, path: PathLike, command: str, overwrite: bool = False, inputs: Iterable[PathLike | None] = ()
     ) -> "Output":
         """A folder that runs add to with `adding`, and from which nothing is removed."""
-        return cls(Path(path), Path(path, f".mmground-{command}"), (), overwrite, inputs)
+        return cls(Path(path), Path(path, f".mmground-{command}"), overwrite, inputs)
 
     def check(self, names: Iterable[str], new: Mapping[str, Path] | None = None) -> None:
         """Refuse unless these paths from the folder may be written. `new` has the files that would replace them."""
@@ -83,18 +90,23 @@ class Output:
                 raise GroundingError(f"{(self.root / name).parent}: this link leads out of the output's folder")
             if os.path.lexists(self.root / name):
                 taken.append(name)
-        known = _read(self._record) if taken else {}
         for name in taken:
             if (path := self.root / name).is_dir():
                 raise GroundingError(f"{path}: the output has a file of this name, and this is a folder")
             if _identity(path) in self._input_identities:
                 raise GroundingError(f"{path}: this is an input of the command; choose another place for the output")
-        for name in () if self._overwrite else taken:
+        for name in () if self.overwrite else taken:
             path = self.root / name
-            if _is_one_of(path, known.get(name, ())) or (new and name in new and _are_equal(path, new[name])):
+            if self._is_own(name) or (new and name in new and _are_equal(path, new[name])):
                 continue
-            cause = "was changed after this command wrote it" if name in known else "is not this command's own"
-            raise GroundingError(f"{path}: this file {cause}; choose another place for the output, or pass --overwrite")
+            cause = "was changed after this command wrote it" if name in self._known else "is not this command's own"
+            raise GroundingError(
+                f"{path}: this file {cause}; choose another place for the output, or pass --overwrite to give it up"
+            )
+
+    def recorded(self) -> set[Path]:
+        """The files that the command has written here, changed since or not."""
+        return {self.root / name for name in _read(self._record)}
 
     @contextmanager
     def replacing(self, keep: str | None = None) -> Iterator[Path]:
@@ -125,7 +137,8 @@ class Output:
         with atomic_path(self.root / name) as temporary:
             yield temporary
             self.check([name], {name: temporary})
-            self._remember({name: _digest(temporary)})
+            if (digest := _digest(temporary)) not in self._known.get(name, ()):
+                self._remember({name: digest})
 
     @contextmanager
     def in_place(self, subfolder: str) -> Iterator[Path]:
@@ -159,9 +172,14 @@ class Output:
     def _present(self) -> list[str]:
         """The files that are there and belong to the output. Of a record, only names inside the output count."""
         names = {name for pattern in self._parts for name in _files(self.root, pattern)}
-        if self.path == self.root:
-            names |= {name for name in _read(self._record) if self._is_inside(name) and (self.root / name).is_file()}
-        return sorted(names)
+        own = (name for name in _read(self._record) if self.path == self.root or name in self._beside)
+        return sorted(names | {name for name in own if self._is_inside(name) and (self.root / name).is_file()})
+
+    def _is_own(self, name: str) -> bool:
+        if _is_one_of(self.root / name, self._known.get(name, ())):
+            return True
+        self._known = _read(self._record)  # another process may have added to it
+        return _is_one_of(self.root / name, self._known.get(name, ()))
 
     def _is_inside(self, name: str) -> bool:
         return ".." not in Path(name).parts and (self.root / name).parent.resolve().is_relative_to(self.root.resolve())
@@ -172,10 +190,9 @@ class Output:
 
     def _remove(self, names: Iterable[str]) -> None:
         """Delete files, unless another output in this folder has them too, and the subfolders that this empties."""
-        records = (path for path in self.root.glob(".mmground-*") if path != self._record and path.is_file())
-        others = {name: own for record in records for name, own in _read(record).items()}
+        others = {} if self._parts else _read(*(set(self.root.glob(".mmground-*")) - {self._record}))
         for name in names:
-            if name not in others or self._parts or not _is_one_of(self.root / name, others[name]):
+            if not _is_one_of(self.root / name, others.get(name, ())):
                 (self.root / name).unlink(missing_ok=True)
                 with suppress(OSError):
                     for parent in Path(name).parents[:-1]:
@@ -186,10 +203,10 @@ class Output:
         return {_identity(Path(path)) for path in self._inputs if path is not None} - {None}
 
 
-def own_files(folder: PathLike, command: str) -> set[Path]:
-    """The files that a command wrote into a folder, and that are still as it left them."""
-    known = _read(Path(folder, f".mmground-{command}"))
-    return {Path(folder, name) for name, digests in known.items() if _is_one_of(Path(folder, name), digests)}
+def own_files(folder: Path) -> set[Path]:
+    """The files that any command wrote as this folder's content, and that are still as it left them."""
+    known = _read(*folder.glob(".mmground-*"))
+    return {folder / name for name, digests in known.items() if _is_one_of(folder / name, digests)}
 
 
 def _files(folder: Path, pattern: str) -> list[str]:
@@ -198,13 +215,13 @@ def _files(folder: Path, pattern: str) -> list[str]:
     return sorted(Path(name).as_posix() for name in found if not (folder / name).is_dir())
 
 
-def _read(record: Path) -> dict[str, list[str]]:
+def _read(*records: Path) -> dict[str, list[str]]:
     known: dict[str, list[str]] = {}
-    for line in record.read_bytes().splitlines() if record.is_file() else ():
+    for line in (line for record in records if record.is_file() for line in record.read_bytes().splitlines()):
         digest, _, name = line.partition(b" ")
         with suppress(ValueError):  # a damaged line vouches for nothing
-            if b"%00" not in name and b"\0" not in name and name:
-                known.setdefault(os.fsdecode(unquote_to_bytes(name)), []).append(digest.decode())
+            if (path := unquote_to_bytes(name)) and b"\0" not in path:
+                known.setdefault(os.fsdecode(path), []).append(digest.decode())
     return known
 
 

@@ -1,10 +1,8 @@
 """The checkpoints of ReSC's authors, in this project's layout."""
 
-import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 from mmdet.models.backbones import Darknet
@@ -13,9 +11,10 @@ from mmengine.config import Config
 from mmengine.registry import DefaultScope
 from torch import Tensor
 
+from mmground.apis.converting import converted_folder, write_converted
 from mmground.bundled.catalog import config_path
 from mmground.errors import GroundingError
-from mmground.files import atomic_path
+from mmground.files import PathLike
 from mmground.models.weights import read_checkpoint
 
 _BATCH_NORM = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
@@ -147,15 +146,9 @@ def _some(keys: list[str]) -> str:
     return ", ".join(keys[:5]) + (", ..." if len(keys) > 5 else "")
 
 
-def convert_file(checkpoint: str | os.PathLike[str], dataset: str, folder: str | os.PathLike[str]) -> Conversion:
+def convert_file(checkpoint: PathLike, dataset: str, folder: PathLike, overwrite: bool = False) -> Conversion:
     """Write `folder`/weights.pth and a `folder`/config.py that needs no other config."""
-    weights = Path(folder, "weights.pth").resolve()
-    if weights == Path(checkpoint).resolve():
-        raise GroundingError(f"{checkpoint}: the converted weights would replace this file; choose another folder")
+    output = converted_folder(folder, checkpoint, overwrite)
     conversion = convert_state(read_checkpoint(checkpoint)["state_dict"], dataset, checkpoint)
-    conversion.config.load_from = weights.as_posix()
-    with atomic_path(Path(folder, "config.py")) as config_file, atomic_path(weights) as weights_file:
-        config_file.write_text(conversion.config.pretty_text, encoding="utf-8")
-        with weights_file.open("wb") as stream:
-            torch.save({"state_dict": conversion.state, "meta": {}}, stream)
+    write_converted(output, conversion.config, conversion.state)
     return conversion

@@ -65,7 +65,7 @@ def test_the_commands_run_it_without_the_stack(exported, photos, tmp_path):
 
     found = json.loads(run("infer", photos / "00000.png", "--json", "--out-dir", "pictures"))
     np.testing.assert_allclose(rows(found), rows(exported[1](photos / "00000.png")["predictions"][0]), atol=0.1)
-    assert len(list((tmp_path / "pictures").iterdir())) == 1
+    assert len(list((tmp_path / "pictures").glob("*.jpg"))) == 1
     run("label", photos, "--out", "labels.json")
     labels = json.loads((tmp_path / "labels.json").read_text())
     assert ([each["name"] for each in labels["categories"]], len(labels["images"])) == (["disc"], 3)

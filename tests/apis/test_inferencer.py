@@ -212,7 +212,7 @@ def test_no_two_pairs_share_a_picture(make_inferencer, noise, tmp_path):
     files = inferencer(paths, [texts] * 2, out_dir=out)["files"]
     files += inferencer(paths[0], texts[0], ["circle"], out_dir=out)["files"]
     assert len({name.casefold() for name in files}) == 13
-    assert sorted(files) == sorted(map(str, out.iterdir()))
+    assert sorted(files) == sorted(map(str, out.glob("*.jpg")))
 
 
 @pytest.mark.parametrize(

@@ -49,4 +49,4 @@ def test_the_default_model_extracts_phrases_in_one_line(astronaut, tmp_path, cap
     assert main(["infer", str(tmp_path / "astronaut.png"), TEXT, "--json", "--out-dir", str(tmp_path / "out")]) == 0
     best = json.loads(capsys.readouterr().out)["predictions"][:3]
     assert any("woman" in item["phrase"] and iou(item["box"], WOMAN) >= 0.5 for item in best)
-    assert len(list((tmp_path / "out").iterdir())) == 1
+    assert len(list((tmp_path / "out").glob("*.jpg"))) == 1

@@ -32,6 +32,16 @@ def test_a_copy_means_what_the_original_does(tmp_path, capsys, name):
     assert copied.to_dict() == original.to_dict()
 
 
+def test_a_copy_of_an_older_release_is_brought_up_to_date(tmp_path, monkeypatch):
+    shipped = tmp_path / "shipped/train.py"
+    shipped.parent.mkdir()
+    monkeypatch.setattr(catalog, "TOOLS_ROOT", shipped.parent)
+    for release in ("old", "new"):
+        shipped.write_text(release)
+        assert main(["configs", "--tools", "--out-dir", str(tmp_path / "mine")]) == 0
+        assert (tmp_path / "mine/tools/train.py").read_text() == release
+
+
 def test_an_edited_copy_is_kept_unless_forced(tmp_path, capsys):
     edited = tmp_path / "_base_/default_runtime.py"
     edited.parent.mkdir()

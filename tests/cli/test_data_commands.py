@@ -201,7 +201,7 @@ def test_split_keeps_each_image_together_and_loses_nothing(command):
     assert [(len(part), len(set(part.image_numbers))) for part in parts] == [(21, 7), (6, 2), (3, 1)]
     assert sorted((r for part in parts for r in part), key=lambda r: r["img_id"]) == list(read_records(data))
     assert "note" in json.loads(Path("out/val.jsonl").read_text().splitlines()[0])
-    assert "being divided" in command("split", "out/train.jsonl", "--out-dir", "out", status=2)
+    assert "an input" in command("split", "out/train.jsonl", "--out-dir", "out", status=2)
     assert "fractions" in command("split", data, "--out-dir", "out", "--val", 20, status=2)
 
 

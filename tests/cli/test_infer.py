@@ -55,7 +55,7 @@ def test_given_phrases_and_rounds(model_arguments, photo, tmp_path, capsys):
     assert main(["infer", str(photo), TEXT, *phrases, "--rounds", *model_arguments["resc"]]) == 0
     title, first, second, *written = capsys.readouterr().out.splitlines()
     assert title.endswith(TEXT) and first.endswith("]  circle") and second.endswith("]  <b>red</b>")
-    assert sorted(written) == sorted(f"Wrote outputs/{path.name}" for path in (tmp_path / "outputs").iterdir())
+    assert sorted(written) == sorted(f"Wrote outputs/{path.name}" for path in (tmp_path / "outputs").glob("*.jpg"))
     assert len(written) == 2 and written[1].endswith(".rounds.jpg")
 
     assert main(["infer", str(photo), TEXT, *phrases, "--json", *model_arguments["resc"]]) == 0
@@ -69,7 +69,7 @@ def test_a_folder_with_several_texts(model_arguments, photo, tmp_path, capsys):
     results = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
     pairs = [(image, text) for image in ("GREY.JPG", "photo.png") for text in ("a circle", "a square")]
     assert [(result["image"], result["text"]) for result in results] == pairs
-    assert len(list((tmp_path / "p").iterdir())) == 4
+    assert len(list((tmp_path / "p").glob("*.jpg"))) == 4
 
 
 def test_an_empty_answer_says_so_and_escapes_stay_text(model_arguments, photo, capsys):
@@ -142,7 +142,7 @@ def wide(tmp_path):
 
 def box_edges(folder, row):
     """The first and last column of the first phrase's colour in a row of the folder's only picture."""
-    (path,) = folder.iterdir()
+    (path,) = folder.glob("*.jpg")
     columns = np.flatnonzero(np.abs(images.read_rgb(path)[row].astype(int) - PALETTE[0]).max(1) < 40)
     return columns[0], columns[-1]
 
@@ -183,10 +183,10 @@ def test_browse_chooses_samples_and_says_how_many(scenes_file, tmp_path, capsys)
     browse = ["browse", str(scenes_file), "--out-dir"]
     assert main([*browse, "first", "--limit", "5"]) == 0
     assert "Drew 5 of 24 samples" in capsys.readouterr().out
-    assert len(list((tmp_path / "first").iterdir())) == 5  # four of them of one image
+    assert len(list((tmp_path / "first").glob("*.jpg"))) == 5  # four of them of one image
     last = json.loads(scenes_file.read_text().splitlines()[-1])["id"]
     assert main([*browse, "one", "--id", str(last)]) == 0
-    assert len(list((tmp_path / "one").iterdir())) == 1
+    assert len(list((tmp_path / "one").glob("*.jpg"))) == 1
     assert main([*browse, "none", "--id", "unknown"]) == 2
     assert "no sample has the id 'unknown'" in capsys.readouterr().err
 

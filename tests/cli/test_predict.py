@@ -104,17 +104,20 @@ def test_an_interrupted_run_goes_on_and_replaces_nothing_before_its_end(predict,
     assert predict() == 0
     assert [len({query.photo.path for query in batch}) for batch in batches] == [1] * 6
     whole = lines_of(out)
-    out.write_text("earlier")
+    earlier = out.read_text()
+    out.write_text("edited")
     batches.clear()
     batches.stop_at = 3
-    assert predict() == 130
-    assert out.read_text() == "earlier"
+    assert predict("--overwrite") == 130
+    assert out.read_text() == "edited"
+    assert predict() == predict("--restart") == 2 and not batches
+    out.write_text(earlier)
     partial = out.with_name("pred.jsonl.partial")
     partial.write_bytes(partial.read_bytes()[:-25])  # killed in the middle of a line
 
     assert predict() == 0
     assert sum(map(len, batches)) == 24 - 11
-    assert list(out.parent.iterdir()) == [out]
+    assert list(out.parent.glob("[!.]*")) == [out]
     for line, expected in zip(lines_of(out), whole, strict=True):
         assert line["id"] == expected["id"]
         for item, other in zip(line["predictions"], expected["predictions"], strict=True):
@@ -147,9 +150,10 @@ def test_another_runs_partial_file_is_refused_and_kept(change, predict, data, ou
     assert predict(*more) == 2
     (message,) = capsys.readouterr().err.splitlines()
     cause = {"weights": "another model", "config": "another model", "foreign": "something other"}
-    assert cause.get(change, "other data") in message and "--restart" in message
+    remedy = "--overwrite" if change == "foreign" else "--restart"
+    assert cause.get(change, "other data") in message and remedy in message
     assert partial.read_bytes() == before and not out.exists()
-    assert predict(*more, "--restart") == 0
+    assert predict(*more, remedy) == 0
     assert len(lines_of(out)) == len(lines_of(data))
 
 
@@ -177,11 +181,12 @@ def test_bad_outputs_are_refused(predict, data, out, capsys):
     before = data.read_bytes()
     assert predict("--out", str(data)) == 2
     assert predict("--out", str(data.parent)) == 2
-    assert data.read_bytes() == before
+    assert predict("--out", str(data.parent / lines_of(data)[0]["image"]), "--overwrite") == 2
+    assert data.read_bytes() == before and "an input" in capsys.readouterr().err.splitlines()[-1]
     out.parent.mkdir()
     with FileLock(f"{out}.partial.lock"):
         assert predict() == 2
-    assert "another `mmground predict` is writing" in capsys.readouterr().err
+    assert "another `mmground` command is writing" in capsys.readouterr().err
 
 
 @pytest.mark.slow

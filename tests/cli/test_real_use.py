@@ -65,7 +65,7 @@ def test_answers_before_an_interruption_are_printed(folder, infer, capsys, monke
 def test_each_model_keeps_its_own_picture(photo, infer, tmp_path):
     for model in ("dq-detr", "resc", "resc"):
         assert infer(photo, TEXT, "--out-dir", tmp_path / "out", model=model) == 0
-    assert len(list((tmp_path / "out").iterdir())) == 2
+    assert len(list((tmp_path / "out").glob("*.jpg"))) == 2
 
 
 def test_predict_skips_and_counts_a_cut_jpeg(folder, model_arguments, capsys):

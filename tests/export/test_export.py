@@ -45,7 +45,7 @@ def test_the_example_answers_as_the_inferencer_does(name, step, build, saved, re
     arguments = ["export", *saved(model, cfg), "--out", str(tmp_path / "modèle")]
     assert main(arguments) == 0
     assert capsys.readouterr().out.count("of PyTorch (limit 0.001)") == 2
-    assert sorted(path.name for path in (tmp_path / "modèle").iterdir()) == sorted(FILES)
+    assert sorted(path.name for path in (tmp_path / "modèle").glob("[!.]*")) == sorted(FILES)
 
     photo = tmp_path / "photo.png"
     picture(150, 101).save(photo)
@@ -60,6 +60,7 @@ def test_the_example_answers_as_the_inferencer_does(name, step, build, saved, re
     blank = subprocess.run([*command, " "], capture_output=True, text=True)
     assert (blank.returncode, "blank" in blank.stderr) == (2, True)
 
+    (tmp_path / "modèle/preprocessing.json").write_text("edited")
     assert main(arguments) == 2
     assert "--overwrite" in capsys.readouterr().err
 

@@ -49,8 +49,11 @@ def test_a_converted_checkpoint_gives_the_authors_output(size, real_data, bert, 
     }
     torch.save(checkpoint, tmp_path / "best.pth.tar", _use_new_zipfile_serialization=False)
 
-    assert main(["convert", "resc", str(tmp_path / "best.pth.tar"), "--out", str(tmp_path / "out")]) == 0
-    assert "No --dataset was given" in capsys.readouterr().out
+    assert (
+        main(["convert", "resc", str(tmp_path / "best.pth.tar"), "--dataset", "unc", "--out", str(tmp_path / "out")])
+        == 0
+    )
+    assert "for refcoco" in capsys.readouterr().out
     model = MODELS.build(Config.fromfile(tmp_path / "out/config.py").model).eval()
     load_weights(model, tmp_path / "out/weights.pth")
     for large_file in ("best.pth.tar", "out/weights.pth"):
@@ -91,6 +94,13 @@ def test_a_file_that_would_run_code_is_refused(tmp_path, capsys):
             return os.mkdir, (str(tmp_path / "ran"),)
 
     torch.save({"state_dict": Trap()}, tmp_path / "trap.pth")
-    assert main(["convert", "resc", str(tmp_path / "trap.pth"), "--out", str(tmp_path / "out")]) == 2
+    assert (
+        main(["convert", "resc", str(tmp_path / "trap.pth"), "--dataset", "unc", "--out", str(tmp_path / "out")]) == 2
+    )
     assert "could run code" in capsys.readouterr().err
     assert [path.name for path in tmp_path.iterdir()] == ["trap.pth"]
+
+
+def test_the_data_set_is_asked_for(tmp_path, capsys):
+    assert main(["convert", "resc", str(tmp_path / "theirs.pth"), "--out", str(tmp_path / "out")]) == 2
+    assert "give --dataset" in capsys.readouterr().err

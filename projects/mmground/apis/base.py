@@ -10,8 +10,9 @@ from tqdm import tqdm
 
 from mmground.apis.results import describe, draw_answer
 from mmground.errors import GroundingError
+from mmground.files import PathLike
 from mmground.formats.class_lists import Classes
-from mmground.formats.records import PathLike
+from mmground.outputs import Output
 from mmground.pictures import draw_rounds, picture_name, save_picture
 from mmground.pictures.findings import rounds_of
 from mmground.runtime.queries import Query, check_threshold, make_queries
@@ -37,6 +38,7 @@ class Inferencer:
         batch_size: int = 8,
         channel_order: str = "rgb",
         out_dir: PathLike | None = None,
+        overwrite: bool = False,
         return_vis: bool = False,
         return_datasamples: bool = False,
     ) -> dict[str, list[Any]]:
@@ -54,6 +56,7 @@ class Inferencer:
             batch_size: How many pairs run together. It changes no result.
             channel_order: Of arrays: "rgb", or "bgr" for those of OpenCV and mmcv.
             out_dir: Write a picture for each pair there.
+            overwrite: Replace a picture in `out_dir` even if it was changed after it was written.
             return_vis: Return the pictures as RGB arrays.
             return_datasamples: Return mmdet's `DetDataSample`s in place of plain data.
 
@@ -67,15 +70,19 @@ class Inferencer:
         if self.rounds:
             results.update(rounds_visualization=[], rounds_files=[])
         classes = self.classes if texts is None and classes is None else classes
-        answers = self.stream(make_queries(inputs, texts, phrases, channel_order, classes), batch_size)
+        queries, output = (
+            make_queries(inputs, texts, phrases, channel_order, classes),
+            picture_folder(out_dir, overwrite),
+        )
+        answers = self.stream(self.checking(queries, output) if output else queries, batch_size)
         for query, sample in tqdm(answers, unit=" texts", disable=not self.show_progress):
-            if return_vis or out_dir is not None:
+            if return_vis or output:
                 for kind, picture in self.visualize(query, sample, threshold).items():
                     prefix = "" if kind == "answer" else f"{kind}_"
                     if return_vis:
                         results[f"{prefix}visualization"].append(picture)
-                    if out_dir is not None:
-                        results[f"{prefix}files"].append(str(self.save(picture, out_dir, query, kind)))
+                    if output:
+                        results[f"{prefix}files"].append(str(self.save(picture, output, query, kind)))
             results["predictions"].append(self.postprocess(sample, threshold, return_datasamples))
         return results
 
@@ -139,10 +146,30 @@ class Inferencer:
         ]
         return sample
 
-    def save(self, picture: np.ndarray, folder: PathLike, query: Query, kind: str = "answer") -> Path:
-        """Write a picture under a name that no other image, question or model gets."""
+    def checking(self, queries: Iterable[Query], output: Output) -> Iterator[Query]:
+        """The queries, each once it is known that its pictures may be written."""
+        for query in queries:
+            try:
+                names = [self._picture_name(query, kind) for kind in ("answer", *["rounds"] * self.rounds)]
+            except GroundingError:  # a bad image, which `stream` reports
+                names = []
+            output.check(names)
+            yield query
+
+    def save(self, picture: np.ndarray, output: Output, query: Query, kind: str = "answer") -> Path:
+        """Add a picture to a folder from `picture_folder`."""
+        with output.adding(name := self._picture_name(query, kind)) as path:
+            save_picture(picture, path)
+        return output.path / name
+
+    def _picture_name(self, query: Query, kind: str) -> str:
+        """A name that no other image, question or model gets."""
         label = Path(query.photo.path).stem if query.photo.path else "image"
         question = [[list(span) for span in spans] for spans in query.phrases], query.metainfo.get("class_prompts")
         suffix = ".jpg" if kind == "answer" else f".{kind}.jpg"
-        name = picture_name(label, query.text, query.photo.key, question, self._identity, suffix=suffix)
-        return save_picture(picture, Path(folder, name))
+        return picture_name(label, query.text, query.photo.key, question, self._identity, kind, suffix=suffix)
+
+
+def picture_folder(folder: PathLike | None, overwrite: bool = False) -> Output | None:
+    """The folder in which the pictures of the command and of Python's calls collect."""
+    return None if folder is None else Output.collection(folder, "infer", overwrite)

@@ -3,19 +3,19 @@
 import hashlib
 import os
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
 from mmground.apis.inferencer import GroundingInferencer
-from mmground.apis.loading import PathLike
 from mmground.apis.progress import partial_file
 from mmground.apis.results import prediction_line
 from mmground.errors import GroundingError
+from mmground.files import PathLike
 from mmground.formats import Records
 from mmground.formats.class_lists import class_prompts
+from mmground.outputs import Output
 from mmground.runtime.answering import image_key
 from mmground.runtime.queries import Photo, Query
 
@@ -23,7 +23,7 @@ from mmground.runtime.queries import Photo, Query
 def predict_records(
     inferencer: GroundingInferencer,
     records: Records,
-    out: PathLike,
+    out: PathLike | Output,
     batch_size: int = 8,
     restart: bool = False,
     on_bad: Callable[[Query, GroundingError], None] | None = None,
@@ -34,9 +34,10 @@ def predict_records(
     model is the same, and so are the id, the text, the phrases and the image's bytes of each finished sample.
     With `on_bad`, a sample that cannot be answered is handed to it, and gets a line without predictions.
     """
+    output = out if isinstance(out, Output) else Output.file(out, "predict")
     order = np.argsort(records.image_numbers, kind="stable")  # an image's captions together
     queries = _queries(inferencer, records, order)
-    with partial_file(Path(out), inferencer.key(), restart) as partial:
+    with partial_file(output.path, inferencer.key(), restart, overwrite=output.overwrite) as partial:
         for key in partial.resume():
             query = next(queries, None)
             if query is None or key != query_key(query):
@@ -46,9 +47,8 @@ def predict_records(
         with tqdm(total=len(records), initial=resumed, unit=" samples", disable=not inferencer.show_progress) as bar:
 
             def append(query: Query, line: dict[str, Any]) -> None:
-                partial.append(
-                    query_key(query), {**line, "image": os.path.basename(query.photo.name), "text": query.text}
-                )
+                image = os.path.basename(query.photo.name)
+                partial.append(query_key(query), {**line, "image": image, "text": query.text})
                 bar.update()
 
             def skip(query: Query, error: GroundingError) -> None:
@@ -57,7 +57,8 @@ def predict_records(
 
             for query, sample in inferencer.stream(queries, batch_size, on_bad and skip):
                 append(query, prediction_line(sample))
-        partial.publish(Path(out), np.argsort(order))
+        with output.replacing() as path:
+            partial.publish(path, np.argsort(order))
     return resumed
 
 

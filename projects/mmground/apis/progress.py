@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
-from filelock import FileLock, Timeout
 
 from mmground.errors import GroundingError
-from mmground.files import atomic_path
+from mmground.files import only_writer
 
 
 class PartialFile:
@@ -39,12 +38,8 @@ class PartialFile:
         self._file.seek(0)
         header = self._file.readline(1024)
         if not self._header.startswith(header):
-            is_ours = header.startswith(f"mmground {self.command} 1".encode())
-            other = "another model, config or --fast setting" + ", or other classes or options" * (
-                self.command == "label"
-            )
-            cause = other if is_ours else f"something other than `mmground {self.command}`"
-            raise self.refuse(f"this unfinished file is from {cause}")
+            options = ", or other classes or options" * (self.command == "label")
+            raise self.refuse(f"this unfinished file is from another model, config or --fast setting{options}")
         end = len(header) if header == self._header else 0
         for line in self._file:
             key, _, content = line.partition(b"\t")
@@ -69,7 +64,7 @@ class PartialFile:
 
     def publish(self, out: Path, order: np.ndarray) -> None:
         """Write the lines numbered `order` as the predictions file."""
-        with atomic_path(out) as temporary, open(temporary, "wb") as target:
+        with open(out, "wb") as target:
             target.writelines(map(self.line, order))
             target.flush()
             os.fsync(target.fileno())
@@ -84,19 +79,31 @@ def _is_json(content: bytes) -> bool:
 
 
 @contextmanager
-def partial_file(out: Path, model_key: str, restart: bool = False, command: str = "predict") -> Iterator[PartialFile]:
-    """OUT.partial, held against other runs. It is removed when the block ends without an error."""
+def partial_file(
+    out: Path, model_key: str, restart: bool = False, command: str = "predict", overwrite: bool = False
+) -> Iterator[PartialFile]:
+    """OUT.partial, held against other runs. It stays only if the block ends in an error, and it holds an answer."""
     path = out.with_name(f"{out.name}.partial")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(f"{path}.lock", timeout=0)
-    try:
-        lock.acquire()
-    except Timeout:
-        raise GroundingError(f"{out}: another `mmground {command}` is writing this file") from None
-    try:
-        with open(path, "r+b" if path.exists() and not restart else "w+b") as file:
-            yield PartialFile(path, file, model_key, command)
-        path.unlink()
-    finally:
-        lock.release()
-        Path(lock.lock_file).unlink(missing_ok=True)
+    with only_writer(path, out):
+        mark = f"mmground {command} 1 ".encode()
+        if path.exists() and not mark.startswith(_start(path, len(mark))):
+            if not overwrite:
+                raise GroundingError(
+                    f"{path}: this file is from something other than `mmground {command}`; "
+                    "choose another --out, or pass --overwrite to give it up"
+                )
+            restart = True
+        if restart:
+            path.unlink(missing_ok=True)
+        try:
+            with open(path, "r+b" if path.exists() else "w+b") as file:
+                yield PartialFile(path, file, model_key, command)
+            path.unlink()
+        finally:
+            if path.exists() and not _start(path, 1024).partition(b"\n")[2]:
+                path.unlink()
+
+
+def _start(path: Path, size: int) -> bytes:
+    with path.open("rb") as file:
+        return file.read(size)

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from mmground.files import os_to_text
 from mmground.formats.class_lists import class_caption
 from mmground.formats.predictions import Predictions, to_line
 from mmground.pictures import Finding, draw_panels, prediction_panel
@@ -27,9 +26,9 @@ def _of_given_phrases(sample: Any, threshold: float) -> list[list[Finding]]:
 
 def describe(sample: Any, threshold: float) -> dict[str, Any]:
     """The predictions that reach the threshold, with the image, the text and the boxes of each given phrase."""
-    line, path = prediction_line(sample), sample.get("img_path")
+    line = prediction_line(sample)
     height, width = sample.ori_shape[:2]
-    result = {"id": sample.img_id, "image": path and os_to_text(path), "width": width, "height": height}
+    result = {"id": sample.img_id, "image": sample.get("img_path"), "width": width, "height": height}
     result.update(text=sample.text, threshold=float(threshold), **line)
     result["predictions"] = [item for item in line["predictions"] if item["score"] >= threshold]
     if sample.get("class_prompts"):

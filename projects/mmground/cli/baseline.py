@@ -9,9 +9,11 @@ from tqdm import tqdm
 
 from mmground.baselines import extractors, referrers
 from mmground.cli import data_options
+from mmground.cli.output_options import add_overwrite, input_files
 from mmground.errors import GroundingError
 from mmground.formats import Records
 from mmground.formats.predictions import Predictions, to_line, write_predictions
+from mmground.outputs import Output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="such as cpu or cuda:0")
     parser.add_argument("--batch-size", type=data_options.positive_integer, default=16, help="phrases at once (16)")
     parser.add_argument("--out", type=Path, required=True, metavar="PRED.jsonl", help="the predictions file to write")
+    add_overwrite(parser)
     data_options.add_view_arguments(parser)
 
 
@@ -41,8 +44,7 @@ def run(args: argparse.Namespace) -> int:
     if args.referrer == "gold" and args.weights:
         raise GroundingError("GoldREC reads the ground truth and takes no --weights")
     records = data_options.read_viewed(args)
-    inputs = [records.source.path if records.source else None, args.phrases, args.weights and Path(args.weights)]
-    data_options.refuse_overwriting(args.out, inputs)
+    output = Output.file(args.out, "baseline", args.overwrite, input_files(args, records))
     extract = _extractor(args, records)
     samples = ((record, extract(record)) for record in tqdm(records, unit=" samples", disable=None))
     predictions: Iterator[Predictions]
@@ -58,7 +60,8 @@ def run(args: argparse.Namespace) -> int:
         to_line(replace(item, uses_given_phrases=given), record["text"])
         for item, record in zip(predictions, records, strict=True)
     )
-    write_predictions(args.out, lines)
+    with output.replacing() as path:
+        write_predictions(path, lines)
     print(f"Wrote the predictions for {len(records):,} samples to {args.out}")
     return 0
 

@@ -4,6 +4,7 @@ import argparse
 import random
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +12,11 @@ from tqdm import tqdm
 
 from mmground.cli import data_options
 from mmground.cli.model_options import logs_on_stderr, parse_cfg_options
+from mmground.cli.output_options import add_overwrite, input_files
 from mmground.errors import GroundingError
 from mmground.formats import Record, Records, fields
 from mmground.formats.predictions import Predictions, read_predictions
+from mmground.outputs import Output
 from mmground.pictures import (
     DEFAULT_THRESHOLD,
     Finding,
@@ -32,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     data_options.add_source_arguments(parser)
     data_options.add_view_arguments(parser)
     parser.add_argument("--out-dir", type=Path, required=True, metavar="D", help="the folder for the pictures")
+    add_overwrite(parser)
     which = parser.add_mutually_exclusive_group()
     which.add_argument(
         "--limit",
@@ -60,14 +64,15 @@ def run(args: argparse.Namespace) -> int:
     check_threshold(args.threshold)
     records = data_options.read_viewed(args)
     rows = _chosen_rows(records, args)
+    names = [picture_name(*itemgetter("img_id", "text", "img_path")(records[row])) for row in rows]
+    output = Output.folder(args.out_dir, "browse", args.overwrite, input_files(args, records))
+    output.check(names)
     drawn = 0
-    with logs_on_stderr():
+    with logs_on_stderr(), output.replacing() as folder:
         draw = _drawing(args, records, rows)
-        for row in tqdm(rows, unit=" samples", disable=None):
-            record = records[row]
-            name = picture_name(record["img_id"], record["text"], record["img_path"])
-            if (picture := draw(record)) is not None:
-                save_picture(picture, args.out_dir / name)
+        for row, name in zip(tqdm(rows, unit=" samples", disable=None), names, strict=True):
+            if (picture := draw(records[row])) is not None:
+                save_picture(picture, folder / name)
                 drawn += 1
     dropped = f"; the pipeline dropped {len(rows) - drawn:,}" if drawn < len(rows) else ""
     more = "; --limit or --all draws more" if len(rows) < len(records) and not args.ids else ""

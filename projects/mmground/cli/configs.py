@@ -7,8 +7,9 @@ import shutil
 from pathlib import Path
 
 from mmground.bundled import catalog
+from mmground.cli.output_options import add_overwrite
 from mmground.errors import GroundingError
-from mmground.files import atomic_path
+from mmground.outputs import Output
 
 _LAUNCH_SCRIPTS = ("train.py", "test.py", "dist_*.sh", "slurm_*.sh", "find_python.sh")
 
@@ -19,30 +20,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--out-dir", metavar="D", help="copy NAME and its bases into this folder; without it, print where NAME lies"
     )
     parser.add_argument("--tools", action="store_true", help="also copy the train and test scripts, to D/tools")
-    parser.add_argument("--force", action="store_true", help="replace files in D that differ")
+    add_overwrite(parser, "--force")
 
 
 def run(args: argparse.Namespace) -> int:
     if args.out_dir is None:
-        if args.tools or args.force:
-            raise GroundingError("--tools and --force need --out-dir")
+        if args.tools or args.overwrite:
+            raise GroundingError("--tools and --overwrite need --out-dir")
         print(catalog.config_path(args.name) if args.name else "\n".join(catalog.config_names()))
         return 0
     if not (args.name or args.tools):
         raise GroundingError("name the config to copy; `mmground configs` lists them")
     folder = Path(args.out_dir).expanduser()
     configs = with_bases(catalog.config_path(args.name)) if args.name else []
-    copies = {folder / path.relative_to(catalog.CONFIG_ROOT): path for path in configs}
+    copies = {path.relative_to(catalog.CONFIG_ROOT).as_posix(): path for path in configs}
     if args.tools:
         scripts = (path for pattern in _LAUNCH_SCRIPTS for path in catalog.TOOLS_ROOT.glob(pattern))
-        copies |= {folder / "tools" / path.name: path for path in scripts}
-    for target, source in copies.items():
-        if target.exists() and target.read_bytes() != source.read_bytes() and not args.force:
-            raise GroundingError(f"{target}: differs from the shipped file, so nothing was copied; --force replaces it")
-    for target, source in copies.items():
-        with atomic_path(target) as path:
+        copies |= {f"tools/{path.name}": path for path in scripts}
+    output = Output.collection(folder, "configs", args.overwrite, copies.values())
+    output.check(copies, copies)
+    for name, source in copies.items():
+        with output.adding(name) as path:
             shutil.copy(source, path)
-    print(next(iter(copies)) if args.name else folder / "tools")
+    print(folder / (next(iter(copies)) if args.name else "tools"))
     return 0
 
 

@@ -4,6 +4,9 @@ import argparse
 import importlib
 from pathlib import Path
 
+from mmground.cli.output_options import add_overwrite
+from mmground.errors import GroundingError
+
 DATASETS = ("refcoco", "refcoco+", "refcocog-google", "refcocog-umd", "referit", "flickr30k")
 # What the authors' files and the papers call them.
 _OTHER_NAMES = {
@@ -29,21 +32,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--dataset",
         type=_dataset,
         choices=DATASETS,
-        help="what it was trained on (default: refcoco for ReSC, flickr30k for MDETR)",
+        help="what it was trained on, which ReSC needs; for MDETR, the config's test data (default: flickr30k)",
     )
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="gets config.py and weights.pth")
+    add_overwrite(parser)
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.paper == "resc" and args.dataset is None:
+        raise GroundingError(
+            "ReSC's boxes depend on the anchors of its data set, which the checkpoint does not name; "
+            f"give --dataset, one of {', '.join(DATASETS)}"
+        )
+    dataset, files = args.dataset or "flickr30k", f"{args.out / 'config.py'}, {args.out / 'weights.pth'}"
+    converter = importlib.import_module(f"{args.paper}.convert")
+    conversion = converter.convert_file(args.checkpoint, dataset, args.out, args.overwrite)
     if args.paper == "mdetr":
-        dataset = args.dataset or "flickr30k"
-        importlib.import_module("mdetr.convert").convert_file(args.checkpoint, dataset, args.out)
-        print(f"MDETR with the test data of {dataset}: {args.out / 'config.py'}, {args.out / 'weights.pth'}")
-        return 0
-    dataset = args.dataset or DATASETS[0]
-    conversion = importlib.import_module(f"{args.paper}.convert").convert_file(args.checkpoint, dataset, args.out)
-    print(f"ReSC-{conversion.size.capitalize()} for {dataset}: {args.out / 'config.py'}, {args.out / 'weights.pth'}")
-    print(f"{len(conversion.state)} keys used; {len(conversion.unused)} unused (YOLOv3 past the tap, BERT's pooler).")
-    if args.dataset is None:
-        print("No --dataset was given, so the anchors are refcoco's. Flickr30k weights need --dataset flickr30k.")
+        print(f"MDETR with the test data of {dataset}: {files}")
+    else:
+        print(f"ReSC-{conversion.size.capitalize()} for {dataset}: {files}")
+        print(
+            f"{len(conversion.state)} keys used; {len(conversion.unused)} unused (YOLOv3 past the tap, BERT's pooler)."
+        )
     return 0

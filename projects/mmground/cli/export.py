@@ -5,10 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from mmground.bundled.catalog import resolve_model
-from mmground.bundled.folders import read_export_settings
+from mmground.bundled.folders import ONNX_WEIGHTS, READER, read_export_settings
 from mmground.cli.data_options import printable
 from mmground.cli.model_options import add_model_arguments, logs_on_stderr, parse_cfg_options
+from mmground.cli.output_options import add_overwrite
 from mmground.errors import GroundingError
+from mmground.outputs import Output
 from mmground.runtime import require_onnx
 from mmground.runtime.queries import list_images
 
@@ -22,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help=files)
     quantised = f"quantise the image encoder for this CPU, by {_PHOTOGRAPHS} typical photographs of this folder"
     parser.add_argument("--int8", type=Path, metavar="PHOTOS", help=quantised)
-    parser.add_argument("--overwrite", action="store_true", help="replace those files where they exist")
+    add_overwrite(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -38,11 +40,10 @@ def run(args: argparse.Namespace) -> int:
         from mmground.apis.loading import load_model
         from mmground.export.bundle import FILES, TOLERANCE, TRACED, export_model
 
-        taken = [args.out / name for name in FILES if (args.out / name).exists()]
-        if taken and not args.overwrite:
-            raise GroundingError(f"{taken[0]}: the file exists; choose another --out, or pass --overwrite")
+        output = Output.folder(args.out, "export", args.overwrite, [args.weights], [*FILES, ONNX_WEIGHTS, READER])
         model, cfg = load_model(args.model, args.weights, "cpu", parse_cfg_options(args.cfg_options))
-        checks = export_model(model, cfg, args.out, photographs)
+        with output.replacing() as folder:
+            checks = export_model(model, cfg, folder, photographs)
     print(f"Traced on {TRACED}")
     for check in checks:
         ties = f", after {check.ties} batches that differed by more, as near ties do" if check.ties else ""

@@ -10,6 +10,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from mmground.apis.base import picture_folder
 from mmground.cli.model_options import (
     add_batch_size,
     add_classes,
@@ -18,6 +19,7 @@ from mmground.cli.model_options import (
     logs_on_stderr,
     own_classes,
 )
+from mmground.cli.output_options import add_overwrite
 from mmground.cli.summary import report_bad_files, summarise
 from mmground.errors import GroundingError
 from mmground.runtime.queries import Photo, check_threshold, is_image_file, list_images, make_queries
@@ -57,6 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--out-dir", metavar="D", help=f"the folder for pictures (default: {DEFAULT_FOLDER}, and none with --json)"
     )
     parser.add_argument("--json", action="store_true", help="print the predictions format: a line for each text")
+    add_overwrite(parser)
     add_batch_size(parser)
     add_model_arguments(parser)
 
@@ -80,24 +83,23 @@ def run(args: argparse.Namespace) -> int:
     queries = make_queries(images, [words] * len(images) if words else None, args.phrases, classes=classes)
     if len(images) == 1:
         _ = Photo(images[0]).key  # bad input shows before the model is loaded
-    out_dir = args.out_dir or (None if args.json and not args.rounds else DEFAULT_FOLDER)
-    if out_dir is not None and Path(out_dir).exists() and not Path(out_dir).is_dir():
-        raise GroundingError(f"{out_dir}: the folder for pictures is a file; choose another --out-dir")
+    output = picture_folder(args.out_dir or (None if args.json and not args.rounds else DEFAULT_FOLDER), args.overwrite)
 
     results, answered = sys.stdout, 0
     faults: dict[str, None] = {}
     with logs_on_stderr():
         inferencer = load_any_inferencer(args, rounds=args.rounds)
+        queries = inferencer.checking(queries, output) if output else queries
         answers = inferencer.stream(queries, args.batch_size, lambda _, error: faults.setdefault(str(error)))
         total = len(images) * max(len(words), 1)
         for query, sample in tqdm(answers, total=total, unit=" texts", disable=len(images) == 1 or None):
-            pictures = {} if out_dir is None else inferencer.visualize(query, sample, args.threshold)
+            pictures = {} if output is None else inferencer.visualize(query, sample, args.threshold)
             result: Any = inferencer.postprocess(sample, args.threshold)
             heading = f"{result['image']}: {result['text'][:200] if classes else result['text']}"
             best = max(sample.pred_instances.scores.tolist(), default=None)
             lines = [heading, *(f"  {line}" for line in summarise(result, best))]
             _say([json.dumps(result)] if args.json else lines, results)
-            written = [f"Wrote {inferencer.save(picture, out_dir, query, kind)}" for kind, picture in pictures.items()]
+            written = [f"Wrote {inferencer.save(picture, output, query, kind)}" for kind, picture in pictures.items()]
             _say(written, sys.stderr if args.json else results)
             answered += 1
     if len(faults) == 1 and not answered:

@@ -6,7 +6,9 @@ from pathlib import Path
 
 from mmground.cli import data_options
 from mmground.cli.model_options import add_batch_size, add_model_arguments, load_inferencer, logs_on_stderr
+from mmground.cli.output_options import add_overwrite, input_files
 from mmground.errors import GroundingError
+from mmground.outputs import Output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,18 +17,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     data_options.add_view_arguments(parser)
     parser.add_argument("--out", type=Path, required=True, metavar="PRED", help="the JSONL file to write")
     parser.add_argument("--restart", action="store_true", help="discard what an interrupted run has left")
+    add_overwrite(parser)
     add_batch_size(parser)
     add_model_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    inputs = [args.data, args.model, args.weights, *(args.exclude_images or ())]
-    if args.data.is_dir() and args.split:
-        inputs.append(args.data / f"{args.split}.jsonl")
-    data_options.refuse_overwriting(args.out, (Path(path) for path in inputs if path))
-    if args.out.exists() and not args.out.is_file():
-        raise GroundingError(f"{args.out}: --out names the predictions file, and this is not a file")
     records = data_options.read_viewed(args)
+    output = Output.file(args.out, "predict", args.overwrite, input_files(args, records))
     with logs_on_stderr():
         inferencer = load_inferencer(args, show_progress=True)
 
@@ -35,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
         skipped: list[GroundingError] = []
         on_bad = (lambda _, error: skipped.append(error)) if args.skip_bad_samples else None
         try:
-            resumed = predict_records(inferencer, records, args.out, args.batch_size, args.restart, on_bad)
+            resumed = predict_records(inferencer, records, output, args.batch_size, args.restart, on_bad)
         except KeyboardInterrupt:
             print(f"Interrupted. The same command goes on from {args.out}.partial", file=sys.stderr)
             raise

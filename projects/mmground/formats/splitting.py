@@ -3,15 +3,15 @@
 import os
 import random
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from mmground.errors import GroundingError
-from mmground.files import atomic_path
 from mmground.formats import jsonl
+from mmground.formats.reading import read_records
 from mmground.formats.records import Records
-from mmground.formats.text_files import dump_json_lines, json_lines
+from mmground.formats.text_files import json_lines, write_json_lines
+from mmground.outputs import Output
 
 
 def assign_splits(records: Records, shares: Mapping[str, float], seed: int = 0) -> list[str]:
@@ -32,17 +32,26 @@ def assign_splits(records: Records, shares: Mapping[str, float], seed: int = 0) 
     return [split_of.get(file_of[path], "train") for path in paths]
 
 
-def write_splits(records: Records, splits: list[str], folder: Path) -> dict[str, Path]:
-    """Write SPLIT.jsonl files. None replaces an older one until all are complete."""
+def write_splits(records: Records, splits: list[str], folder: Path, overwrite: bool = False) -> dict[str, Path]:
+    """Write SPLIT.jsonl files, in place of an earlier division of these images."""
     targets = {name: folder / f"{name}.jsonl" for name in sorted(set(splits))}
-    for target in targets.values():
-        if records.source and target.exists() and target.samefile(records.source.path):
-            raise GroundingError(f"{target}: this is the file being divided; choose another --out-dir")
-    with ExitStack() as stack:
+    others = (folder / f"{name}.jsonl" for name in ("val", "test") if name not in targets)
+    parts = [path.name for path in (*targets.values(), *(path for path in others if _shares_images(path, records)))]
+    output = Output.folder(folder, "split", overwrite, [records.source.path if records.source else None], parts)
+    with output.replacing() as stage:
         for name, target in targets.items():
             lines = (line for line, own in zip(_lines(records, folder), splits, strict=True) if own == name)
-            dump_json_lines(stack.enter_context(atomic_path(target)), lines)
+            write_json_lines(stage / target.name, lines)
     return targets
+
+
+def _shares_images(path: Path, records: Records) -> bool:
+    """Whether a file beside the new splits would test on their images. A test set of other images may stay."""
+    try:
+        theirs = {os.path.realpath(record["img_path"]) for record in read_records(path, skip_bad_samples=True)}
+    except GroundingError:  # it is absent, or no data
+        return False
+    return any(os.path.realpath(record["img_path"]) in theirs for record in records)
 
 
 def _lines(records: Records, folder: Path) -> Iterator[dict[str, Any]]:

@@ -17,7 +17,8 @@ def picture_name(label: object, text: str, *identity: object, suffix: str = ".jp
     The hash is of all arguments, so two samples share a name only when all of those are equal.
     """
     digest = hashlib.sha256(ascii((label, text, *identity)).encode()).hexdigest()[:10]
-    return "_".join(filter(None, (_slug(str(label), 60), _slug(text, 80), digest))) + suffix
+    name = "_".join(filter(None, (_slug(str(label), 60), _slug(text, 80), digest))) + suffix
+    return os.fsdecode(name.encode())  # which an ASCII locale can open too
 
 
 def _slug(text: str, max_bytes: int) -> str:
