@@ -12,7 +12,9 @@ import cv2
 import numpy as np
 import pytest
 import supervision
+from PIL import Image
 from pycocotools.coco import COCO
+from skimage import data
 
 from mmground import GroundingInferencer
 from mmground.cli import main
@@ -49,7 +51,7 @@ def wanted(photos, model_folder):
 
 @pytest.mark.parametrize("form", OUT)
 def test_what_is_written_reads_back_the_same(label, form, wanted, boxes_of, assert_same):
-    status, out = label(form)
+    status, out = label(form, "--all-labels")
     assert status == 0 and len(wanted) >= 12
     assert_same(boxes_of(out), wanted, 0.51 if form == "voc" else 0.02)
     assert list(read_records(out).source.classes) == CLASSES
@@ -57,7 +59,7 @@ def test_what_is_written_reads_back_the_same(label, form, wanted, boxes_of, asse
 
 @pytest.mark.parametrize("form", ["coco", "yolo", "voc"])
 def test_supervision_and_pycocotools_accept_it(label, form, photos, wanted, assert_same):
-    out, kind = label(form)[1], supervision.DetectionDataset
+    out, kind = label(form, "--all-labels")[1], supervision.DetectionDataset
     if form == "coco":
         assert all(0 <= item["score"] <= 1 for item in COCO(out).anns.values())
         dataset = kind.from_coco(str(photos), str(out))
@@ -139,3 +141,13 @@ def test_a_killed_run_goes_on_to_the_file_of_a_whole_one(label, photos, model_fo
     assert process.returncode == -signal.SIGKILL and not out.exists()
     assert label()[0] == 0 and "from an earlier run" in capsys.readouterr().out
     assert out.read_bytes() == whole and not partial.exists()
+
+
+def test_the_default_model_gives_a_cup_one_class_and_keeps_the_saucer_around_it(open_model, tmp_path, monkeypatch):
+    monkeypatch.setattr("mmground.cli.label.load_any_inferencer", lambda *_, **__: open_model)
+    Image.fromarray(data.coffee()).save(photo := tmp_path / "coffee.png")
+    out = tmp_path / "l.json"
+    assert main(["label", str(photo), "--classes", "cup", "mug", "saucer", "spoon", "--out", str(out)]) == 0
+    labels = COCO(out)
+    found = sorted(labels.cats[item["category_id"]]["name"] for item in labels.anns.values())
+    assert found in (["cup", "saucer", "spoon"], ["mug", "saucer", "spoon"])

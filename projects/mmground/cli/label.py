@@ -4,7 +4,8 @@ import argparse
 import sys
 from pathlib import Path
 
-from mmground.apis.labelling import MAX_BOXES, LabelJob, label
+from mmground.apis.label_job import LabelJob
+from mmground.apis.labelling import BOXES_AT_ZERO, label
 from mmground.cli.data_options import positive_integer, printable
 from mmground.cli.model_options import (
     add_batch_size,
@@ -14,8 +15,9 @@ from mmground.cli.model_options import (
     logs_on_stderr,
     own_classes,
 )
+from mmground.cli.output_options import add_overwrite
 from mmground.cli.summary import report_bad_files
-from mmground.errors import GroundingError
+from mmground.errors import GroundingError, warn
 from mmground.formats.class_lists import read_classes
 from mmground.formats.labelling.writers import WRITERS
 from mmground.runtime.queries import check_threshold
@@ -29,11 +31,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_classes(parser)
     parser.add_argument("--out", type=Path, required=True, help="a file; for yolo and voc, a folder")
     parser.add_argument("--format", choices=WRITERS, default="coco", help="default: coco")
-    parser.add_argument("--threshold", type=float, metavar="T", help="the least score (default: the model's own)")
+    least = f"the least score (default: the model's own); at 0, an image keeps its best {BOXES_AT_ZERO} boxes"
+    parser.add_argument("--threshold", type=float, metavar="T", help=least)
+    parser.add_argument("--all-labels", action="store_true", help="keep every class of an object, not just its best")
     parser.add_argument("--every", type=positive_integer, default=1, metavar="N", help="label one of N video frames")
     parser.add_argument("--pictures", type=Path, metavar="D", help="draw the boxes on each image and video, into D")
     parser.add_argument("--restart", action="store_true", help="discard what an interrupted run has left")
-    parser.add_argument("--overwrite", action="store_true", help="replace an OUT that was changed after it was written")
+    add_overwrite(parser)
     add_batch_size(parser, 4)
     add_model_arguments(parser)
 
@@ -43,21 +47,22 @@ def run(args: argparse.Namespace) -> int:
     classes = read_classes(args.classes) if args.classes else own_classes(args.model)
     if not classes:
         raise GroundingError("say what to label with --classes, or give a --model folder that has classes")
-    job = LabelJob(args.folder, args.out, args.format, args.every, args.pictures)
-    if not args.overwrite:
-        job.protect_corrections()
+    job = LabelJob(args.folder, args.out, args.format, args.every, args.pictures, args.overwrite)
     with logs_on_stderr():
-        inferencer = load_any_inferencer(args, show_progress=True)
+        inferencer, name = load_any_inferencer(args, show_progress=True), Path(args.model).name
         try:
             report = label(
-                inferencer, job, classes, args.threshold, args.batch_size, args.restart, Path(args.model).name
+                inferencer, job, classes, args.threshold, args.batch_size, args.restart, name, args.all_labels
             )
         except KeyboardInterrupt:
             print(f"Interrupted. The same command goes on from {job.out}.partial", file=sys.stderr)
             raise
-    if report.images:
-        earlier = f", {report.resumed:,} of them from an earlier run," if report.resumed else ""
-        print(printable(f"Wrote {report.boxes:,} boxes of {report.images:,} images{earlier} to {job.out}"))
-    if report.crowded:
-        print(f"{report.crowded:,} images had more than {MAX_BOXES} boxes, and keep their best", file=sys.stderr)
-    return report_bad_files(report.faults)
+    earlier = f", {report.resumed:,} of them from an earlier run," if report.resumed else ""
+    print(printable(f"Wrote {report.boxes:,} boxes of {report.images:,} images{earlier} to {job.out}"))
+    if report.repeats:
+        print(f"Left out {report.repeats:,} boxes whose object has a better class; --all-labels keeps them")
+    if report.capped:
+        print(f"At threshold 0 an image keeps its best {BOXES_AT_ZERO} boxes; {report.capped:,} images had more")
+    if others := job.unlabelled_copies():
+        warn(f"{len(others):,} other photographs stay in {others[0].parent} without labels, such as {others[0].name}")
+    return report_bad_files(job.faults)

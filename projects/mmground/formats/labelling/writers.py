@@ -13,29 +13,57 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 import yaml
 from PIL import Image
 
-from mmground.files import atomic_path
+from mmground.files import distinct_names
 from mmground.formats.class_lists import class_caption
 from mmground.formats.labelling.common import LabelledImage
 from mmground.formats.text_files import write_json_lines
 from mmground.images import read_rgb
 
+_COMMON_SUFFIXES = (".jpg", ".jpeg", ".png")
+_ORIENTATION = 0x0112  # the EXIF tag
+
 
 @dataclass
 class Labels:
-    """What to write. `images()` may be called again; an image's id is its path from `image_folder`."""
+    """What to write. `images()` may be called again.
+
+    An image's id is its path from the image folder, and `image_folder` is that folder's path from the labels' own.
+    """
 
     images: Callable[[], Iterable[LabelledImage]]
     classes: Sequence[str]
-    image_folder: Path
+    image_folder: str
     model: str
 
 
-def _way(labels: Labels, out: Path) -> str:
-    return Path(os.path.relpath(labels.image_folder.resolve(), out.parent.resolve())).as_posix()
+@dataclass(frozen=True)
+class Layout:
+    """A format that is a folder: the subfolders of the photographs and of their labels, and the file of classes."""
+
+    images: str
+    annotations: str
+    suffix: str
+    classes: str
+
+    @property
+    def patterns(self) -> list[str]:
+        return [self.classes, f"{self.annotations}/**/*{self.suffix}"]
+
+
+FOLDER_LAYOUTS = {
+    "yolo": Layout("images", "labels", ".txt", "data.yaml"),
+    "voc": Layout("JPEGImages", "Annotations", ".xml", "classes.txt"),
+}
+
+
+def interface_name(tasks: Path) -> str:
+    """Of the file beside Label Studio's tasks that holds their labelling interface."""
+    return f"{tasks.stem}.config.xml"
 
 
 def _write(out: Path, *parts: Iterable[str]) -> None:
-    with atomic_path(out) as path, path.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with out.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
         for part in parts:
             file.writelines([part] if isinstance(part, str) else part)
 
@@ -62,7 +90,7 @@ def write_coco(labels: Labels, out: Path) -> None:
             own = {"id": number, "image_id": image_id, "category_id": ids[shape.name], "bbox": [x, y, width, height]}
             yield {**own, "area": round(width * height, 2), "iscrowd": 0, "segmentation": [], "score": shape.score}
 
-    info = {"description": f"Model-labelled by {labels.model}", "image_folder": _way(labels, out)}
+    info = {"description": f"Model-labelled by {labels.model}", "image_folder": labels.image_folder}
     categories = [{"id": number, "name": name, "supercategory": ""} for name, number in ids.items()]
     images = (
         {"id": row, "file_name": image.id, "width": image.size[0], "height": image.size[1]}
@@ -83,7 +111,7 @@ def write_jsonl(labels: Labels, out: Path) -> None:
         for shape in image.shapes:
             phrases[shape.name]["boxes"].append(shape.box)
             phrases[shape.name]["scores"].append(shape.score)
-        path = Path(os.path.normpath(f"{_way(labels, out)}/{image.id}")).as_posix()
+        path = Path(os.path.normpath(os.path.join(labels.image_folder, str(image.id)))).as_posix()
         own = {"id": image.id, "image": path, "width": image.size[0], "height": image.size[1]}
         return {**own, "text": text, "class_list": True, "phrases": list(phrases.values())}
 
@@ -115,8 +143,8 @@ def write_label_studio(labels: Labels, out: Path) -> None:
             sizes = {"original_width": width, "original_height": height, "image_rotation": 0}
             regions.append({**own, **sizes, "value": value, "score": shape.score})
         score = min((shape.score for shape in image.shapes), default=0.0)  # sorting by it shows the doubtful first
-        meta = {"image_folder": _way(labels, out), **({} if number else {"classes": list(labels.classes)})}
-        data = {"image": f"/data/local-files/?d={quote(os.fsencode(image.id))}"}
+        meta = {"image_folder": labels.image_folder, **({} if number else {"classes": list(labels.classes)})}
+        data = {"image": f"/data/local-files/?d={quote(image.id)}"}
         return {
             "data": data,
             "meta": meta,
@@ -127,7 +155,7 @@ def write_label_studio(labels: Labels, out: Path) -> None:
     SubElement(view, "Image", name="image", value="$image")
     group = SubElement(view, "RectangleLabels", name="label", toName="image")
     group.extend(Element("Label", value=name) for name in labels.classes)
-    _write(out.with_suffix(".config.xml"), tostring(view, "unicode"), "\n")
+    _write(out.with_name(interface_name(out)), tostring(view, "unicode"), "\n")
     _write(out, _json_list(task(*item) for item in enumerate(labels.images())), "\n")
 
 
@@ -140,7 +168,7 @@ def write_cvat(labels: Labels, out: Path) -> None:
         return tostring(item, "unicode") + "\n"
 
     meta = Element("meta")
-    SubElement(meta, "image_folder").text = _way(labels, out)
+    SubElement(meta, "image_folder").text = labels.image_folder
     group = SubElement(SubElement(meta, "task"), "labels")
     for name in labels.classes:
         SubElement(SubElement(group, "label"), "name").text = name
@@ -151,21 +179,30 @@ def write_cvat(labels: Labels, out: Path) -> None:
 
 
 def _copied(labels: Labels, folder: Path) -> Iterator[tuple[Path, LabelledImage]]:
-    """Copy each image into one flat folder, under a stem that no other has. Other tools get JPEG or PNG."""
-    taken: set[str] = set()
-    for image in labels.images():
-        name = Path(*(part for part in Path(str(image.id)).parts if part != ".."))
-        stem = "__".join(name.with_suffix("").parts)
-        while stem.lower() in taken:
-            stem += name.suffix.replace(".", "_")
-        taken.add(stem.lower())
-        is_common = name.suffix.lower() in (".jpg", ".jpeg", ".png")
-        with atomic_path(target := folder / (stem + (name.suffix.lower() if is_common else ".png"))) as path:
-            if is_common:
-                shutil.copyfile(image.path, path)
-            else:
-                Image.fromarray(read_rgb(image.path)).save(path)
-        yield target, image
+    """Copy each image into one flat folder, under a stem that no other has.
+
+    Other tools get JPEG or PNG, and upright pixels, since only some of them turn a photograph by its EXIF tag.
+    """
+
+    def flat_name(image: LabelledImage) -> tuple[str, str]:
+        name = Path(str(image.id))
+        stem = "__".join(part for part in name.with_suffix("").parts if part not in ("..", name.anchor))
+        return stem, name.suffix.lower() if name.suffix.lower() in _COMMON_SUFFIXES else ".png"
+
+    folder.mkdir()
+    for name, image in zip(distinct_names(map(flat_name, labels.images())), labels.images(), strict=True):
+        if _is_plain(image.path):
+            shutil.copyfile(image.path, folder / name)
+        else:
+            Image.fromarray(read_rgb(image.path)).save(folder / name, quality=95)
+        yield folder / name, image
+
+
+def _is_plain(path: str) -> bool:
+    if Path(path).suffix.lower() not in _COMMON_SUFFIXES:
+        return False
+    with Image.open(path) as image:
+        return image.format in ("JPEG", "MPO", "PNG") and image.getexif().get(_ORIENTATION, 1) in (0, 1)
 
 
 def write_yolo(labels: Labels, out: Path) -> None:
@@ -201,4 +238,3 @@ WRITERS = {
     "cvat": write_cvat,
     "jsonl": write_jsonl,
 }
-FOLDER_FORMATS = ("yolo", "voc")

@@ -1,0 +1,153 @@
+"""The files that `mmground label` reads, and the places where it writes."""
+
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from mmground.errors import GroundingError, warn
+from mmground.files import distinct_names
+from mmground.formats.labelling.common import files_in
+from mmground.formats.labelling.writers import FOLDER_LAYOUTS, WRITERS, interface_name
+from mmground.images import IMAGE_SUFFIXES
+from mmground.outputs import Output, own_files
+from mmground.pictures import save_picture
+from mmground.pictures.videos import VIDEO_SUFFIXES, frames
+from mmground.runtime.queries import is_image_file
+
+
+@dataclass(frozen=True)
+class Still:
+    """A photograph, or a frame of a video."""
+
+    source: Path  # the photograph or the video
+    path: Path  # where it is once the labels are written
+    readable: Path  # where it is until then
+
+
+class LabelJob:
+    """Making one lists the files, and refuses unless the labels, the frames and the pictures may all be written.
+
+    Args:
+        source: A folder, with its subfolders; or one photograph or video.
+        out: A file, or for YOLO and Pascal VOC a folder. A video's frames go to OUT_frames.
+        every: Label one of so many frames of a video.
+        pictures: A folder for each image with its boxes drawn, and for each video likewise.
+    """
+
+    def __init__(
+        self,
+        source: Path,
+        out: Path,
+        format: str = "coco",
+        every: int = 1,
+        pictures: Path | None = None,
+        overwrite: bool = False,
+    ) -> None:
+        if format not in WRITERS:
+            raise GroundingError(f"the format is one of {', '.join(WRITERS)}, not {format!r}")
+        if not source.exists():
+            raise GroundingError(f"{source}: there is no such file or folder")
+        self.out = out = Path(os.path.abspath(out)) if out.name in ("", "..") else out
+        if out.exists() and out.is_dir() != (format in FOLDER_LAYOUTS):
+            raise GroundingError(f"{out}: {format} is written as a {'file' if out.is_dir() else 'folder'}")
+        self.format, self.every, self.overwrite = format, every, overwrite
+        self.root = source if source.is_dir() else source.parent
+        self.frame_folder = out.with_name(f"{out.stem}_frames")
+        if any(source.resolve().is_relative_to(path.resolve()) for path in (out, self.frame_folder, pictures) if path):
+            raise GroundingError(f"{source}: the output would be written over it; choose another place for that")
+        self.faults: list[str] = []
+        inputs = self._list(source)
+        self.files = [path for path in inputs if self._has_storable_name(path)]
+        videos = list(filter(is_video, self.files))
+        flat = ("__".join(video.relative_to(self.root).parts).replace(".", "_") for video in videos)
+        self._frame_stems = dict(zip(videos, distinct_names((stem, "") for stem in flat), strict=True))
+        self.picture_names = dict(zip(self.files, distinct_names(map(self._picture_name, self.files)), strict=True))
+
+        self.labels = self._label_output(inputs)
+        self.frames = self._frame_output(inputs) if videos or self.frame_folder.is_dir() else None
+        self.pictures = None if pictures is None else self._picture_output(pictures, inputs)
+
+    def stills(self, frame_stage: Path) -> Iterator[Still]:
+        """Each photograph and each chosen frame. Frames are written to `frame_stage` as they are reached."""
+        for path in self.files:
+            if not is_video(path):
+                yield Still(path, path, path)
+                continue
+            try:
+                for number, frame in frames(path, self.every):
+                    name = f"{self._frame_stems[path]}_{number:06}.jpg"
+                    yield Still(path, self.frame_folder / name, save_picture(frame, frame_stage / name))
+            except GroundingError as error:
+                self.faults.append(str(error))
+
+    def unlabelled_copies(self) -> list[Path]:
+        """The user's own photographs that lie among the copies in a YOLO or VOC folder."""
+        if self.format not in FOLDER_LAYOUTS:
+            return []
+        photographs = files_in(self.out / FOLDER_LAYOUTS[self.format].images, *IMAGE_SUFFIXES)
+        return sorted(set(photographs) - self.labels.recorded())
+
+    def _list(self, source: Path) -> list[Path]:
+        """The photographs and videos, without the pictures, frames and copies that a command wrote to a subfolder."""
+        found = files_in(source, "") if source.is_dir() else [source]
+        subfolders = {source / parent for path in found for parent in path.relative_to(self.root).parents[:-1]}
+        written = {path for folder in subfolders for path in own_files(folder)}
+        found = [path for path in found if path not in written]
+        files = [path for path in found if is_image_file(path) or is_video(path)]
+        if not files:
+            raise GroundingError(f"{source}: there is no photograph or video")
+        if others := [path for path in set(found) - set(files) if not path.name.startswith(self.out.stem)]:
+            warn(f"{source}: {len(others):,} other files are left out, such as {min(others)}")
+        return files
+
+    def _has_storable_name(self, path: Path) -> bool:
+        """XML has no way to write a control character, nor any format the bytes of a name that is not UTF-8."""
+        name = str(path.relative_to(self.root))
+        if is_bad := any(char < " " or "\ud800" <= char <= "\udfff" for char in name):
+            self.faults.append(f"{path}: the name is not UTF-8, or holds a control character; rename the file")
+        return not is_bad
+
+    def _picture_name(self, path: Path) -> tuple[str, str]:
+        suffix = ".mp4" if is_video(path) else ".jpg"
+        return path.relative_to(self.root).as_posix().removesuffix(suffix), suffix
+
+    def _subfolders(self) -> tuple[str, ...]:
+        layout = FOLDER_LAYOUTS.get(self.format)
+        return (layout.images, layout.annotations) if layout else ()
+
+    def _label_output(self, inputs: list[Path]) -> Output:
+        if self.format not in FOLDER_LAYOUTS:
+            output = Output.file(self.out, "label", self.overwrite, inputs, beside=[interface_name(self.out)])
+            output.check([interface_name(self.out)] if self.format == "label-studio" else [])
+            return output
+        output = Output.folder(self.out, "label", self.overwrite, inputs, FOLDER_LAYOUTS[self.format].patterns)
+        for layout in FOLDER_LAYOUTS.values():  # a data set of the user's would be read as one with the new labels
+            labels = (path for pattern in layout.patterns for path in self.out.glob(pattern))
+            _check(output, [*files_in(self.out / layout.images, *IMAGE_SUFFIXES), *labels])
+        output.check(f"{folder}/*" for folder in self._subfolders())  # which may be links that lead elsewhere
+        return output
+
+    def _frame_output(self, inputs: list[Path]) -> Output:
+        """Labels in two formats, such as a.json and a.xml, share the frames that are equal."""
+        output = Output.folder(self.frame_folder, f"label-{self.out.name}", self.overwrite, inputs)
+        stems, ours = set(self._frame_stems.values()), own_files(self.frame_folder)
+        taken = (path for path in self.frame_folder.glob("*.jpg") if path.stem.rpartition("_")[0] in stems)
+        _check(output, set(taken) - ours)
+        return output
+
+    def _picture_output(self, folder: Path, inputs: list[Path]) -> Output:
+        for place in (self.frame_folder, *([self.out / name for name in self._subfolders()] or [self.out])):
+            if folder.resolve().is_relative_to(place.resolve()):
+                raise GroundingError(f"{folder}: the labels need this place; choose another for the pictures")
+        output = Output.folder(folder, "label-pictures", self.overwrite, inputs)
+        output.check(self.picture_names.values())
+        return output
+
+
+def is_video(path: Path) -> bool:
+    return path.suffix.lower() in VIDEO_SUFFIXES
+
+
+def _check(output: Output, paths: Iterable[Path]) -> None:
+    output.check(sorted(path.relative_to(output.root).as_posix() for path in paths))

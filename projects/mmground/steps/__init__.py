@@ -1,0 +1,1 @@
+"""Steps that work on any model's answers. Nothing here imports torch."""

@@ -1,0 +1,26 @@
+"""One class for each object. Each class is asked by itself, so "cup" and "mug" both find the same cup."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from mmground.scoring.boxes import box_iou
+
+SAME_OBJECT_IOU = 0.8
+
+
+def with_best_class(predictions: Sequence[Mapping[str, Any]]) -> Iterator[Mapping[str, Any]]:
+    """The predictions, best first, without those whose object has a better one of another class.
+
+    Two boxes are one object from an IoU of `SAME_OBJECT_IOU`, which a thing within another, such as a tie on a person,
+    does not reach. Boxes of one class never remove each other: that is the model's own choice.
+    """
+    ranked = sorted(predictions, key=lambda item: -item["score"])
+    boxes = np.array([item["box"] for item in ranked], np.float64).reshape(-1, 4)
+    labels = np.unique([item["label"] for item in ranked], return_inverse=True)[1]
+    is_repeat = np.zeros(len(ranked), bool)
+    for row, item in enumerate(ranked):
+        if not is_repeat[row]:
+            is_repeat |= (box_iou(boxes[row, None], boxes)[0] >= SAME_OBJECT_IOU) & (labels != labels[row])
+            yield item
