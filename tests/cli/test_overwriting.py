@@ -76,6 +76,14 @@ def test_split_keeps_a_test_set_of_other_images(data):
     assert Path("test.jsonl").read_text() == mine
 
 
+def test_split_keeps_the_copies_of_a_photograph_together():
+    images = [shutil.copy(f"data/0000{n % 5}.png", f"{n}.png") for n in range(20)]
+    Path("d.jsonl").write_text("".join(json.dumps({"image": image, "text": "a dog"}) + "\n" for image in images))
+    assert main(["split", "d.jsonl", "--out-dir", "."]) == 0
+    val = [Path(json.loads(line)["image"]).read_bytes() for line in Path("val.jsonl").read_text().splitlines()]
+    assert (len(val), len(set(val))) == (4, 1)
+
+
 def test_browse_leaves_no_picture_of_an_earlier_run(data):
     for limit in "31":
         assert main(["browse", data, "--limit", limit, "--out-dir", "data"]) == 0

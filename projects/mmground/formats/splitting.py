@@ -2,6 +2,7 @@
 
 import os
 import random
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,18 +12,19 @@ from mmground.formats import jsonl
 from mmground.formats.reading import read_records
 from mmground.formats.records import Records
 from mmground.formats.text_files import json_lines, write_json_lines
+from mmground.images import image_digest
 from mmground.outputs import Output
 
 
 def assign_splits(records: Records, shares: Mapping[str, float], seed: int = 0) -> list[str]:
     """The split of each record. `shares` are of the images, each at least one; the rest are "train".
 
-    Paths that lead to one file are one image, and the order of the records does not matter.
+    Paths to one file, and its copies, are one image, and the order of the records does not matter.
     """
     if not all(0 <= share < 1 for share in shares.values()) or not 0 < sum(shares.values()) < 1:
         raise GroundingError(f"the shares must be fractions that add up to between 0 and 1, not {dict(shares)}")
     paths = [record["img_path"] for record in records]
-    file_of = {path: os.path.realpath(path) for path in set(paths)}
+    file_of = _first_copies(set(paths))
     files = sorted(set(file_of.values()))
     random.Random(seed).shuffle(files)
     names = [name for name, share in shares.items() if share for _ in range(max(1, round(share * len(files))))]
@@ -30,6 +32,17 @@ def assign_splits(records: Records, shares: Mapping[str, float], seed: int = 0) 
         raise GroundingError(f"{len(files)} images are too few for these shares: none would be left for training")
     split_of = dict(zip(files, names, strict=False))
     return [split_of.get(file_of[path], "train") for path in paths]
+
+
+def _first_copies(paths: set[str]) -> dict[str, str]:
+    """For each path, the first file by name that has the same bytes. Only files of equal size are read."""
+    real = {path: os.path.realpath(path) for path in paths}
+    sizes = {file: os.path.getsize(file) for file in sorted(set(real.values())) if os.path.isfile(file)}
+    counts, first = Counter(sizes.values()), dict[str, str]()
+    copies = {
+        file: first.setdefault(image_digest(file), file) for file, size in sizes.items() if size and counts[size] > 1
+    }
+    return {path: copies.get(file, file) for path, file in real.items()}
 
 
 def write_splits(records: Records, splits: list[str], folder: Path, overwrite: bool = False) -> dict[str, Path]:
