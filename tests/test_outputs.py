@@ -114,13 +114,3 @@ def test_a_collection_grows(tmp_path):
     with pytest.raises(GroundingError, match="was changed"):
         add("b", "2")
     assert content(tmp_path) == {"a": "2", "b": "mine", "same": "1"}
-
-
-def test_a_subfolder_can_be_written_in_place(tmp_path):
-    for name in "12":
-        output = Output.folder(tmp_path, "c", parts=["run/**/*"])
-        with output.in_place("run") as run:
-            (run / name).write_text(name)
-        with output.replacing(keep="run") as stage:
-            (stage / "model").write_text(name)
-    assert content(tmp_path) == {"run/2": "2", "model": "2"} and len(own_files(tmp_path)) == 2

@@ -20,6 +20,8 @@ from urllib.parse import quote, unquote_to_bytes
 from mmground.errors import GroundingError
 from mmground.files import PathLike, atomic_path, only_writer
 
+REMEDY = "choose another place for the output, or pass --overwrite to give up what is there"
+
 
 class Output:
     """A file or a folder that a command writes. Make one with `file` or `folder`, before the slow work."""
@@ -35,6 +37,7 @@ class Output:
     ) -> None:
         self.path, self.root, self._record = path, record.parent, record
         self.overwrite, self._inputs, self._parts, self._beside = overwrite, inputs, parts, beside
+        self._stage = record.with_name(f"{record.name}.new")
         self._known: dict[str, list[str]] = {}  # the record, as it was last read
         if blocking := [folder for folder in (self.root, *self.root.parents) if folder.is_file()]:
             raise GroundingError(f"{blocking[0]}: the output needs a folder here, and this is a file")
@@ -100,29 +103,33 @@ class Output:
             if self._is_own(name) or (new and name in new and _are_equal(path, new[name])):
                 continue
             cause = "was changed after this command wrote it" if name in self._known else "is not this command's own"
-            raise GroundingError(
-                f"{path}: this file {cause}; choose another place for the output, or pass --overwrite to give it up"
-            )
+            raise GroundingError(f"{path}: this file {cause}; {REMEDY}")
+
+    def check_whole(self) -> None:
+        """Refuse if some of the command's files are gone, for an output that is also corrected by deleting."""
+        recorded = self.recorded()
+        gone = {path for path in recorded if not path.exists()}
+        if gone and gone != recorded and not (self.overwrite or self._stage.exists()):  # a killed run leaves gaps too
+            raise GroundingError(f"{min(gone)}: this file was deleted after this command wrote it; {REMEDY}")
 
     def recorded(self) -> set[Path]:
         """The files that the command has written here, changed since or not."""
         return {self.root / name for name in _read(self._record)}
 
     @contextmanager
-    def replacing(self, keep: str | None = None) -> Iterator[Path]:
+    def replacing(self) -> Iterator[Path]:
         """Yield a temporary stand-in for the file or the folder. What is written there then becomes the output.
 
-        An error in the block leaves the old output as it was. `keep` names a subfolder that `in_place` writes.
+        An error in the block leaves the old output as it was.
         """
-        is_new = not self.root.exists()
-        stage = self._record.with_name(f"{self._record.name}.new")
+        is_new, stage = not self.root.exists(), self._stage
         try:
             with only_writer(stage, self.path):
                 shutil.rmtree(stage, ignore_errors=True)  # a killed run's
                 stage.mkdir()
                 try:
                     yield stage if self.path == self.root else stage / self.path.name
-                    self._publish(stage, keep)
+                    self._publish(stage)
                 finally:
                     shutil.rmtree(stage, ignore_errors=True)
         finally:
@@ -140,21 +147,9 @@ class Output:
             if (digest := _digest(temporary)) not in self._known.get(name, ()):
                 self._remember({name: digest})
 
-    @contextmanager
-    def in_place(self, subfolder: str) -> Iterator[Path]:
-        """Empty a subfolder and yield it, for files that must be at their final path while they are written."""
-        pattern = f"{glob.escape(subfolder)}/**/*"
-        self.check(old := _files(self.root, pattern))
-        self._remove(old)
-        (self.root / subfolder).mkdir(parents=True, exist_ok=True)
-        try:
-            yield self.root / subfolder
-        finally:
-            self._remember({name: _digest(self.root / name) for name in _files(self.root, pattern)})
-
-    def _publish(self, stage: Path, keep: str | None) -> None:
+    def _publish(self, stage: Path) -> None:
         new = {path.relative_to(stage).as_posix(): path for path in stage.rglob("*") if path.is_file()}
-        old = [name for name in self._present() if not (keep and name.startswith(f"{keep}/"))]
+        old = self._present()
         self.check(sorted({*old, *new}), new)  # again, for someone may have edited a file during the run
         digests = {name: _digest(path) for name, path in new.items()}
         self._remember(digests)
@@ -162,9 +157,8 @@ class Output:
         for name, path in new.items():
             (self.root / name).parent.mkdir(parents=True, exist_ok=True)
             os.replace(path, self.root / name)
-        kept = {name: own[-1] for name, own in _read(self._record).items() if keep and name.startswith(f"{keep}/")}
-        if kept or digests:
-            (stage / self._record.name).write_bytes(_lines(kept | digests))
+        if digests:
+            (stage / self._record.name).write_bytes(_lines(digests))
             os.replace(stage / self._record.name, self._record)
         else:
             self._record.unlink()

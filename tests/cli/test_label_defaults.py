@@ -117,6 +117,15 @@ def test_corrections_outlive_an_interruption_and_a_restart(model, form, capsys):
     assert label("--overwrite", form=form) == 0 and model.asked == 2 and edited.read_text() != "corrected"
 
 
+def test_deleting_wrong_labels_is_a_correction_too(capsys):
+    assert label(form="yolo") == 0
+    Path("yolo/labels/IMG_2.txt").unlink()
+    assert label(form="yolo") == 2 and "IMG_2.txt: this file was deleted" in capsys.readouterr().err
+    for path in Path("yolo").rglob("[!.]*.*"):
+        path.unlink()
+    assert label(form="yolo") == 0
+
+
 @pytest.mark.parametrize("form", OUT)
 def test_labels_without_a_record_may_be_corrected_ones(form):
     assert label(form=form) == 0

@@ -33,7 +33,7 @@ def model_folder(tmp_path_factory):
         },
         home / "w.pth",
     )
-    classes = ["--classes", "circle", '"红 <sq&uare>"=red square', "no", "--threshold", "0"]
+    classes = ["--classes", "circle", "红 <sq&uare>=red square", "no", "--threshold", "0"]
     assert main(["pack", "dq-detr_shapes", str(home / "w.pth"), "--out", str(home / "first"), *classes]) == 0
     (home / "w.pth").unlink()
     return (home / "first").rename(home / "moved")

@@ -122,6 +122,7 @@ class LabelJob:
             output.check([interface_name(self.out)] if self.format == "label-studio" else [])
             return output
         output = Output.folder(self.out, "label", self.overwrite, inputs, FOLDER_LAYOUTS[self.format].patterns)
+        output.check_whole()
         for layout in FOLDER_LAYOUTS.values():  # a data set of the user's would be read as one with the new labels
             labels = (path for pattern in layout.patterns for path in self.out.glob(pattern))
             _check(output, [*files_in(self.out / layout.images, *IMAGE_SUFFIXES), *labels])

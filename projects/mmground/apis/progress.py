@@ -12,6 +12,7 @@ import numpy as np
 
 from mmground.errors import GroundingError
 from mmground.files import only_writer
+from mmground.outputs import REMEDY
 
 
 class PartialFile:
@@ -88,10 +89,7 @@ def partial_file(
         mark = f"mmground {command} 1 ".encode()
         if path.exists() and not mark.startswith(_start(path, len(mark))):
             if not overwrite:
-                raise GroundingError(
-                    f"{path}: this file is from something other than `mmground {command}`; "
-                    "choose another --out, or pass --overwrite to give it up"
-                )
+                raise GroundingError(f"{path}: this file is from something other than `mmground {command}`; {REMEDY}")
             restart = True
         if restart:
             path.unlink(missing_ok=True)

@@ -215,7 +215,8 @@ def write_yolo(labels: Labels, out: Path) -> None:
     for copy, image in _copied(labels, out / "images"):
         _write(out / "labels" / f"{copy.stem}.txt", (line(shape, image.size) for shape in image.shapes))
     settings = {"train": "images", "val": "images", "nc": len(ids), "names": dict(enumerate(ids))}
-    _write(out / "data.yaml", yaml.safe_dump(settings, allow_unicode=True, sort_keys=False))
+    note = "# Ultralytics needs a val entry. Point it at held-out images before you trust a score.\n"
+    _write(out / "data.yaml", note, yaml.safe_dump(settings, allow_unicode=True, sort_keys=False))
 
 
 def write_voc(labels: Labels, out: Path) -> None:
