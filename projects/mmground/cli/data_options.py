@@ -3,7 +3,6 @@
 import argparse
 import os
 import sys
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -64,12 +63,6 @@ def read_viewed(args: argparse.Namespace) -> Records:
         exclude_images=args.exclude_images,
         skip_bad_samples=args.skip_bad_samples,
     )
-
-
-def refuse_overwriting(output: Path, inputs: Iterable[Path | None]) -> None:
-    for path in inputs:
-        if path is not None and path.exists() and output.exists() and output.samefile(path):
-            raise GroundingError(f"{output}: this is an input of the command; choose another name for the output")
 
 
 def printable(text: str) -> str:
