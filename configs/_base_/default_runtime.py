@@ -7,6 +7,7 @@ default_hooks = dict(
     param_scheduler=dict(type="ParamSchedulerHook"),
     # Keep at least two: the oldest is deleted before the new one is written.
     checkpoint=dict(type="CheckpointHook", interval=1, max_keep_ckpts=2),
+    step_checkpoint=dict(type="StepCheckpointHook", interval=2000),  # for a resume inside an epoch
     sampler_seed=dict(type="DistSamplerSeedHook"),
     visualization=dict(type="CaptionVisualizationHook"),
 )

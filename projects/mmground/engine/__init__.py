@@ -1,6 +1,6 @@
 """The runner, the sampler and the parts of the optimisation."""
 
-from mmground.engine.checkpoints import TrainedWeightsHook
+from mmground.engine.checkpoints import StepCheckpointHook, TrainedWeightsHook
 from mmground.engine.ema import StepEMAHook
 from mmground.engine.muon import MuonAdamW
 from mmground.engine.optimizer import AutocastOptimWrapper, GroupOptimWrapperConstructor
@@ -8,6 +8,7 @@ from mmground.engine.runner import GroundingRunner
 from mmground.engine.sampler import ImageGroupSampler
 from mmground.engine.schedule import GroupLR
 from mmground.engine.testing import GroundingTestLoop
+from mmground.engine.training import ResumableTrainLoop
 
 __all__ = [
     "AutocastOptimWrapper",
@@ -17,6 +18,8 @@ __all__ = [
     "GroupOptimWrapperConstructor",
     "ImageGroupSampler",
     "MuonAdamW",
+    "ResumableTrainLoop",
+    "StepCheckpointHook",
     "StepEMAHook",
     "TrainedWeightsHook",
 ]

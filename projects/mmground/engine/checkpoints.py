@@ -10,14 +10,16 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 from mmdet.registry import HOOKS
-from mmengine.hooks import Hook
+from mmengine.dist import master_only
+from mmengine.hooks import CheckpointHook, Hook
 from mmengine.runner import Runner
 
+from mmground.engine.training import ResumableTrainLoop
 from mmground.errors import GroundingError
 from mmground.models.pretrained import frozen_encoders
 from mmground.models.weights import unwrapped
 
-_NUMBERED = re.compile(r"(?:epoch|iter)_(\d+)\.pth")
+_NUMBERED = re.compile(r"(?:epoch|iter)_(\d+)(?:_plus_(\d+))?\.pth")
 
 
 @HOOKS.register_module()
@@ -34,6 +36,53 @@ class TrainedWeightsHook(Hook):
         checkpoint["state_dict"] = {key: value for key, value in state.items() if not key.startswith(left_out)}
 
 
+@HOOKS.register_module()
+class StepCheckpointHook(Hook):
+    """Between the checkpoints of whole epochs, keep the latest one from inside an epoch, for `--resume`.
+
+    `epoch_2_plus_4000.pth` holds two epochs and 4,000 iterations of the third. It is deleted once a later checkpoint is
+    written. The hook does nothing in a run whose `CheckpointHook` is absent or counts iterations itself.
+
+    Args:
+        interval: In iterations. With gradient accumulation, the hook waits for the next optimiser step.
+    """
+
+    priority = "LOWEST"  # after the schedulers, and after the epoch's own checkpoint
+
+    def __init__(self, interval: int = 2000) -> None:
+        if interval < 1:
+            raise GroundingError(f"StepCheckpointHook: interval is at least 1, not {interval}")
+        self.interval = interval
+        self._folder: str | None = None
+        self._is_due = False
+
+    def before_train(self, runner: Runner) -> None:
+        folders = [str(hook.out_dir) for hook in runner.hooks if isinstance(hook, CheckpointHook) and hook.by_epoch]
+        if folders and isinstance(runner.train_loop, ResumableTrainLoop):
+            self._folder = runner.work_dir if "://" in folders[0] else folders[0]
+
+    @master_only
+    def after_train_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None, outputs: Any = None) -> None:
+        done = batch_idx + 1
+        self._is_due = (self._is_due or done % self.interval == 0) and done < len(runner.train_dataloader)
+        if self._folder and self._is_due and runner.optim_wrapper.should_update():
+            self._is_due, path = False, Path(self._folder, f"epoch_{runner.epoch}_plus_{done}.pth")
+            runner.logger.info(f"Saving {path.name}")
+            runner.save_checkpoint(self._folder, path.name, by_epoch=False)
+            Path(runner.work_dir, "last_checkpoint").write_text(str(path))
+            self._delete_superseded(runner)
+
+    @master_only
+    def after_train_epoch(self, runner: Runner) -> None:
+        self._delete_superseded(runner)
+
+    def _delete_superseded(self, runner: Runner) -> None:
+        if self._folder and (record := Path(runner.work_dir, "last_checkpoint")).is_file():
+            for path in Path(self._folder).glob("epoch_*_plus_*.pth"):
+                if _NUMBERED.fullmatch(path.name) and path.name != Path(record.read_text()).name:
+                    path.unlink()
+
+
 def hold(folder: str) -> FileLock:
     """Take a work folder for one training run. The system lets go of it when the process ends, however it does."""
     lock = FileLock(os.path.join(folder, ".training.lock"), timeout=0)
@@ -45,9 +94,11 @@ def hold(folder: str) -> FileLock:
 
 
 def numbered(folder: str) -> list[Path]:
-    """A folder's epoch_N.pth and iter_N.pth files, the last first."""
+    """A folder's epoch_N.pth, epoch_N_plus_M.pth and iter_N.pth files, the last first."""
     matches = filter(None, map(_NUMBERED.fullmatch, os.listdir(folder)))
-    return [Path(folder, match[0]) for match in sorted(matches, key=lambda match: -int(match[1]))]
+    return [
+        Path(folder, match[0]) for match in sorted(matches, key=lambda match: (-int(match[1]), -int(match[2] or 0)))
+    ]
 
 
 def newest_whole(folder: str) -> Path | None:

@@ -8,14 +8,13 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import torch
 from mmdet.registry import RUNNERS
 from mmengine.config import Config
 from mmengine.device import get_device
 from mmengine.dist import barrier, broadcast_object_list, master_only
 from mmengine.model import is_model_wrapper
 from mmengine.optim import AmpOptimWrapper, OptimWrapper
-from mmengine.runner import BaseLoop, EpochBasedTrainLoop, Runner, set_random_seed
+from mmengine.runner import BaseLoop, EpochBasedTrainLoop, Runner
 from torch import nn
 from torch.utils.checkpoint import checkpoint as recompute
 
@@ -26,6 +25,7 @@ from mmground.engine.optimizer import AutocastOptimWrapper
 from mmground.engine.overflow import OverflowHook
 from mmground.engine.preflight import check_run
 from mmground.engine.schedule import GroupLR
+from mmground.engine.training import ResumableTrainLoop
 from mmground.errors import GroundingError, report_errors_briefly
 from mmground.files import atomic_path
 from mmground.models import hub
@@ -36,11 +36,6 @@ from mmground.runtime.settings import warn_of_other_settings
 def _owns_process(env_cfg: dict[str, Any]) -> bool:
     script = Path(getattr(sys.modules["__main__"], "__file__", "")).absolute()
     return env_cfg.get("owns_process", script.match("tools/train.py") or script.match("tools/test.py"))
-
-
-def _seed_worker(rank: int, worker_id: int) -> None:
-    """torch draws a worker's seed anew for each epoch; mmengine would give it the same one every time."""
-    set_random_seed((torch.initial_seed() + 1009 * rank) % 2**31)
 
 
 @RUNNERS.register_module()
@@ -56,7 +51,7 @@ class GroundingRunner(Runner):
     - One run at a time trains in a folder, earlier checkpoints there are kept aside, and only a whole file is one.
     - The log says what is frozen, and data that cannot be trained on or scored is refused before the first step.
     - In mixed precision, a step that overflows is skipped and counted.
-    - Each epoch seeds its random draws anew, in the loader's workers too, so a resumed run repeats a whole one.
+    - A resumed run goes on at the same sample, and repeats an uninterrupted one: see `ResumableTrainLoop`.
     - Under mmdet's scripts or ours, bad input ends the run with one message and status 2, and a CPU run tunes the
       allocator. Another program opts in with `env_cfg.owns_process=True`.
     """
@@ -153,6 +148,8 @@ class GroundingRunner(Runner):
     @master_only
     @interrupts.held()
     def save_checkpoint(self, out_dir: str, filename: str, *args: Any, **kwargs: Any) -> None:
+        if isinstance(self._train_loop, ResumableTrainLoop):
+            self.message_hub.update_info("data_order", self._train_loop.data_order())
         if "://" in str(out_dir):
             super().save_checkpoint(out_dir, filename, *args, **kwargs)
             return
@@ -162,12 +159,6 @@ class GroundingRunner(Runner):
         except (OSError, RuntimeError) as error:
             cause = getattr(error, "strerror", None) or str(error).partition("\n")[0]
             raise GroundingError(f"{Path(out_dir, filename)}: cannot write the checkpoint: {cause}") from None
-
-    def call_hook(self, fn_name: str, **kwargs: Any) -> None:
-        if fn_name == "before_train_epoch" and self.epoch:
-            by_rank = self._randomness_cfg.get("diff_rank_seed", False)
-            set_random_seed((self.seed + self.epoch * self.world_size) % 2**31, diff_rank_seed=by_rank)
-        super().call_hook(fn_name, **kwargs)
 
     def _find_start(self) -> None:
         """Settle what a bare `--resume` starts from."""
@@ -195,11 +186,10 @@ class GroundingRunner(Runner):
     def build_train_loop(self, loop: BaseLoop | dict[str, Any]) -> BaseLoop:
         if isinstance(loop, BaseLoop):
             return loop
-        loader = self._train_dataloader = self._with_feature_cache(self._train_dataloader)
-        built = super().build_train_loop(loop)
-        if isinstance(loader, dict) and "worker_init_fn" not in loader:
-            built.dataloader.worker_init_fn = functools.partial(_seed_worker, self.rank)
-        return built
+        self._train_dataloader = self._with_feature_cache(self._train_dataloader)
+        if loop.get("by_epoch") or loop.get("type") in ("EpochBasedTrainLoop", EpochBasedTrainLoop):
+            loop = {key: value for key, value in loop.items() if key != "by_epoch"} | {"type": ResumableTrainLoop}
+        return super().build_train_loop(loop)
 
     def build_val_loop(self, loop: BaseLoop | dict[str, Any]) -> BaseLoop:
         if not isinstance(loop, BaseLoop):
@@ -288,12 +278,11 @@ class GroundingRunner(Runner):
         self._resume = True
         super().resume(filename, *args, **kwargs)
         loop = self.train_loop
-        if isinstance(loop, EpochBasedTrainLoop) and loop.iter != (start := loop.epoch * len(loop.dataloader)):
+        if isinstance(loop, ResumableTrainLoop) and not loop.restore(self.message_hub.get_info("data_order", {})):
             self.logger.warning(
-                f"{filename} was saved inside an epoch or at another batch size: epoch {loop.epoch + 1} starts "
-                f"anew, and the schedule goes on from iteration {start}, not {loop.iter}"
+                f"{filename} does not record a place in an epoch of this length on {self.world_size} ranks, so epoch "
+                f"{loop.epoch + 1} runs from its start, which is iteration {loop.iter} of the schedule"
             )
-            loop._iter = start
         for scheduler in self.param_schedulers or []:
             if isinstance(scheduler, GroupLR):
                 scheduler.seek(loop.iter)
