@@ -6,7 +6,10 @@ _base_ = [
     "../_base_/default_runtime.py",
 ]
 
-model = dict(feature_augment=dict(type="MirrorFeatures"))
+model = dict(
+    feature_augment=dict(type="MirrorFeatures"),
+    bbox_head=dict(matcher=dict(drop_extra_boxes=True)),  # a caption is trained on at most 12 boxes, one for each query
+)
 train_dataloader = dict(batch_size=50)
 train_cfg = dict(max_epochs=5)
 optim_wrapper = dict(optimizer=dict(type="MuonAdamW", lr=3e-3, weight_decay=0.1))

@@ -13,6 +13,7 @@ model = dict(
         feedforward_dims=192,
         dropout=0.0,
         denoising=dict(num_groups=2),
+        matcher=dict(drop_extra_boxes=True),
         criterion=dict(no_phrase_weight=0.05 * 100 / num_queries),
     )
 )

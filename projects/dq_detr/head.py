@@ -101,6 +101,7 @@ class DualQueryHead(BaseModule):
         self.box = mlp(embed_dims, embed_dims, embed_dims, 4, start_small=True)
         self.phrase = PhrasePredictor(embed_dims, phrase_dims, temperature)
         self.matcher = Matcher(**(matcher or {}))
+        self.drops_extra_boxes = self.matcher.drop_extra_boxes
         self.criterion = Criterion(**(criterion or {}))
 
     def forward(self, images: ImageFeatures, texts: TextFeatures) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,5 @@
 """Bipartite matching of query pairs with (phrase, box) pairs."""
 
-import warnings
 from dataclasses import dataclass
 
 import numpy as np
@@ -29,12 +28,14 @@ class Matcher:
     """The weights of the matching cost.
 
     `sum_tokens`, beyond the paper, rewards the phrase's whole probability instead of its mean over tokens.
+    `drop_extra_boxes` lets a text have more boxes than there are queries; those that match best are trained on.
     """
 
     phrase_weight: float = 1.0
     bbox_weight: float = 5.0
     iou_weight: float = 2.0
     sum_tokens: bool = False
+    drop_extra_boxes: bool = False
 
     @torch.no_grad()
     def costs(self, boxes: Tensor, log_probabilities: Tensor, targets: Targets) -> Tensor:
@@ -64,9 +65,11 @@ class Matcher:
             cause = "its true boxes hold" if not targets.boxes[row].isfinite().all() else "the model's output holds"
             raise GroundingError(f"{sample_name(targets.samples[row])}: {cause} NaN or infinity before the matcher")
         num_queries = costs.shape[2]
-        if max(targets.sizes) > num_queries:
-            message = f"some samples have more boxes than the {num_queries} queries; the rest are left unmatched"
-            warnings.warn(message, stacklevel=2)
+        if (most := max(targets.sizes)) > num_queries and not self.drop_extra_boxes:
+            raise GroundingError(
+                f"{sample_name(targets.samples[targets.sizes.index(most)])}: it has {most} boxes, and the model has "
+                f"{num_queries} queries; raise num_queries, or set the matcher's drop_extra_boxes=True"
+            )
         pairs = [
             np.concatenate([linear_sum_assignment(layer[row, :, :size]) for row, size in enumerate(targets.sizes)], 1)
             for layer in costs

@@ -58,14 +58,30 @@ def test_a_wrongly_stated_size_is_skipped_and_counted_when_asked(runner, data, c
 
 
 def test_data_that_cannot_be_learnt_or_scored_shows_before_the_first_step(runner, data, capsys):
-    for model, train, val, cause in (("resc", [], [BOX], "learns only"), ("dq-detr", [BOX], [], "validation data")):
+    for model, train, val, cause in (
+        ("resc", [], [BOX], "training data has no box"),
+        ("dq-detr", [], [BOX], "training data has no box"),
+        ("dq-detr", [BOX], [], "validation data"),
+        ("dq-detr", [BOX] * 9, [BOX], "more boxes than the 8 queries, up to 9; raise"),
+    ):
         run = runner(model, data(train), data(val))
         with pytest.raises(GroundingError, match=cause):
             run.train()
         assert run.iter == 0
-    with pytest.warns(UserWarning, match="more boxes"):
-        runner("dq-detr", data([BOX] * 9, [BOX])).train()
+    runner("dq-detr", data([BOX] * 9, [BOX]), **{"model.bbox_head.matcher.drop_extra_boxes": True}).train()
     assert "1 samples have more boxes than the 8 queries" in capsys.readouterr().out
+
+
+def test_the_matcher_itself_refuses_more_boxes_than_queries(runner, data):
+    with pytest.raises(GroundingError, match="it has 9 boxes, and the model has 8 queries"):
+        runner("dq-detr", data([BOX], [BOX] * 9), runner_type="Runner").train()
+
+
+def test_the_items_of_a_list_have_the_queries_to_themselves(runner, data):
+    phrases = [{"text": name, "boxes": [BOX] * 8} for name in ("circle", "square")]
+    run = runner("dq-detr", data([], text="circle . square", phrases=phrases))
+    run.train()
+    assert run.iter == 1
 
 
 def test_loader_workers_draw_anew_in_each_epoch(runner, data):

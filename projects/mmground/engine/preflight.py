@@ -1,5 +1,6 @@
 """What a run should be told before its first step."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,6 +9,7 @@ from mmengine.logging import MMLogger
 from torch import nn
 
 from mmground.errors import GroundingError
+from mmground.spans import list_items
 
 
 def dataset_parts(dataset: Any) -> Iterator[Any]:
@@ -28,23 +30,21 @@ def describe_parts(model: nn.Module) -> str:
     return f"Trained: {trained}. Frozen: {frozen}."
 
 
-def _box_counts(dataset: Any) -> Iterator[int]:
+def _box_counts(dataset: Any, splits_lists: bool = False) -> Iterator[int]:
     """For each sample of ours, the boxes that one text must find. Other data sets are not looked at."""
     for part in dataset_parts(dataset):
         if not hasattr(part, "read_options"):
             yield 1
             continue
         for index in range(len(part)):
-            labels = [
-                item["bbox_label"]
-                for item in BaseDataset.get_data_info(part, index)["instances"]
-                if not item["ignore_flag"]
-            ]
-            yield max(map(labels.count, set(labels)), default=0) if part.class_prompts else len(labels)
+            record = BaseDataset.get_data_info(part, index)
+            labels = Counter(item["bbox_label"] for item in record["instances"] if not item["ignore_flag"])
+            is_list = part.class_prompts or (splits_lists and list_items(record["text"]))  # each item is a text
+            yield max(labels.values(), default=0) if is_list else labels.total()
 
 
 def check_run(model: Any, train: Any, val: Any, rates: Any, logger: MMLogger) -> None:
-    """Warn of what would pass in silence, and refuse what would fail later."""
+    """Say what trains, and refuse data that would fail later or teach the wrong thing."""
     logger.info(describe_parts(model))
     for name in rates:
         if not any(parameter.requires_grad for parameter in model.get_submodule(name).parameters()):
@@ -53,14 +53,16 @@ def check_run(model: Any, train: Any, val: Any, rates: Any, logger: MMLogger) ->
         raise GroundingError(
             "the validation data has no box, so no score would be defined; give it some, or turn it off"
         )
-    if not any(_box_counts(train)):
-        if not getattr(model, "learns_absence", True):
-            raise GroundingError(f"the training data has no box, and {type(model).__name__} learns only from boxes")
-        logger.warning("The training data has no box, so the model will learn that nothing is ever there")
-    if limit := getattr(getattr(model, "bbox_head", None), "max_boxes", None):
-        crowded = [count for count in _box_counts(train) if count > limit]
-        if crowded:
-            logger.warning(
-                f"{len(crowded):,} samples have more boxes than the {limit} queries, up to {max(crowded)}; the rest of "
-                "their boxes are not trained on. Raise model.bbox_head.num_queries"
+    counts = list(_box_counts(train, getattr(model, "splits_lists", False)))
+    if not any(counts):
+        raise GroundingError("the training data has no box, so the model could not learn to find anything")
+    head = getattr(model, "bbox_head", None)
+    limit = getattr(head, "max_boxes", None)
+    if limit and (crowded := [count for count in counts if count > limit]):
+        finding = f"{len(crowded):,} samples have more boxes than the {limit} queries, up to {max(crowded)}"
+        if not getattr(head, "drops_extra_boxes", False):
+            raise GroundingError(
+                f"{finding}; raise model.bbox_head.num_queries, or set model.bbox_head.matcher.drop_extra_boxes=True "
+                f"to train on only {limit} boxes of each"
             )
+        logger.info(f"{finding}. As the config asks, each is trained on the {limit} boxes that match best.")
