@@ -4,7 +4,7 @@ from mmengine.evaluator import DumpResults
 from mmengine.registry import RUNNERS
 
 from mmground.bundled.catalog import NO_WEIGHTS, weights_path
-from mmground.cli.scripts import load_config, parser_for
+from mmground.cli.scripts import load_config, on_device, parser_for
 
 
 def main() -> None:
@@ -29,10 +29,11 @@ def main() -> None:
         cfg.default_hooks.visualization.update(
             draw=True, show=args.show, wait_time=args.wait_time, test_out_dir=args.show_dir
         )
-    runner = RUNNERS.build(cfg)
-    if args.out:
-        runner.test_evaluator.metrics.append(DumpResults(args.out, collect_device="gpu"))  # over the process group
-    runner.test()
+    with on_device(args):
+        runner = RUNNERS.build(cfg)
+        if args.out:  # "gpu" gathers over the process group, on any device
+            runner.test_evaluator.metrics.append(DumpResults(args.out, collect_device="gpu"))
+        runner.test()
 
 
 if __name__ == "__main__":

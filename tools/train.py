@@ -2,7 +2,7 @@
 
 from mmengine.registry import RUNNERS
 
-from mmground.cli.scripts import load_config, parser_for
+from mmground.cli.scripts import load_config, on_device, parser_for
 from mmground.errors import GroundingError
 
 
@@ -26,7 +26,8 @@ def main() -> None:
     if args.resume:
         cfg.resume = True
         cfg.load_from = None if args.resume == "auto" else args.resume
-    RUNNERS.build(cfg).train()
+    with on_device(args):
+        RUNNERS.build(cfg).train()
 
 
 if __name__ == "__main__":

@@ -22,6 +22,7 @@ from mmengine.hooks import Hook
 
 from mmground import GroundingInferencer
 from mmground.apis.loading import load_config
+from mmground.cli.scripts import on_device, parser_for
 from mmground.runtime.preprocessing import innermost_dataset
 from support.gpu.rules import Card, card
 
@@ -161,6 +162,11 @@ def resumed_with_amp():
     return {"unequal": [name for name in expected if not expected[name].equal(weights[name])]}
 
 
+def kept_on_the_cpu():
+    with on_device(parser_for("").parse_args(["config.py", "--device", "cpu"])):
+        return {"device": str(next(build_runner("demo", AMP).train().parameters()).device)}
+
+
 def planted(fault):
     runner = build_runner("demo")
     layer = next(module for module in runner.model.modules() if isinstance(module, torch.nn.LayerNorm))
@@ -179,6 +185,7 @@ SCENARIOS = {
     **{f"{family} amp": partial(whole_run, family, amp=True) for family in ("dq-detr", "resc", "mdetr", "open")},
     "t4": partial(feature_cache_on, (7, 5)),
     "fast": fast_answer,
+    "--device cpu": kept_on_the_cpu,
     "own metric": own_metric,
     "resume": resumed_with_amp,
     "host tensor": partial(planted, lambda output: output + torch.zeros(output.shape[-1])),

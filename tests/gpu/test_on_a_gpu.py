@@ -24,7 +24,7 @@ def report(tmp_path_factory, repo):
         hub.folder(name, None, hub.WEIGHTS, hub.TOKENIZER)
     folder = tmp_path_factory.mktemp("gpu")
     paths = os.pathsep.join(map(str, (repo / "tests", repo / "projects")))
-    env = {**os.environ, "PYTHONPATH": paths, "MMGROUND_CACHE": str(folder)}
+    env = {**os.environ, "PYTHONPATH": paths, "MMGROUND_CACHE": str(folder), "TORCHDYNAMO_DISABLE": "1"}
     command = [sys.executable, "-m", "support.gpu", Path(__file__).with_name("scenarios.py"), "report.json"]
     result = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
@@ -80,6 +80,11 @@ def test_a_users_metric_gets_predictions_and_truth_on_one_device(report):
 
 def test_a_run_with_a_loss_scale_resumes_to_the_same_weights(report):
     assert facts_of(report, "resume")["unequal"] == []
+
+
+def test_a_script_stays_on_the_cpu_when_it_is_told_to(report):
+    facts = facts_of(report, "--device cpu")
+    assert (facts["device"], facts["dtypes"]) == ("cpu", [])
 
 
 def test_the_fast_path_answers_alike(report):

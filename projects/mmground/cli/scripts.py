@@ -2,13 +2,16 @@
 
 import argparse
 import os
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 from mmengine.config import Config, DictAction
 
+from mmground.apis.loading import choose_device
 from mmground.bundled.catalog import resolve_model
 from mmground.cli.terminal import use_utf8
-from mmground.errors import report_errors_briefly
+from mmground.compat.chosen_device import running_on
+from mmground.errors import GroundingError, report_errors_briefly
 
 
 def parser_for(description: str) -> argparse.ArgumentParser:
@@ -19,6 +22,7 @@ def parser_for(description: str) -> argparse.ArgumentParser:
     parser.add_argument(
         "--cfg-options", nargs="+", action=DictAction, help='override settings: key=value a.b=1 sizes="[(1,2),(3,4)]"'
     )
+    parser.add_argument("--device", help="such as cpu, mps or cuda:1 (default: the GPU where there is one)")
     parser.add_argument("--launcher", choices=["none", "pytorch", "slurm", "mpi"], default="none")
     parser.add_argument("--local-rank", "--local_rank", type=int, default=0, help=argparse.SUPPRESS)
     return parser
@@ -36,3 +40,12 @@ def load_config(args: argparse.Namespace) -> Config:
     cfg.work_dir = args.work_dir or cfg.get("work_dir") or str(Path("work_dirs", path.stem))
     cfg.setdefault("runner_type", "Runner")
     return cfg
+
+
+def on_device(args: argparse.Namespace) -> AbstractContextManager[None]:
+    """The block in which a runner takes `--device`."""
+    if args.device is None:
+        return nullcontext()
+    if ":" in args.device and args.launcher != "none":
+        raise GroundingError(f"--device {args.device}: each rank takes a GPU of its own; set CUDA_VISIBLE_DEVICES")
+    return running_on(choose_device(args.device))
