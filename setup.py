@@ -10,6 +10,7 @@ from setuptools.command.build_py import build_py
 ROOT = Path(__file__).parent
 VERSION = re.search(r'__version__ = "(.+)"', (ROOT / "projects/mmground/__init__.py").read_text("utf-8"))[1]
 SERVE = ["fastapi", "python-multipart", "uvicorn"]
+DOCS = ["mkdocs>=1.6,<2", "mkdocs-material", "mkdocstrings[python]"]
 README = ROOT / "README.md"
 
 
@@ -73,6 +74,7 @@ setup(
     ],
     extras_require={
         "demo": ["gradio>=6", "scikit-image"],
+        "docs": DOCS,
         "serve": SERVE,
         "spacy": ["spacy"],
         "dev": [
@@ -85,6 +87,7 @@ setup(
             "ruff",
             "scikit-image",
             "supervision",
+            *DOCS,
             *SERVE,
         ],
     },
