@@ -3,12 +3,13 @@ site_description: Visual grounding for MMDetection
 site_dir: build/site
 use_directory_urls: false # so that the built folder opens without a server
 hooks: [docs/site/hooks.py]
-exclude_docs: /site/
+exclude_docs: /site/*.py
+extra_css: [site/style.css]
 
 theme:
-  name: material
-  font: false # no request leaves the site
-  features: [navigation.sections, navigation.footer, content.code.copy]
+  name: readthedocs
+  highlightjs: false # it would come from the internet; Pygments colours the code at build time
+  navigation_depth: 2
 
 validation:
   omitted_files: warn
@@ -17,8 +18,11 @@ validation:
   anchors: warn
 
 markdown_extensions:
+  - pymdownx.highlight: {noclasses: true}
   - pymdownx.superfences
-  - toc: {permalink: true, toc_depth: 3}
+  - toc:
+      permalink: true
+      slugify: !!python/object/apply:pymdownx.slugs.slugify {kwds: {case: lower}} # the anchors that GitHub makes
 
 plugins:
   - search

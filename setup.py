@@ -10,7 +10,7 @@ from setuptools.command.build_py import build_py
 ROOT = Path(__file__).parent
 VERSION = re.search(r'__version__ = "(.+)"', (ROOT / "projects/mmground/__init__.py").read_text("utf-8"))[1]
 SERVE = ["fastapi", "python-multipart", "uvicorn"]
-DOCS = ["mkdocs>=1.6,<2", "mkdocs-material", "mkdocstrings[python]"]
+DOCS = ["mkdocs>=1.6,<2", "mkdocstrings[python]"]
 README = ROOT / "README.md"
 
 

@@ -15,7 +15,8 @@ from mkdocs.structure.files import File, Files
 from mmground.cli import COMMANDS
 
 ROOT = Path(__file__).resolve().parents[2]
-OUTSIDE = ("README.md", "CHANGELOG.md", "projects/**/README.md", "examples/*/README.md")
+OUTSIDE = ("README.md", "CHANGELOG.md", "projects/**/README.md", "examples/*/README.md", "examples/onnx/*.py")
+_BRIEF = "{members: false, show_root_full_path: false, show_if_no_docstring: true}"
 _CODE_OR_LINK = re.compile(r"```.*?```|`[^`\n]*`|\]\((?!\w+:)([^)#\s]+)", re.DOTALL)
 
 
@@ -75,5 +76,4 @@ def _components() -> Iterator[str]:
                 by_package.setdefault(".".join(module[:-1][:2]), []).append(".".join([*module, node.name]))
     for package, classes in sorted(by_package.items()):
         yield f"\n## {package}\n"
-        for name in classes:
-            yield f"::: {name}\n    options: {{members: false, show_root_full_path: false, show_if_no_docstring: true}}\n"
+        yield from (f"::: {name}\n    options: {_BRIEF}\n" for name in classes)
