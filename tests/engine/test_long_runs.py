@@ -11,7 +11,7 @@ from mmengine.hooks import Hook
 from PIL import Image
 
 from mmground.apis.loading import config_scope, load_config
-from mmground.errors import GroundingError, GroundingWarning
+from mmground.errors import GroundingError
 
 BOX = [10, 10, 30, 30]
 
@@ -124,10 +124,10 @@ def test_one_round_per_word_runs_its_norm_as_often_as_the_longest_text_of_any_ra
 def test_a_bundled_model_pins_its_encoders_and_notices_a_changed_one():
     from mmground.apis.loading import load_model
     from mmground.bundled.catalog import weights_path
-    from mmground.runtime.settings import warn_of_other_encoders
+    from mmground.runtime.settings import check_encoders
 
     model, _ = load_model("resc-tiny")
     assert len(model.backbone.revision) == len(model.language_model.revision) == 40
     next(model.language_model.parameters())[0, 0] += 1e-3
-    with pytest.warns(GroundingWarning, match="`language_model`.* is not the encoder"):
-        warn_of_other_encoders(model, weights_path("resc-tiny"))
+    with pytest.raises(GroundingError, match="`language_model` is not the encoder"):
+        check_encoders(model, weights_path("resc-tiny"))

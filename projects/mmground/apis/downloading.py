@@ -5,21 +5,20 @@ from pathlib import Path
 from typing import Any
 
 from mmground.apis.loading import PathLike, build_model, load_config
-from mmground.bundled.folders import is_model_folder
 from mmground.models import hub
 from mmground.runtime.preprocessing import ImagePreprocessor, config_scope
 
 
-def download(model: PathLike, cfg_options: Mapping[str, Any] | None = None) -> set[Path]:
+def download(model: PathLike, cfg_options: Mapping[str, Any] | None = None, trust: bool = False) -> set[Path]:
     """Build the model and its preprocessing as a run would, and return the cached folders and files that this took.
 
     For a config, these include the weights that its training starts from.
     """
     hub.used.clear()
-    cfg = load_config(model, cfg_options)
+    cfg = load_config(model, cfg_options, trust)
     network: Any = build_model(cfg)
     ImagePreprocessor(cfg, network)
-    if cfg.get("train_cfg") and not is_model_folder(model):
+    if cfg.get("train_cfg"):
         hub.fetch_start_weights(network)
         if getattr(network, "warm_start", None):
             with config_scope(cfg):

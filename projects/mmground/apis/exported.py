@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from mmground.apis.base import Inferencer
+from mmground.bundled.exports import vet_export
 from mmground.bundled.folders import ONNX_WEIGHTS
 from mmground.errors import GroundingError
 from mmground.formats.limits import LEAST_CLASS_SCORE, MAX_PREDICTIONS
@@ -33,8 +34,10 @@ class Fields(dict[str, Any]):
 class ExportedInferencer(Inferencer):
     """Called as `GroundingInferencer` is, apart from `return_datasamples`, and with the same results."""
 
-    def __init__(self, folder: PathLike, show_progress: bool = False) -> None:
+    def __init__(self, folder: PathLike, show_progress: bool = False, *, trust: bool = False) -> None:
         self.folder, self.show_progress = Path(folder).expanduser(), show_progress
+        if not trust:
+            vet_export(self.folder)
         self.network = ExportedNetwork(self.folder)
         self.settings = self.network.settings
         self.score_threshold, self.classes = self.settings["score_threshold"], self.settings.get("classes")

@@ -10,9 +10,10 @@ from mmengine.config import Config
 from mmengine.infer import BaseInferencer
 
 from mmground.apis.base import Inferencer
-from mmground.apis.loading import PathLike, load_model
+from mmground.apis.loading import load_model
 from mmground.bundled.catalog import DEFAULT_MODEL
 from mmground.errors import GroundingError, is_out_of_memory
+from mmground.files import PathLike
 from mmground.models import GroundingDetector, Stages
 from mmground.models.weights import weights_digest
 from mmground.pictures import DEFAULT_THRESHOLD
@@ -35,7 +36,7 @@ class GroundingInferencer(Inferencer, BaseInferencer):
     One thread at a time may use an inferencer, and its model must not be changed.
 
     Args:
-        model, weights, device, cfg_options: As in `mmground.apis.loading.load_model`.
+        model, weights, device, cfg_options, trust: As in `mmground.apis.loading.load_model`.
         fast: Take the fastest path for this hardware, which may lower the precision.
         rounds: Keep ReSC's word weights and heat maps, and draw them with each picture.
         cache_bytes: The limit of each of the two caches, of image features and of text features.
@@ -51,11 +52,12 @@ class GroundingInferencer(Inferencer, BaseInferencer):
         fast: bool = False,
         rounds: bool = False,
         cfg_options: Mapping[str, Any] | None = None,
+        trust: bool = False,
         cache_bytes: int = MEMO_BYTES,
         show_progress: bool = False,
     ) -> None:
         # The base class's constructor is left out: it unpickles the checkpoint, and makes do with random weights.
-        self._set_up(*load_model(model, weights, device, cfg_options), fast, rounds, cache_bytes, show_progress)
+        self._set_up(*load_model(model, weights, device, cfg_options, trust), fast, rounds, cache_bytes, show_progress)
 
     @classmethod
     def from_model(

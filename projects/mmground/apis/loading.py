@@ -1,60 +1,56 @@
 """From a model's name or config to a network with its weights."""
 
 import copy
-import os
+import sys
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 from mmengine.config import Config
 from mmengine.model import revert_sync_batchnorm
 from mmengine.registry import MODELS
-from mmengine.utils import import_modules_from_strings
 
 import mmground.register  # noqa: F401
 from mmground.bundled.catalog import BUNDLED, config_path, resolve_model, weights_path
-from mmground.bundled.folders import is_model_folder, plain_config, read_manifest
+from mmground.bundled.folders import folder_of
 from mmground.bundled.upgrade import upgrade_config
 from mmground.errors import GroundingError
+from mmground.files import PathLike
 from mmground.models.pretrained import HFEncoder
 from mmground.models.weights import load_state, read_checkpoint
+from mmground.runtime.configs import import_parts, read_config
 from mmground.runtime.preprocessing import config_scope
-from mmground.runtime.settings import warn_of_other_encoders, warn_of_other_settings
-
-PathLike = str | os.PathLike[str]
+from mmground.runtime.settings import check_encoders, check_settings
 
 
-def load_config(model: PathLike | Config, cfg_options: Mapping[str, Any] | None = None) -> Config:
-    """A copy of the config, with its `custom_imports` done. `cfg_options` has dotted keys, as in mmdet's scripts."""
+def load_config(
+    model: PathLike | Config,
+    cfg_options: Mapping[str, Any] | None = None,
+    trust: bool = False,
+    for_training: bool = False,
+) -> Config:
+    """A copy of the config, with its `custom_imports` done. `cfg_options` has dotted keys, as in mmdet's scripts.
+
+    A model folder gives only the settings of its model. `for_training` also takes its data and its schedule; of a
+    bundled model, those are in the config that trained it. `trust` is as in `load_model`.
+    """
     if isinstance(model, Config):
-        cfg, name = copy.deepcopy(model), model.filename or "the config"
-    elif is_model_folder(model):
-        name, manifest = resolve_config(model), read_manifest(Path(model))
-        settings = plain_config(Path(name).read_bytes(), name)
-        own = {"class_prompts": manifest["classes"], "score_threshold": manifest["threshold"]}
-        cfg = Config({**settings, **own}, filename=name)
+        cfg = copy.deepcopy(model)
+        upgrade_config(cfg)
+    elif model in BUNDLED and for_training:
+        cfg = read_config(config_path(str(model)))
     else:
-        name = resolve_config(model)
-        try:
-            cfg = Config.fromfile(name, import_custom_modules=False)
-        except Exception as error:  # a config is a program, and fails in any way
-            raise GroundingError(f"{name}: cannot read the config: {type(error).__name__}: {error}") from None
-    upgrade_config(cfg)
+        path = resolve_model(model)[0]
+        cfg = read_config(path, trust, for_training)
+        if trust and (folder := folder_of(path)) and str(folder.absolute()) not in sys.path:
+            sys.path.append(str(folder.absolute()))  # for the modules that it brings
+    name = cfg.filename or "the config"
     try:
         cfg.merge_from_dict(dict(cfg_options or {}))
     except (TypeError, KeyError) as error:
         raise GroundingError(f"{name}: cannot apply the options {dict(cfg_options or {})}: {error}") from None
-    try:
-        import_modules_from_strings(**cfg.get("custom_imports", {"imports": []}))
-    except ImportError as error:
-        raise GroundingError(f"{name}: `custom_imports` failed: {error.__context__ or error}") from None
+    import_parts(cfg, name)
     return cfg
-
-
-def resolve_config(model: PathLike) -> str:
-    """The config file of a model, whether or not its weights are at hand."""
-    return str(config_path(str(model)) if model in BUNDLED else resolve_model(model)[0])
 
 
 def choose_device(device: str | torch.device | None = None) -> torch.device:
@@ -75,7 +71,9 @@ def build_model(cfg: Config) -> torch.nn.Module:
     try:
         with config_scope(cfg):
             return revert_sync_batchnorm(MODELS.build(cfg.model)).eval()
-    except (KeyError, TypeError) as error:
+    except GroundingError:
+        raise
+    except (AssertionError, AttributeError, KeyError, TypeError, ValueError) as error:
         raise GroundingError(f"{name}: cannot build the model: {error}") from error
 
 
@@ -84,6 +82,7 @@ def load_model(
     weights: PathLike | None = None,
     device: str | torch.device | None = None,
     cfg_options: Mapping[str, Any] | None = None,
+    trust: bool = False,
 ) -> tuple[Any, Config]:
     """A network in evaluation mode on its device, and its config.
 
@@ -95,12 +94,13 @@ def load_model(
         weights: A .pth or .safetensors file, or a bundled model. Not needed where the model brings its own.
         device: The default is the GPU where there is one.
         cfg_options: Changes to the config, such as `{"model.test_cfg.boxes_per_query": 10}`.
+        trust: Let a model folder run code of its own, and name files outside itself.
     """
     if isinstance(model, Config):
         name, path = model.filename or "the config", None if weights is None else weights_path(weights)
     else:
         name, path = model, resolve_model(model, weights)[1]
-    target, cfg = choose_device(device), load_config(model, cfg_options)
+    target, cfg = choose_device(device), load_config(model, cfg_options, trust)
     if path is None:
         with config_scope(cfg), MODELS.switch_scope_and_registry(None) as registry:
             kind = (cfg.get("model") or {}).get("type", "")
@@ -112,8 +112,8 @@ def load_model(
     network = build_model(cfg)
     declared = cfg.get("weight_keys") or {}
     load_state(network, state, path, _may_lack(network, declared.get("missing", ())), declared.get("unexpected", ()))
-    warn_of_other_settings(checkpoint, cfg, path)
-    warn_of_other_encoders(network, path)
+    check_settings(checkpoint, cfg, path)
+    check_encoders(network, path)
     return network.to(target), cfg
 
 

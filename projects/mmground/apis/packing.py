@@ -1,79 +1,121 @@
 """Writing a model folder."""
 
 import json
-from collections.abc import Mapping
+import os
+import shutil
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from pprint import pformat
 from typing import Any
 
 from mmengine.config import Config
 from safetensors.torch import save
 
 from mmground import __version__
-from mmground.bundled.folders import CARD, CONFIG, FORMAT_VERSION, MANIFEST, WEIGHTS, plain_config
-from mmground.errors import warn
-from mmground.files import atomic_path
+from mmground.bundled.config_text import OWN_FOLDER, OwnFile, config_text, plain_config
+from mmground.bundled.folders import CARD, CONFIG, ENCODERS, MANIFEST, WEIGHTS, Encoder, Manifest
+from mmground.errors import GroundingError
 from mmground.models import hub
-from mmground.models.pretrained import frozen_encoders
+from mmground.models.pretrained import HFEncoder, frozen_encoders
 from mmground.pictures import DEFAULT_THRESHOLD
-
-
-def config_text(cfg: Config) -> str:
-    """A config as one file that needs no other. mmengine's own dump does not escape every text."""
-    return "".join(f"{key} = {pformat(value, width=110, sort_dicts=False)}\n" for key, value in cfg.to_dict().items())
-
-
-def pin_encoders(model: Any, cfg: Config) -> dict[str, dict[str, str]]:
-    """Name in the config the commit of each encoder that stays on the hub, and return those by the encoder's place."""
-    pinned = {}
-    for place, encoder in frozen_encoders(model).items():
-        if Path(name := str(encoder.name)).is_dir():
-            continue  # a local one travels with the trained weights
-        revision = hub.commit(name, encoder.revision)
-        cfg.merge_from_dict({f"model.{place}.revision": revision})
-        pinned[place] = {"name": name, "revision": revision, "checksum": encoder.checksum()}
-    return pinned
-
-
-def write_model_folder(folder: Path, model: Any, cfg: Config, scores: Mapping[str, Any], card: str) -> None:
-    """Write everything but the plot. The manifest comes last, so that a folder with one is whole."""
-    encoders = pin_encoders(model, cfg)
-    for place in frozen_encoders(model).keys() - encoders.keys():
-        warn(f"model.{place} is read from a local folder, which another machine needs too")
-    left_out = tuple(f"{place}." for place in encoders)
-    declared = (cfg.get("weight_keys") or {}).get("missing", ())
-    cfg.weight_keys = {
-        **(cfg.get("weight_keys") or {}),
-        "missing": sorted({*left_out, *([declared] if isinstance(declared, str) else declared)}),
-    }
-    text = config_text(cfg)
-    plain_config(text, cfg.filename or "the config")  # or the folder could not be opened
-    state = {
-        key: value.cpu().contiguous().clone()
-        for key, value in model.state_dict().items()
-        if not key.startswith(left_out)
-    }
-    manifest = {
-        "format_version": FORMAT_VERSION,
-        "mmground": __version__,
-        "classes": cfg.get("class_prompts"),
-        "threshold": cfg.get("score_threshold", DEFAULT_THRESHOLD),
-        "encoders": encoders,
-        "scores": dict(scores),
-    }
-    card += "\n## Use\n\n```bash\n" + _USE[bool(manifest["classes"])] + "```\n\n"
-    card += f"`{MANIFEST}` holds the default threshold, {manifest['threshold']:g}, and any classes and prompts.\n"
-    card += "".join(
-        f"\n- `{place}` comes from `{each['name']}` on the Hugging Face hub, at `{each['revision']}`."
-        for place, each in encoders.items()
-    )
-    files = {WEIGHTS: save(state, {"cfg": text}), CONFIG: text.encode(), CARD: f"{card}\n".encode()}
-    for name, content in (files | {MANIFEST: (json.dumps(manifest, indent=2) + "\n").encode()}).items():
-        with atomic_path(folder / name) as path:
-            path.write_bytes(content)
-
+from mmground.runtime.configs import map_settings, model_settings, read_config
+from mmground.runtime.vetting import ENCODER_FILES, ENCODER_SETTINGS, plain_encoder_settings
 
 _USE = {
-    False: 'mmground infer photo.jpg "a sentence" --model THIS_FOLDER\nmmground serve --model THIS_FOLDER\n',
-    True: "mmground label photos --model THIS_FOLDER --out labels.json\nmmground serve --model THIS_FOLDER\n",
+    False: 'mmground infer photo.jpg "a sentence" --model THIS_FOLDER{0}\nmmground serve --model THIS_FOLDER{0}\n',
+    True: "mmground label photos --model THIS_FOLDER{0} --out labels.json\nmmground serve --model THIS_FOLDER{0}\n",
 }
+
+
+def write_model_folder(
+    folder: Path, model: Any, cfg: Config, scores: Mapping[str, Any], card: str, recipe: Mapping[str, Any] | None = None
+) -> bool:
+    """Write a model into an empty folder, with no path of this machine. Returns whether opening it needs `trust`.
+
+    `recipe` has the settings that train it again, with an `OwnFile` for each file.
+    """
+    revisions = {
+        part.name: hub.commit(part.name, part.revision)
+        for part in model.modules()
+        if isinstance(part, HFEncoder) and part.name and not os.path.isdir(part.name)
+    }
+    copies: dict[str, str] = {}
+
+    def portable(key: object, value: Any) -> Any:
+        if isinstance(value, dict) and value.get("name") in list(revisions) and not value.get("revision"):
+            return {**value, "revision": revisions[value["name"]]}
+        if key == "name" and isinstance(value, str) and os.path.isdir(value):
+            if value not in copies:
+                copies[value] = f"{ENCODERS}/{len(copies)}"
+                _copy_encoder(Path(value), folder / copies[value])
+            return OwnFile(OWN_FOLDER + copies[value])
+        if isinstance(value, str) and not isinstance(value, OwnFile) and os.path.isabs(value):
+            raise GroundingError(f"`{key}` is {value}, a path of this machine, and a model folder must work on any")
+        return value
+
+    settings = map_settings({**model_settings(cfg.to_dict()), **(recipe or {})}, portable)
+    encoders = {
+        place: Encoder(name=copies.get(name, name), revision=revisions.get(name), checksum=encoder.checksum())
+        for place, encoder in frozen_encoders(model).items()
+        for name in [str(encoder.name)]
+    }
+    keys = settings.get("weight_keys") or {}
+    missing = {*(f"{place}." for place in encoders), *_listed(keys.get("missing", ()))}
+    settings["weight_keys"] = {**keys, "missing": sorted(missing)}
+    settings.pop("score_threshold", None)  # the manifest has it
+    text = config_text(settings)
+    plain_config(text, cfg.filename or "the config")  # or the folder could not be opened
+    threshold = float(cfg.get("score_threshold", DEFAULT_THRESHOLD))
+    if not 0 <= threshold <= 1:
+        raise GroundingError(f"`score_threshold` is a score from 0 to 1, not {threshold}")
+    classes = dict(cfg.get("class_prompts") or {}) or None
+    manifest = Manifest(
+        mmground=__version__, classes=classes, threshold=threshold, encoders=encoders, scores={**scores}
+    )
+
+    (folder / WEIGHTS).write_bytes(trained_weights(model, {"cfg": config_text(model_settings(settings))}))
+    (folder / CONFIG).write_bytes(text.encode())
+    (folder / MANIFEST).write_bytes(f"{json.dumps(manifest.model_dump(), indent=2)}\n".encode())
+    needs_trust = _needs_trust(folder)
+    card += "\n## Use\n\n```bash\n" + _USE[bool(classes)].format(" --trust" * needs_trust) + "```\n\n"
+    card += f"`{MANIFEST}` holds the default threshold, {threshold:g}, and any classes and prompts.\n"
+    card += "".join(
+        f"\n- `{place}` comes from `{each.name}` on the Hugging Face hub, at `{each.revision}`."
+        for place, each in encoders.items()
+        if each.revision
+    )
+    (folder / CARD).write_bytes(f"{card.rstrip()}\n".encode(errors="replace"))
+    return needs_trust
+
+
+def trained_weights(model: Any, header: dict[str, str] | None = None) -> bytes:
+    """A .safetensors file of everything but the frozen encoders."""
+    left_out = tuple(f"{place}." for place in frozen_encoders(model))
+    state = {key: value for key, value in model.state_dict().items() if not key.startswith(left_out)}
+    if not state:
+        raise GroundingError(f"{type(model).__name__} has no trained weights of its own; hand over its config")
+    return save({key: value.cpu().contiguous().clone() for key, value in state.items()}, header)
+
+
+def _listed(prefixes: str | Iterable[str]) -> Iterable[str]:
+    return [prefixes] if isinstance(prefixes, str) else prefixes
+
+
+def _copy_encoder(source: Path, target: Path) -> None:
+    """transformers' files of a local encoder, without the paths that it notes in them."""
+    target.mkdir(parents=True)
+    for path in filter(
+        Path.is_file, (source / name for name in {*hub.WEIGHTS.choose(os.listdir(source)), *ENCODER_FILES})
+    ):
+        if path.name in ENCODER_SETTINGS:
+            settings = plain_encoder_settings(json.loads(path.read_bytes()))
+            (target / path.name).write_bytes(f"{json.dumps(settings, indent=2)}\n".encode())
+        else:
+            shutil.copyfile(path, target / path.name)
+
+
+def _needs_trust(folder: Path) -> bool:
+    try:
+        read_config(folder / CONFIG)
+    except GroundingError:
+        return True
+    return False

@@ -20,8 +20,10 @@ from mmground.runtime.preprocessing import innermost_dataset, step_name
 class PipelinePreview:
     """Draws a record after the pipeline of a config's `loader`: "train", "val" or "test"."""
 
-    def __init__(self, config: PathLike, loader: str, cfg_options: Mapping[str, Any], seed: int = 0) -> None:
-        cfg = load_config(config, cfg_options)
+    def __init__(
+        self, config: PathLike, loader: str, cfg_options: Mapping[str, Any], seed: int = 0, trust: bool = False
+    ) -> None:
+        cfg = load_config(config, cfg_options, trust, for_training=True)
         steps = innermost_dataset(cfg, f"{loader}_dataloader").get("pipeline")
         names = [step_name(step) for step in steps or ()]
         if "LoadAnnotations" not in names:

@@ -43,8 +43,8 @@ _PEER_MIN_SIDE = 224  # it chooses its 900 queries among the cells of its maps
 def load(job: Job) -> tuple[Any, Config]:
     """The model. A config without weights gets the same random ones in every process."""
     if resolve_model(job.model, job.weights)[1]:
-        return load_model(job.model, job.weights, job.device, job.cfg_options)
-    device, cfg = choose_device(job.device), load_config(job.model, job.cfg_options)
+        return load_model(job.model, job.weights, job.device, job.cfg_options, job.trust)
+    device, cfg = choose_device(job.device), load_config(job.model, job.cfg_options, job.trust)
     torch.manual_seed(0)
     return build_model(cfg).to(device), cfg
 
@@ -198,7 +198,7 @@ class Training(Subject):
     """A step of the config's own loader, pipeline and optimiser, on raw images, and the wait for its batch."""
 
     def __init__(self, job: Job, steps: int) -> None:
-        self.model, self.cfg = load(job)
+        self.model, self.cfg = load(job)[0], load_config(job.model, job.cfg_options, job.trust, for_training=True)
         self.device = next(self.model.parameters()).device
         if not self.cfg.get("train_dataloader") or not self.cfg.get("optim_wrapper"):
             raise GroundingError(f"{job.model}: a training step needs a `train_dataloader` and an `optim_wrapper`")

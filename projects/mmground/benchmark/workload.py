@@ -29,6 +29,7 @@ class Job:
     images: int = 8
     words: int = 10
     records: Records | None = None  # real samples, for scores
+    trust: bool = False
 
 
 def photograph(folder: Path, number: int) -> Path:

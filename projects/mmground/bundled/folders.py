@@ -1,18 +1,77 @@
-"""A model as a folder that can be handed over. Nothing in one is ever run."""
+"""The files of a model folder and of an export, and their two JSON files of settings."""
 
-import ast
 import json
 import os
-from operator import itemgetter
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
 from mmground.errors import GroundingError
+from mmground.files import PathLike
 
 FORMAT_VERSION = 1
 MANIFEST, CONFIG, WEIGHTS, CARD, PLOT = "model.json", "config.py", "weights.safetensors", "README.md", "curve.png"
+ENCODERS = "encoders"  # the subfolder for encoders that are not on the hub
+RUN = "run"  # the subfolder for what repeats a run of `finetune`
+# What would be read as a part of a model folder, whoever wrote it.
+PARTS = (
+    MANIFEST,
+    CONFIG,
+    WEIGHTS,
+    CARD,
+    PLOT,
+    *(f"{RUN}/{name}.jsonl" for name in ("train", "val", "before", "after")),
+)
 ONNX_WEIGHTS = "weights.bin"  # in an export whose large tensors lie apart
 READER = "reader.json"  # in an export: the tokenizer of a text encoder that has its own
+IF_TRUSTED = "If you trust its author, pass --trust (`trust=True` in Python)"
+
+_Score = Annotated[float, Field(ge=0, le=1)]
+_Colour = Annotated[list[float], Field(min_length=1, max_length=3)]
+
+
+class _Stored(BaseModel):
+    model_config = ConfigDict(strict=True, extra="allow", allow_inf_nan=False, defer_build=True)
+
+
+class Encoder(_Stored):
+    """A frozen encoder whose weights the weights file leaves out."""
+
+    name: str
+    revision: str | None = None
+    checksum: str
+
+
+class Manifest(_Stored):
+    """A model folder's model.json. `classes` maps each name to its prompt."""
+
+    format_version: int = FORMAT_VERSION
+    mmground: str = ""
+    classes: dict[str, str] | None
+    threshold: _Score
+    encoders: dict[str, Encoder] = {}
+    scores: dict[str, Any] = {}
+
+
+class _Resize(_Stored):
+    mode: Literal["stretch", "fit", "letterbox", "grid"]
+    size: Annotated[list[PositiveInt], Field(min_length=2, max_length=2)]
+    interpolation: Literal["nearest", "bilinear", "bicubic", "area", "lanczos", "box", "hamming"]
+    backend: Literal["cv2", "pillow"]
+
+
+class _ExportSettings(_Stored):
+    resize: _Resize | None
+    channel_order: Literal["rgb", "bgr"]
+    mean: _Colour
+    std: _Colour
+    max_tokens: PositiveInt
+    score_threshold: _Score
+    classes: dict[str, str] | None = None
+
+
+_Kind = TypeVar("_Kind", bound=_Stored)
 
 
 def is_model_folder(model: object) -> bool:
@@ -28,56 +87,37 @@ def is_export(model: object) -> bool:
     )
 
 
-def read_export_settings(folder: str | os.PathLike[str]) -> dict[str, Any]:
+def folder_of(path: PathLike) -> Path | None:
+    """The model folder whose config or weights this file is."""
+    path = Path(path)
+    return path.parent if path.name.lower() in (CONFIG, WEIGHTS) and is_model_folder(path.parent) else None
+
+
+def read_manifest(folder: PathLike) -> Manifest:
+    return _read(Path(folder, MANIFEST).expanduser(), Manifest, "the manifest of a model folder")
+
+
+def read_export_settings(folder: PathLike) -> dict[str, Any]:
     """The content of an export's preprocessing.json."""
     path = Path(folder, "preprocessing.json").expanduser()
+    return _read(path, _ExportSettings, "the settings of an export").model_dump()
+
+
+def _read(path: Path, kind: type[_Kind], meaning: str) -> _Kind:
     try:
-        settings = json.loads(path.read_bytes())
-        version, *_ = itemgetter(
-            "format_version", "resize", "channel_order", "mean", "std", "max_tokens", "score_threshold"
-        )(settings)
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise GroundingError(f"{path}: not the settings of an export: {type(error).__name__}: {error}") from None
-    if version != 1:
-        raise GroundingError(f"{path}: this is format {version!r}, and this mmground reads 1; upgrade it")
-    return settings
+        content = json.loads(path.read_bytes())
+        if (version := content["format_version"]) == FORMAT_VERSION:
+            return kind.model_validate(content)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise GroundingError(f"{path}: not {meaning}: {'.'.join(map(str, fault['loc']))}: {fault['msg']}") from None
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+        raise GroundingError(f"{path}: not {meaning}: {type(error).__name__}: {error}") from None
+    raise GroundingError(f"{path}: this is format {version!r}, and this mmground reads {FORMAT_VERSION}; upgrade it")
 
 
-def read_manifest(folder: Path) -> dict[str, Any]:
-    """The folder's `format_version`, `classes`, `threshold`, `encoders` and `scores`."""
-    path = folder.expanduser() / MANIFEST
-    try:
-        manifest = json.loads(path.read_bytes())
-        version, classes, threshold = manifest["format_version"], manifest["classes"], manifest["threshold"]
-    except (ValueError, KeyError, TypeError) as error:
-        raise GroundingError(f"{path}: not the manifest of a model folder: {type(error).__name__}: {error}") from None
-    if version != FORMAT_VERSION:
-        raise GroundingError(
-            f"{path}: this is format {version!r}, and this mmground reads {FORMAT_VERSION}; upgrade it"
-        )
-    if not (type(threshold) in (int, float) and 0 <= threshold <= 1):
-        raise GroundingError(f'{path}: "threshold" is a score from 0 to 1, not {threshold!r}')
-    if classes is not None and not (
-        isinstance(classes, dict) and all(isinstance(each, str) for each in classes.values())
-    ):
-        raise GroundingError(f'{path}: "classes" is null, or an object from each name to its prompt')
-    return manifest
-
-
-def plain_config(source: str | bytes, name: object) -> dict[str, Any]:
-    """The settings in the text of a dumped config, which is parsed and not run."""
-
-    def value(node: Any) -> Any:
-        if isinstance(node, ast.Call) and getattr(node.func, "id", "") == "dict":
-            return dict(*map(value, node.args), **{str(item.arg): value(item.value) for item in node.keywords})
-        if isinstance(node, ast.Dict):
-            return dict(zip(map(value, node.keys), map(value, node.values), strict=True))
-        if isinstance(node, (ast.List, ast.Tuple)):
-            return (list if isinstance(node, ast.List) else tuple)(map(value, node.elts))
-        return ast.literal_eval(node)
-
-    try:
-        lines: Any = ast.parse(source).body
-        return {line.targets[0].id: value(line.value) for line in lines}
-    except (SyntaxError, ValueError, TypeError, AttributeError, RecursionError) as error:
-        raise GroundingError(f"{name}: this config may only give names plain values: {error}") from None
+def refuse_links_out(folder: Path, *names: str) -> None:
+    """Refuse if one of these paths from the folder leads out of it."""
+    for name in names:
+        if not Path(os.path.realpath(folder / name)).is_relative_to(os.path.realpath(folder)):
+            raise GroundingError(f"{folder / name}: this leads to a file outside the folder. {IF_TRUSTED}")

@@ -9,6 +9,7 @@ from tqdm import tqdm
 
 from mmground.baselines import extractors, referrers
 from mmground.cli import data_options
+from mmground.cli.model_options import add_trust
 from mmground.cli.output_options import add_overwrite, input_files
 from mmground.errors import GroundingError
 from mmground.formats import Records
@@ -34,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     first_stage.add_argument("--phrases", type=Path, metavar="FILE", help='lines of {"id", "phrases"} from any tool')
     parser.add_argument("--spacy-model", default=extractors.SPACY_MODEL, help="a name or a folder (%(default)s)")
     parser.add_argument("--device", help="such as cpu or cuda:0")
+    add_trust(parser)
     parser.add_argument("--batch-size", type=data_options.positive_integer, default=16, help="phrases at once (16)")
     parser.add_argument("--out", type=Path, required=True, metavar="PRED.jsonl", help="the predictions file to write")
     add_overwrite(parser)
@@ -53,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
     else:
         from mmground.apis.inferencer import GroundingInferencer
 
-        inferencer = GroundingInferencer(args.referrer, args.weights, args.device)
+        inferencer = GroundingInferencer(args.referrer, args.weights, args.device, trust=args.trust)
         predictions = referrers.referred(inferencer, samples, args.batch_size)
     given = args.extractor == "given"
     lines = (

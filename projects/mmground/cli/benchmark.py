@@ -10,6 +10,7 @@ from mmground.benchmark import parts
 from mmground.benchmark.report import LINES, data_lines
 from mmground.benchmark.workload import Job
 from mmground.bundled.catalog import resolve_model
+from mmground.bundled.folders import is_model_folder
 from mmground.cli.data_options import printable, read_noting
 from mmground.cli.model_options import add_batch_size, add_model_arguments, parse_cfg_options, positive_integer
 
@@ -40,7 +41,8 @@ def run(args: argparse.Namespace) -> int:
     results: dict[str, Any] = {"rounds": args.rounds}
     heading = f"Medians of {args.rounds} rounds, with the least and the greatest"
     records = args.data and read_noting(args.data, args.split)
-    chosen = [*(args.parts or (() if args.data else LINES)), *["data"] * bool(args.data)]
+    usual = [part for part in LINES if part != "training" or not is_model_folder(args.model)]  # it may hold no recipe
+    chosen = [*(args.parts or (() if args.data else usual)), *["data"] * bool(args.data)]
     if set(chosen) != {"cmap"}:
         has_weights = resolve_model(args.model, args.weights)[1]  # a wrong path shows before the slow imports
         weights = args.weights or ("bundled" if has_weights else "random")
@@ -60,6 +62,7 @@ def run(args: argparse.Namespace) -> int:
             args.images,
             args.words,
             records,
+            args.trust,
         )
         measure = {
             "inference": lambda: parts.inference(job, args.rounds, not args.no_peer),

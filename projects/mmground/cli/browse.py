@@ -11,7 +11,7 @@ import numpy as np
 from tqdm import tqdm
 
 from mmground.cli import data_options
-from mmground.cli.model_options import logs_on_stderr, parse_cfg_options
+from mmground.cli.model_options import add_trust, logs_on_stderr, parse_cfg_options
 from mmground.cli.output_options import add_overwrite, input_files
 from mmground.errors import GroundingError
 from mmground.formats import Record, Records, fields
@@ -53,6 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     what.add_argument("--predictions", type=Path, metavar="PRED", help="draw this file's boxes beside the true ones")
     parser.add_argument("--pipeline", choices=("train", "val", "test"), help="of --config (default: train)")
     parser.add_argument("--cfg-options", nargs="+", default=[], metavar="KEY=VALUE", help="changes to --config")
+    add_trust(parser)
     parser.add_argument("--threshold", type=float, metavar="T", help=f"of --predictions (default: {DEFAULT_THRESHOLD})")
 
 
@@ -94,7 +95,9 @@ def _drawing(args: argparse.Namespace, records: Records, rows: Sequence[int]) ->
     if args.config is not None:
         from mmground.apis.previews import PipelinePreview
 
-        return PipelinePreview(args.config, args.pipeline or "train", parse_cfg_options(args.cfg_options), args.seed)
+        return PipelinePreview(
+            args.config, args.pipeline or "train", parse_cfg_options(args.cfg_options), args.seed, args.trust
+        )
     if args.predictions is None:
         return _draw_record
     wanted = dict.fromkeys(str(records[row]["img_id"]) for row in rows)

@@ -4,13 +4,14 @@ import argparse
 
 from mmground.bundled.catalog import DEFAULT_MODEL
 from mmground.bundled.folders import is_export
-from mmground.cli.model_options import logs_on_stderr, parse_cfg_options
+from mmground.cli.model_options import add_trust, logs_on_stderr, parse_cfg_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     meaning = f"a bundled model, a model folder, a peer or a config (default: {DEFAULT_MODEL})"
     parser.add_argument("models", nargs="*", default=[DEFAULT_MODEL], metavar="MODEL", help=meaning)
     parser.add_argument("--cfg-options", nargs="+", default=[], metavar="KEY=VALUE", help="changes to the config")
+    add_trust(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -18,7 +19,7 @@ def run(args: argparse.Namespace) -> int:
 
     with logs_on_stderr():
         options = parse_cfg_options(args.cfg_options)
-        paths = {path for model in args.models if not is_export(model) for path in download(model, options)}
+        paths = {path for model in args.models if not is_export(model) for path in download(model, options, args.trust)}
     heading = "Everything is on this machine. For another one, copy these with `cp -RL` into its own caches:"
     print(heading if paths else "Nothing needs a download.", *sorted(paths), sep="\n")
     return 0

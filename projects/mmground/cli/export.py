@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
         from mmground.export.bundle import FILES, TOLERANCE, TRACED, export_model
 
         output = Output.folder(args.out, "export", args.overwrite, [args.weights], [*FILES, ONNX_WEIGHTS, READER])
-        model, cfg = load_model(args.model, args.weights, "cpu", parse_cfg_options(args.cfg_options))
+        model, cfg = load_model(args.model, args.weights, "cpu", parse_cfg_options(args.cfg_options), args.trust)
         with output.replacing() as folder:
             checks = export_model(model, cfg, folder, photographs)
     print(f"Traced on {TRACED}")

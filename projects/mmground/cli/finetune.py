@@ -5,7 +5,8 @@ from pathlib import Path
 
 from mmground.bundled.catalog import DEFAULT_MODEL, resolve_model
 from mmground.cli.data_options import add_source_arguments, image_folders, printable
-from mmground.cli.model_options import check_model_folder, logs_on_stderr
+from mmground.cli.model_options import add_trust, logs_on_stderr
+from mmground.cli.output_options import add_overwrite
 from mmground.compat import allocator
 from mmground.errors import GroundingError
 from mmground.formats.class_lists import read_classes
@@ -23,16 +24,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--classes", nargs="+", metavar="NAME=PROMPT", help="other words for some of the data's classes"
     )
     parser.add_argument("--seed", type=int, default=0, help="of the training, and of a val split that is made")
-    parser.add_argument("--overwrite", action="store_true", help="replace the model in DIR")
+    parser.add_argument("--device", help="such as cpu or cuda:1 (default: the GPU where there is one)")
+    add_trust(parser)
+    add_overwrite(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     if not 0 < args.minutes < 1e6 or args.seed < 0:
         raise GroundingError("--minutes must be above 0, and --seed must not be negative")
-    resolve_model(args.model, args.weights)
-    check_model_folder(args.out, args.overwrite)
+    resolve_model(args.model, args.weights)  # a wrong path shows before the slow imports
     options = {
-        "split": args.split,
+        **{name: getattr(args, name) for name in ("split", "seed", "device", "trust", "overwrite")},
         "images": image_folders(args),
         "prompts": args.classes and read_classes(args.classes),
     }
@@ -40,11 +42,12 @@ def run(args: argparse.Namespace) -> int:
     with logs_on_stderr():
         from mmground.apis.finetuning import finetune
 
-        outcome = finetune(
-            args.data, args.out, args.val, args.model, args.weights, args.minutes, seed=args.seed, **options
-        )
+        outcome = finetune(args.data, args.out, args.val, args.model, args.weights, args.minutes, **options)
     score = outcome.scores[outcome.metric]
     interval = " (95% interval of the gain: {:+.1f} to {:+.1f})".format(*score.interval) if score.interval else ""
     print(f"{outcome.metric} on val: {score.baseline:.1f} before, {score.score:.1f} after{interval}")
-    print(printable(f"Wrote the model folder {args.out} after {outcome.epochs} epochs; use it with --model {args.out}"))
+    if outcome.keeps_start:
+        print("Training lowered the score, so the starting weights are kept. More data, or checking it, may help.")
+    use = f"--model {args.out}{' --trust' * outcome.needs_trust}"
+    print(printable(f"Wrote the model folder {args.out} after {outcome.epochs} epochs; use it with {use}"))
     return 0

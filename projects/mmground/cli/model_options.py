@@ -4,19 +4,10 @@ import argparse
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mmground.bundled.catalog import BUNDLED, DEFAULT_MODEL, resolve_model
-from mmground.bundled.folders import (
-    CARD,
-    MANIFEST,
-    WEIGHTS,
-    is_export,
-    is_model_folder,
-    read_export_settings,
-    read_manifest,
-)
+from mmground.bundled.folders import is_export, is_model_folder, read_export_settings, read_manifest
 from mmground.cli.data_options import positive_integer
 from mmground.compat import allocator
 from mmground.errors import GroundingError, warn
@@ -37,6 +28,12 @@ def add_model_arguments(parser: Any, default: str | None = DEFAULT_MODEL, withou
     if "--fast" not in without:
         group.add_argument("--fast", action="store_true", help="take the fastest path, which may lower the precision")
     group.add_argument("--cfg-options", nargs="+", default=[], metavar="KEY=VALUE", help="changes to the config")
+    add_trust(group)
+
+
+def add_trust(parser: Any) -> None:
+    meaning = "let a model folder run code of its own, and read files outside itself"
+    parser.add_argument("--trust", action="store_true", help=meaning)
 
 
 def add_batch_size(parser: argparse.ArgumentParser, default: int = 8) -> None:
@@ -53,15 +50,7 @@ def own_classes(model: str) -> dict[str, str] | None:
     """The classes of a model folder or an export that has some."""
     if is_export(model):
         return read_export_settings(model).get("classes")
-    return read_manifest(Path(model)).get("classes") if is_model_folder(model) else None
-
-
-def check_model_folder(folder: Path, overwrite: bool) -> None:
-    """Refuse to write a model where it would replace something."""
-    if folder.exists() and not folder.is_dir():
-        raise GroundingError(f"{folder}: --out names a folder, and this is a file")
-    if not overwrite and (taken := [name for name in (MANIFEST, WEIGHTS, CARD) if (folder / name).exists()]):
-        raise GroundingError(f"{folder / taken[0]}: the file exists; choose another --out, or pass --overwrite")
+    return read_manifest(model).classes if is_model_folder(model) else None
 
 
 def parse_cfg_options(pairs: list[str]) -> dict[str, Any]:
@@ -91,8 +80,8 @@ def load_inferencer(args: argparse.Namespace, model: str | None = None, **option
     from mmground.apis.inferencer import GroundingInferencer
 
     allocator.keep_large_blocks()
-    cfg_options = parse_cfg_options(args.cfg_options)
-    return GroundingInferencer(model, args.weights, args.device, fast=args.fast, cfg_options=cfg_options, **options)
+    options |= {"fast": args.fast, "trust": args.trust, "cfg_options": parse_cfg_options(args.cfg_options)}
+    return GroundingInferencer(model, args.weights, args.device, **options)
 
 
 def load_any_inferencer(args: argparse.Namespace, **options: Any) -> Any:
@@ -108,4 +97,4 @@ def load_any_inferencer(args: argparse.Namespace, **options: Any) -> Any:
     from mmground.apis.exported import ExportedInferencer
 
     allocator.keep_large_blocks()
-    return ExportedInferencer(args.model, **options)
+    return ExportedInferencer(args.model, trust=args.trust, **options)

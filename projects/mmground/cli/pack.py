@@ -4,9 +4,12 @@ import argparse
 from pathlib import Path
 
 from mmground.bundled.catalog import resolve_model
+from mmground.bundled.folders import PARTS
 from mmground.cli.data_options import printable
-from mmground.cli.model_options import add_classes, check_model_folder, logs_on_stderr, parse_cfg_options
+from mmground.cli.model_options import add_classes, add_trust, logs_on_stderr, parse_cfg_options
+from mmground.cli.output_options import add_overwrite
 from mmground.formats.class_lists import read_classes
+from mmground.outputs import Output
 from mmground.runtime.queries import check_threshold
 
 
@@ -17,23 +20,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_classes(parser)
     parser.add_argument("--threshold", type=float, metavar="T", help="the model's default (default: the config's)")
     parser.add_argument("--cfg-options", nargs="+", default=[], metavar="KEY=VALUE", help="changes to the config")
-    parser.add_argument("--overwrite", action="store_true", help="replace the model in DIR")
+    add_trust(parser)
+    add_overwrite(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     check_threshold(args.threshold)
-    resolve_model(args.config, args.checkpoint)
-    check_model_folder(args.out, args.overwrite)
+    output = Output.folder(args.out, "pack", args.overwrite, resolve_model(args.config, args.checkpoint), PARTS)
     classes = args.classes and read_classes(args.classes)
     with logs_on_stderr():
         from mmground.apis.loading import load_model
         from mmground.apis.packing import write_model_folder
 
-        model, cfg = load_model(args.config, args.checkpoint, "cpu", parse_cfg_options(args.cfg_options))
+        model, cfg = load_model(args.config, args.checkpoint, "cpu", parse_cfg_options(args.cfg_options), args.trust)
         cfg.class_prompts = classes or cfg.get("class_prompts")
         if args.threshold is not None:
             cfg.score_threshold = args.threshold
         card = f"# A {type(model).__name__} for mmground\n\nIt was packed from a checkpoint, and has not been scored.\n"
-        write_model_folder(args.out, model, cfg, {}, card)
-    print(printable(f"Wrote the model folder {args.out}; use it with --model {args.out}"))
+        with output.replacing() as stage:
+            needs_trust = write_model_folder(stage, model, cfg, {}, card)
+    print(printable(f"Wrote the model folder {args.out}; use it with --model {args.out}{' --trust' * needs_trust}"))
     return 0

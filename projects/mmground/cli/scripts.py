@@ -7,8 +7,8 @@ from pathlib import Path
 
 from mmengine.config import Config, DictAction
 
-from mmground.apis.loading import choose_device
-from mmground.bundled.catalog import resolve_model
+from mmground.apis import loading
+from mmground.cli.model_options import add_trust
 from mmground.cli.terminal import use_utf8
 from mmground.compat.chosen_device import running_on
 from mmground.errors import GroundingError, report_errors_briefly
@@ -17,12 +17,13 @@ from mmground.errors import GroundingError, report_errors_briefly
 def parser_for(description: str) -> argparse.ArgumentParser:
     """A parser with the config and the options of both scripts."""
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("config", help="a config file, or the name of a shipped config")
+    parser.add_argument("config", help="a config file, the name of a shipped config, or a model folder")
     parser.add_argument("--work-dir", help="where logs and checkpoints go (default: work_dirs/CONFIG)")
     parser.add_argument(
         "--cfg-options", nargs="+", action=DictAction, help='override settings: key=value a.b=1 sizes="[(1,2),(3,4)]"'
     )
     parser.add_argument("--device", help="such as cpu, mps or cuda:1 (default: the GPU where there is one)")
+    add_trust(parser)
     parser.add_argument("--launcher", choices=["none", "pytorch", "slurm", "mpi"], default="none")
     parser.add_argument("--local-rank", "--local_rank", type=int, default=0, help=argparse.SUPPRESS)
     return parser
@@ -33,11 +34,9 @@ def load_config(args: argparse.Namespace) -> Config:
     use_utf8()
     report_errors_briefly()
     os.environ.setdefault("LOCAL_RANK", str(args.local_rank))
-    path, _ = resolve_model(args.config)
-    cfg = Config.fromfile(path)
-    cfg.merge_from_dict(args.cfg_options or {})
+    cfg = loading.load_config(args.config, args.cfg_options, args.trust, for_training=True)
     cfg.launcher = args.launcher
-    cfg.work_dir = args.work_dir or cfg.get("work_dir") or str(Path("work_dirs", path.stem))
+    cfg.work_dir = args.work_dir or cfg.get("work_dir") or str(Path("work_dirs", Path(cfg.filename).stem))
     cfg.setdefault("runner_type", "Runner")
     return cfg
 
@@ -48,4 +47,4 @@ def on_device(args: argparse.Namespace) -> AbstractContextManager[None]:
         return nullcontext()
     if ":" in args.device and args.launcher != "none":
         raise GroundingError(f"--device {args.device}: each rank takes a GPU of its own; set CUDA_VISIBLE_DEVICES")
-    return running_on(choose_device(args.device))
+    return running_on(loading.choose_device(args.device))

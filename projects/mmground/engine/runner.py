@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from mmdet.registry import RUNNERS
-from mmengine.config import Config
 from mmengine.device import get_device
 from mmengine.dist import barrier, broadcast_object_list, master_only
 from mmengine.model import is_model_wrapper
@@ -30,7 +29,8 @@ from mmground.errors import GroundingError, report_errors_briefly
 from mmground.files import atomic_path
 from mmground.models import hub
 from mmground.models.weights import load_state, load_weights, read_checkpoint, unwrapped
-from mmground.runtime.settings import warn_of_other_settings
+from mmground.runtime.configs import for_run, read_config
+from mmground.runtime.settings import check_encoders, check_settings
 
 
 def _owns_process(env_cfg: dict[str, Any]) -> bool:
@@ -69,7 +69,7 @@ class GroundingRunner(Runner):
             tempfile.TemporaryFile(dir=cfg["work_dir"]).close()
         except OSError as error:
             raise GroundingError(f"{cfg['work_dir']}: cannot write to the work folder: {error.strerror}") from None
-        return super().from_cfg(cfg)
+        return super().from_cfg(for_run(cfg))
 
     @property
     def bare_model(self) -> Any:
@@ -167,7 +167,7 @@ class GroundingRunner(Runner):
         if self._load_from is None:
             self._resume = False
             if self.cfg.filename and Path(self.cfg.filename).is_file():  # `--resume` has erased `load_from`
-                self._load_from = Config.fromfile(self.cfg.filename).get("load_from")
+                self._load_from = read_config(self.cfg.filename, trust=True, for_training=True).get("load_from")
             start = self._load_from or "the config's initial weights"
             self.logger.warning(f"{self.work_dir} holds no checkpoint to resume; training starts from {start}")
 
@@ -265,11 +265,13 @@ class GroundingRunner(Runner):
         if self._resume and "optimizer" not in checkpoint:
             self.logger.warning(f"{filename} holds no optimiser state, so the optimiser starts afresh")
         if self._resume or not self._is_starting:
-            warn_of_other_settings(checkpoint, self.cfg, filename)
+            check_settings(checkpoint, self.cfg, filename)
         if isinstance(checkpoint.get("meta"), dict):
             checkpoint["meta"].pop("config", None)  # `Runner.resume` would execute it
         self.call_hook("after_load_checkpoint", checkpoint=checkpoint)
         load_state(self.bare_model, checkpoint["state_dict"], filename, **self._weight_keys())
+        if not self._is_starting:
+            check_encoders(self.bare_model, weights_path(filename))
         self._has_loaded = True
         self.logger.info(f"Loaded the weights of {filename}")
         return checkpoint

@@ -1,33 +1,48 @@
-"""Noticing when weights meet other settings than those that they were trained with."""
+"""Refusing weights that meet other settings or other encoders than those that they were trained with."""
 
-import json
+import inspect
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from mmengine.config import Config
 
-from mmground.bundled.catalog import bundled_file
-from mmground.bundled.folders import WEIGHTS, is_model_folder, plain_config, read_manifest
+from mmground.bundled.config_text import plain_config
+from mmground.bundled.folders import folder_of, read_manifest
 from mmground.bundled.upgrade import upgrade_config
 from mmground.errors import GroundingError, warn
-from mmground.models.pretrained import frozen_encoders
+from mmground.models.pretrained import HFEncoder
+from mmground.runtime.configs import read_config
 from mmground.runtime.preprocessing import image_transforms
+from mmground.runtime.vetting import is_hub_name, registered
 
-# These change how a model trains, or where it starts, and not what its weights answer.
-_IGNORED = {
-    *("init_cfg", "pretrained", "frozen", "frozen_stages", "with_cp", "revision", "warm_start", "trained_parts"),
-    *("train_cfg", "feature_augment", "criterion", "matcher", "dropout", "text_dropout", "_scope_", "_delete_"),
-    *("start", "attention", "refine"),  # the keys must fit
-    *("split_lists", "with_rounds", "export_weights_apart"),
-}
+_SWITCH = "allow_other_settings"
+# These change how a model trains, where it starts or which input it refuses, and not what its weights answer.
+_IGNORED = re.compile(
+    "init_cfg|pretrained|frozen|frozen_stages|with_cp|revision|warm_start|trained_parts|train_cfg|feature_augment"
+    "|criterion|matcher|denoising|norm_eval|requires_grad|non_blocking|max_tokens|truncate|_scope_|_delete_"
+    "|split_lists|with_rounds|export_weights_apart|.*dropout.*|drop_.*|(.*_)?loss(_.*)?|.*_weight"
+)
+_PARTS = re.compile(r".*\.(start|attention|refine)\..*")  # unset, they are the paper's, and then the keys must fit
+_CHOSEN_FOR_A_TEST = ("model.test_cfg.", "test_pipeline.")
+
+
+def _defaults(kind: object) -> dict[str, Any]:
+    """Of a registered part's arguments, so that a setting which spells its default out is no change."""
+    classes = [each for part in registered(str(kind))[:1] for each in reversed(getattr(part, "__mro__", ()))]
+    arguments = (item for each in classes for item in inspect.signature(each.__init__).parameters.items())
+    return {name: each.default for name, each in arguments if isinstance(each.default, (int, float, str, tuple))}
 
 
 def _flat(value: Any, path: str) -> dict[str, Any]:
     if isinstance(value, Mapping):
-        items = [(key, item) for key, item in value.items() if key not in _IGNORED]
+        value = {**_defaults(value["type"]), **value} if "type" in value else value
+        items = [(key, item) for key, item in value.items() if not _IGNORED.fullmatch(str(key))]
     elif isinstance(value, (list, tuple)) and any(isinstance(item, (Mapping, list, tuple)) for item in value):
         items = list(enumerate(value))
+    elif isinstance(value, str) and path.endswith(".type"):
+        return {path: value.removeprefix("mmdet.")}
     else:
         return {} if value is None else {path: list(value) if isinstance(value, tuple) else value}
     return {name: leaf for key, item in items for name, leaf in _flat(item, f"{path}.{key}").items()}
@@ -42,33 +57,49 @@ def answering_settings(cfg: Config) -> dict[str, Any]:
     return _flat(cfg.get("model"), "model") | _flat(steps, "test_pipeline")
 
 
-def warn_of_other_settings(checkpoint: Mapping[str, Any], cfg: Config, source: object) -> None:
-    """Compare with the config's text in a checkpoint, where it has one of plain values."""
+def _differs(key: str, theirs: Any, ours: Any) -> bool:
+    if key.endswith(".name") and not (is_hub_name(theirs) and is_hub_name(ours)):
+        return False  # an encoder's folder may move
+    return theirs != ours and not (_PARTS.fullmatch(key) and None in (theirs, ours))
+
+
+def check_settings(checkpoint: Mapping[str, Any], cfg: Config, source: object) -> None:
+    """Refuse a config whose model is not the one in the checkpoint's stored config, where it has one of plain values.
+
+    A change that was asked for on top of the config's file, and one to how the model is tested, gets a warning.
+    """
     try:
         stored = Config(plain_config(checkpoint["meta"]["cfg"], source))
         upgrade_config(stored)
         theirs = answering_settings(stored)
-    except (KeyError, TypeError, GroundingError):
+    except (AttributeError, KeyError, TypeError, GroundingError):
         return
     ours = answering_settings(cfg)
-    if "model.type" in theirs and (
-        keys := sorted(key for key in theirs.keys() | ours.keys() if theirs.get(key) != ours.get(key))
-    ):
-        shown = "; ".join(f"{key} was {theirs.get(key, 'unset')} and is {ours.get(key, 'unset')}" for key in keys[:4])
-        more = f"; and {len(keys) - 4} more" * (len(keys) > 4)
-        warn(f"{source}: these weights were trained with other settings: {shown}{more}")
-
-
-def warn_of_other_encoders(model: Any, weights: Path) -> None:
-    """Compare the frozen encoders with the checksums that a bundled model or a model folder keeps of its own."""
-    if weights.name == WEIGHTS and is_model_folder(weights.parent):
-        expected = {
-            place: each.get("checksum") for place, each in read_manifest(weights.parent).get("encoders", {}).items()
-        }
-    elif weights == bundled_file(weights.name):
-        expected = json.loads(bundled_file("encoders.json").read_text())[weights.stem]
-    else:
+    keys = sorted(key for key in theirs.keys() | ours.keys() if _differs(key, theirs.get(key), ours.get(key)))
+    if "model.type" not in theirs or not keys:
         return
-    for place, encoder in frozen_encoders(model).items():
-        if expected.get(place) not in (None, encoder.checksum()):
-            warn(f"{weights}: `{place}` ({encoder.name}) is not the encoder that these weights were trained with")
+    unasked = [key for key in keys if not key.startswith(_CHOSEN_FOR_A_TEST) and not cfg.get(_SWITCH)]
+    if unasked and cfg.filename and Path(cfg.filename).is_file():
+        in_file = answering_settings(read_config(cfg.filename, trust=True))  # it has been vetted, or run, before
+        unasked = [key for key in unasked if in_file.get(key) == ours.get(key)]
+    keys = unasked or keys
+    shown = "; ".join(f"{key} was {theirs.get(key, 'unset')} and is {ours.get(key, 'unset')}" for key in keys[:4])
+    more = f"; and {len(keys) - 4} more" * (len(keys) > 4)
+    message = f"{source}: these weights were trained with other settings: {shown}{more}"
+    if unasked:
+        raise GroundingError(f"{message}. Use the config that they were trained with, or set `{_SWITCH}=True`")
+    warn(message)
+
+
+def check_encoders(model: Any, weights: Path) -> None:
+    """Refuse a model that lacks one of the encoders whose checksums the weights' model folder keeps."""
+    if not (folder := folder_of(weights)):
+        return
+    found = {part.checksum() for part in model.modules() if isinstance(part, HFEncoder)}
+    for place, encoder in read_manifest(folder).encoders.items():
+        if encoder.checksum not in found:
+            name = "@".join(filter(None, (encoder.name, encoder.revision)))
+            raise GroundingError(
+                f"{weights}: `{place}` is not the encoder that these weights were trained with, {name}; "
+                "name that one in the config, or download it again"
+            )

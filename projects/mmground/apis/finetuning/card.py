@@ -9,7 +9,7 @@ from mmground.scoring.intervals import Difference
 _CARD = """\
 # {start}, fine-tuned
 
-Trained for {outcome.epochs} epochs on {train:,} images, in {outcome.minutes:.1f} minutes; the best epoch is kept.
+Trained for {outcome.epochs} epochs on {train:,} images, in {outcome.minutes:.1f} minutes.
 The terms of `{start}` and of the data apply to it.
 
 ## Scores
@@ -21,6 +21,10 @@ In percent, on {val:,} other images. They chose the epoch and the threshold, so 
 {rows}
 ![Precision against recall]({plot})
 
+{kept}"""
+_TRAINED = """\
+The weights are those of the best epoch.
+
 ## What it forgot
 
 {forgot}
@@ -30,6 +34,7 @@ In percent, on {val:,} other images. They chose the epoch and the threshold, so 
 `mim train mmdet {config} --gpus 0` repeats the run, on the machine that has the data. That needs the subfolder `run`;
 using the model does not.
 """
+_UNTRAINED = "Training lowered the score, so this folder holds the starting weights, whose scores are under Before.\n"
 _FORGOT = {
     True: "Only these classes have changed: each now means what it does in this data, and may no longer be found in\n"
     "other pictures. Any other word gets the same answer as before.",
@@ -40,13 +45,18 @@ _FORGOT = {
 
 @dataclass
 class Outcome:
-    """`scores` are on val, with those of the starting model as their baseline."""
+    """`scores` are on val, with those of the starting model as their baseline.
+
+    With `keeps_start`, training lowered the leading `metric`, and the folder holds the starting model's weights.
+    """
 
     metric: str
     scores: dict[str, Difference]
     threshold: float | None
     epochs: int
     minutes: float
+    keeps_start: bool = False
+    needs_trust: bool = False
 
 
 def _row(name: str, score: Difference) -> str:
@@ -61,5 +71,5 @@ def card(outcome: Outcome, splits: Splits, start: str, only_classes: bool) -> st
     names += [f"bbox/AP50/{name}" for name in splits.classes]
     rows = "".join(_row(name, outcome.scores[name]) for name in names if name in outcome.scores)
     train, val = (len({record["img_path"] for record in records}) for records in (splits.train, splits.val))
-    counts = {"train": train, "val": val, "rows": rows, "forgot": _FORGOT[only_classes]}
-    return _CARD.format(start=start, outcome=outcome, plot=PLOT, config=CONFIG, **counts)
+    kept = _UNTRAINED if outcome.keeps_start else _TRAINED.format(forgot=_FORGOT[only_classes], config=CONFIG)
+    return _CARD.format(start=start, outcome=outcome, plot=PLOT, train=train, val=val, rows=rows, kept=kept)

@@ -2,28 +2,36 @@
 
 import copy
 import itertools
+import logging
+import shutil
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
+import torch
 from mmdet.registry import RUNNERS
 from mmengine.config import Config
 
 from mmground.apis.finetuning.card import Outcome, card
 from mmground.apis.finetuning.data import read_splits
 from mmground.apis.finetuning.recipe import leading_metric, make_config, set_length
-from mmground.apis.loading import load_model
-from mmground.apis.packing import config_text, pin_encoders, write_model_folder
+from mmground.apis.loading import choose_device, load_model
+from mmground.apis.packing import trained_weights, write_model_folder
 from mmground.bundled.catalog import DEFAULT_MODEL, resolve_model
-from mmground.bundled.folders import CONFIG, PLOT
+from mmground.bundled.config_text import OWN_FOLDER, OwnFile
+from mmground.bundled.folders import PARTS, PLOT, RUN
 from mmground.errors import GroundingError, warn
-from mmground.files import cache_folder
+from mmground.files import PathLike, cache_folder
 from mmground.formats import read_records
 from mmground.formats.class_lists import default_prompt
-from mmground.formats.records import ImageFolders, PathLike
+from mmground.formats.records import ImageFolders
 from mmground.models.weights import load_weights
+from mmground.outputs import Output
+from mmground.runtime.configs import RUNTIME, PlainConfig, map_settings, model_settings
 from mmground.scoring.diagnosis import Curve
 from mmground.scoring.evaluation import Evaluation, evaluate
 from mmground.scoring.intervals import paired_comparison
@@ -31,6 +39,7 @@ from mmground.scoring.plot import plot_curves
 
 _TIMED_STEPS = 4
 _SPARE_SECONDS = 30  # for loading the model again, and for the last scores
+_START, _WORK = "start.safetensors", "work"
 
 
 def finetune(
@@ -45,14 +54,21 @@ def finetune(
     images: ImageFolders = None,
     prompts: Mapping[str, str] | None = None,
     seed: int = 0,
+    device: str | torch.device | None = None,
+    trust: bool = False,
+    overwrite: bool = False,
 ) -> Outcome:
-    """Write the model folder `out`. Its subfolder `run` gets the data's lists, the logs and the checkpoints.
+    """Write the model folder `out`. Its subfolder `run` gets what repeats the run, and the run's predictions and log.
 
     Args:
         minutes: For everything, the feature cache included. The run is shorter where more would not help.
         prompts: Other words for some of the classes.
+        device, trust: As in `mmground.apis.loading.load_model`.
+        overwrite: Also replace files in `out` that `finetune` did not write, or that were changed since.
     """
-    started, folder = time.monotonic(), Path(out).absolute() / "run"
+    started, target = time.monotonic(), choose_device(device)
+    inputs = [data, val, *resolve_model(model, weights)]
+    output = Output.folder(Path(out).absolute(), "finetune", overwrite, inputs, PARTS)
     splits = read_splits(data, val, split, images, seed)
     if unknown := sorted(set(prompts or ()) - set(splits.classes)):
         raise GroundingError(
@@ -60,59 +76,87 @@ def finetune(
         )
     for note in splits.notes:
         warn(note)
-    network, start = load_model(model, weights, "cpu")
+    network, start = load_model(model, weights, "cpu", trust=trust)
     given = {**(start.get("class_prompts") or {}), **(prompts or {})}
     classes = {name: given.get(name) or default_prompt(name) for name in splits.classes}
-    metric, start_weights = leading_metric(network, bool(classes)), resolve_model(model, weights)[1]
-    cfg = make_config(
-        network, start, Path(str(start_weights)).absolute(), splits, classes, folder, cache_folder("features")
-    )
-    cfg.randomness.seed = seed
-    pin_encoders(network, cfg)
-    del network
-    splits.write(folder)
+    metric = leading_metric(network, bool(classes))
+    start = Config({**model_settings(start.to_dict()), **RUNTIME, "default_scope": "mmdet"})
 
-    runner = _runner(cfg, {"default_hooks.checkpoint": None, "default_hooks.logger": None})
+    # The stage lies as deep as `run` will, so the lists' relative paths to the images hold in both.
+    with output.replacing() as stage, _training_on(target):
+        cfg = make_config(network, start, stage / _START, splits, classes, stage, cache_folder("features"))
+        cfg.merge_from_dict({"randomness.seed": seed, "work_dir": str(stage / _WORK)})
+        (stage / _START).write_bytes(trained_weights(network))
+        del network
+        splits.write(stage)
+        trained, before, after, epochs = _train(cfg, start, stage, started + 60 * minutes)
+
+        scores = paired_comparison(after.scores, before.scores, after.image_numbers, resamples=400)
+        if keeps_start := scores[metric].difference < 0:
+            trained = load_model(model, weights, "cpu", trust=trust)[0]
+        kept = start if keeps_start else cfg
+        curves = {"Before": _curve(before), "After": _curve(after)}
+        if best := curves["Before" if keeps_start else "After"].best_f1():
+            kept.score_threshold = int(best["threshold"] * 1e4) / 1e4  # rounded down, so that the box at it stays
+        kept.class_prompts = classes or None
+        spent = (time.monotonic() - started) / 60
+        outcome = Outcome(metric, scores, kept.get("score_threshold"), epochs, spent, keeps_start)
+
+        _keep_the_run(stage)
+        plot_curves(curves, "On the val split", stage / PLOT)
+        figures = {name: {"before": each.baseline, "after": each.score} for name, each in scores.items()}
+        text = card(outcome, splits, Path(model).name, "trained_parts" in cfg.model)
+        recipe = None if keeps_start else _recipe(cfg)
+        outcome.needs_trust = write_model_folder(stage, trained, kept, figures, text, recipe)
+    return outcome
+
+
+@contextmanager
+def _training_on(device: torch.device) -> Iterator[None]:
+    """mmengine's runner has no argument for the device: it takes the best kind that it finds, and the current GPU."""
+    current = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+    with mock.patch("mmengine.device.utils.DEVICE", device.type), current:
+        yield
+
+
+def _train(cfg: Config, start: Config, stage: Path, deadline: float) -> tuple[Any, Evaluation, Evaluation, int]:
+    """The model of the best epoch, the evaluations before and after, and the number of epochs."""
+    runner = _started(cfg)
     loader = runner.train_dataloader  # this fills the feature cache
-    before, val_seconds = _scored(runner, folder / "before.jsonl")
+    has_new_head = cfg.model.get("bbox_head") != start.model.get("bbox_head")
+    scored = _started(Config({**cfg.to_dict(), "model": start.model})) if has_new_head else runner
+    before, val_seconds = _scored(scored, stage / "before.jsonl")
     epoch_seconds = _step_seconds(runner) * len(loader)
-    left = 60 * minutes - (time.monotonic() - started) - _SPARE_SECONDS
+    left = deadline - time.monotonic() - _SPARE_SECONDS
     if left < epoch_seconds:
-        warn(f"encoding the data took most of the {minutes:g} minutes, so one epoch is trained; a rerun skips that")
+        warn("encoding the data took most of the time, so one epoch is trained; a rerun skips the encoding")
     epochs = set_length(cfg, 0.85 * max(left, 1), epoch_seconds, val_seconds, len(loader))
-    del runner, loader
-    (folder / CONFIG).write_text(config_text(cfg), encoding="utf-8")
-    runner = _runner(Config.fromfile(folder / CONFIG), {})
+    del runner, scored, loader
+
+    runner = _runner(cfg, {"work_dir": str(stage / _WORK / "training")})
     for part in (runner.logger, *runner.logger.handlers):
         part.setLevel("INFO")
     runner.train()
     load_weights(runner.bare_model, runner.message_hub.get_info("best_ckpt"), **cfg.weight_keys)
-    after = _scored(runner, folder / "after.jsonl")[0]
-
-    scores = paired_comparison(after.scores, before.scores, after.image_numbers, resamples=400)
-    curves = {name: _curve(result) for name, result in (("Before", before), ("After", after))}
-    if best := curves["After"].best_f1():
-        cfg.score_threshold = int(best["threshold"] * 1e4) / 1e4  # rounded down, so that the box at it stays
-    if scores[metric].difference <= 0:
-        warn(f"training did not raise {metric} on val; more data, or checking it with `mmground browse`, may help")
-    outcome = Outcome(metric, scores, cfg.get("score_threshold"), epochs, (time.monotonic() - started) / 60)
-    plot_curves(curves, "On the val split", Path(out, PLOT))
-    figures = {name: {"before": each.baseline, "after": each.score} for name, each in scores.items()}
-    write_model_folder(
-        Path(out),
-        runner.bare_model,
-        cfg,
-        figures,
-        card(outcome, splits, Path(model).name, "trained_parts" in cfg.model),
-    )
-    return outcome
+    return runner.bare_model, before, _scored(runner, stage / "after.jsonl")[0], epochs
 
 
 def _runner(cfg: Config, options: dict[str, Any]) -> Any:
-    """A runner that has not printed its config and its hooks."""
-    cfg = copy.deepcopy(cfg)
+    """A runner that has not printed its config and its hooks, and logs to the terminal alone."""
+    cfg = PlainConfig(copy.deepcopy(cfg.to_dict()))
     cfg.merge_from_dict({"log_level": "WARNING", "experiment_name": uuid.uuid4().hex, **options})
-    return RUNNERS.build(cfg)
+    runner = RUNNERS.build(cfg)
+    for handler in [each for each in runner.logger.handlers if isinstance(each, logging.FileHandler)]:
+        runner.logger.removeHandler(handler)
+        handler.close()  # on Windows and NFS, an open file keeps its folder from being removed
+    return runner
+
+
+def _started(cfg: Config) -> Any:
+    """A runner whose model has the starting weights, and which saves and logs nothing."""
+    runner = _runner(cfg, {"default_hooks.checkpoint": None, "default_hooks.logger": None})
+    load_weights(runner.bare_model, cfg.load_from, **cfg.weight_keys)
+    return runner
 
 
 def _scored(runner: Any, predictions: Path) -> tuple[Evaluation, float]:
@@ -136,3 +180,24 @@ def _step_seconds(runner: Any) -> float:
 
 def _curve(result: Any) -> Curve:
     return Curve.of(result.box_table.pooled() if result.box_table else result.cmap_table.pairs)
+
+
+def _keep_the_run(stage: Path) -> None:
+    """Gather the run's files in `run`. mmengine's checkpoints and text logs go: they hold this machine's paths."""
+    files = [*stage.glob("*.jsonl"), stage / _START, *stage.glob(f"{_WORK}/training/*/vis_data/scalars.json")]
+    (stage / RUN).mkdir()
+    for path in files:
+        path.rename(stage / RUN / path.name)
+    shutil.rmtree(stage / _WORK)
+
+
+def _recipe(cfg: Config) -> dict[str, Any]:
+    """The config with its files in `run`, and with the usual places for the logs and the feature cache."""
+
+    def moved(key: object, value: Any) -> Any:
+        return OwnFile(f"{OWN_FOLDER}{RUN}/{Path(value).name}") if key in ("ann_file", "load_from") else value
+
+    recipe = {key: value for key, value in map_settings(cfg.to_dict(), moved).items() if key != "work_dir"}
+    if recipe.get("feature_cache"):
+        recipe["feature_cache"]["root"] = "work_dirs/feature_cache"
+    return recipe

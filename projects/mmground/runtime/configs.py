@@ -1,0 +1,133 @@
+"""Reading a config. A config file is a program and is run; the config of a model folder is only parsed."""
+
+import copy
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from mmengine.config import Config
+from mmengine.utils import import_modules_from_strings
+
+from mmground.bundled.catalog import bundled_file
+from mmground.bundled.config_text import OWN_FOLDER, config_text, plain_config
+from mmground.bundled.folders import CONFIG, MANIFEST, WEIGHTS, folder_of, read_manifest, refuse_links_out
+from mmground.bundled.upgrade import upgrade_config
+from mmground.errors import GroundingError
+from mmground.files import PathLike, cache_folder
+from mmground.runtime.preprocessing import innermost_dataset
+from mmground.runtime.vetting import vet_imports, vet_settings
+
+# A folder does not choose who reads its weights, or where the logs go.
+RUNTIME = {
+    "runner_type": "mmdet.GroundingRunner",
+    "visualizer": {"type": "GroundingVisualizer", "vis_backends": [{"type": "LocalVisBackend"}]},
+}
+_OF_THE_MODEL = ("_base_", "custom_imports", "default_scope", "model", "weight_keys", "score_threshold")
+
+
+class PlainConfig(Config):
+    """A config of plain values, whose dump keeps every text as it is."""
+
+    @property
+    def pretty_text(self) -> str:
+        return config_text(self.to_dict())
+
+
+def read_config(path: PathLike, trust: bool = False, for_training: bool = False) -> Config:
+    """The upgraded config in a file. Its `custom_imports` are left to `import_parts`.
+
+    Args:
+        trust: Let a model folder name any module, part and file.
+        for_training: Of a model folder, also take the settings that train and test it, and not only the model's.
+    """
+    if folder := folder_of(path):
+        return _folder_config(folder, trust, for_training)
+    try:
+        cfg = Config.fromfile(path, import_custom_modules=False)
+    except Exception as error:  # a config is a program, and fails in any way
+        raise GroundingError(f"{path}: cannot read the config: {type(error).__name__}: {error}") from None
+    upgrade_config(cfg)
+    return cfg
+
+
+def _folder_config(folder: Path, trust: bool, for_training: bool) -> Config:
+    path = folder / CONFIG
+    trust = trust or folder.parent == bundled_file("")
+    if not trust:
+        refuse_links_out(folder, MANIFEST, CONFIG, WEIGHTS)
+    if not path.is_file():
+        raise GroundingError(f"{path}: the model folder lacks this file")
+    manifest, settings = read_manifest(folder), plain_config(path.read_bytes(), path)
+    if for_training and "test_cfg" not in settings:
+        raise GroundingError(f"{folder}: this folder holds a model and no training settings; give a config")
+    try:
+        upgrade_config(settings)
+        settings = settings if for_training else model_settings(settings)
+        imports = (settings.get("custom_imports") or {}).get("imports") or []
+        imports = [imports] if isinstance(imports, str) else list(imports)
+        has_cache = bool(settings.get("feature_cache"))
+    except (AttributeError, KeyError, IndexError, TypeError) as error:
+        raise GroundingError(f"{path}: not the config of a model: {type(error).__name__}: {error}") from None
+    if not trust:
+        settings = {key: value for key, value in settings.items() if key not in (*RUNTIME, "work_dir", "feature_cache")}
+        settings["model"] = without_start(settings.get("model"))
+        vet_imports(imports, folder)
+        import_parts({"custom_imports": {"imports": imports}}, path)
+        vet_settings(settings, folder)
+        settings |= {"feature_cache": {"root": str(cache_folder("features")), "amp": True}} if has_cache else {}
+
+    def located(key: object, value: Any) -> Any:
+        is_own = key != "class_template" and isinstance(value, str) and value.startswith(OWN_FOLDER)
+        return str(folder.absolute() / value.removeprefix(OWN_FOLDER)) if is_own else value
+
+    own = {"class_prompts": manifest.classes, "score_threshold": manifest.threshold}
+    try:
+        return PlainConfig({**copy.deepcopy(RUNTIME), **map_settings(settings, located), **own}, filename=str(path))
+    except (KeyError, ValueError) as error:  # a name that mmengine reserves, or a file that is not UTF-8
+        raise GroundingError(f"{path}: cannot read the config: {error}") from None
+
+
+def import_parts(cfg: Any, name: object) -> None:
+    """Do a config's `custom_imports`."""
+    try:
+        import_modules_from_strings(**(cfg.get("custom_imports") or {"imports": []}))
+    except (ImportError, TypeError) as error:
+        raise GroundingError(f"{name}: `custom_imports` failed: {error.__context__ or error}") from None
+
+
+def for_run(cfg: Any) -> Any:
+    """The config that a runner is given, upgraded, and safe to dump where it holds users' class names."""
+    cfg = copy.deepcopy(cfg)
+    upgrade_config(cfg)
+    if not cfg.get("class_prompts"):
+        return cfg
+    return PlainConfig(cfg.to_dict(), cfg.text, cfg.filename) if isinstance(cfg, Config) else PlainConfig(cfg)
+
+
+def model_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """What a trained model needs to answer: no data, no schedule, and nothing about where its training started."""
+    kept = {key: value for key, value in settings.items() if key in _OF_THE_MODEL}
+    if pipeline := innermost_dataset(settings).get("pipeline") or settings.get("test_pipeline"):
+        kept["test_dataloader"] = {"dataset": {"pipeline": pipeline}}
+    return {**kept, "model": without_start(settings.get("model"))}
+
+
+def without_start(model: Any) -> Any:
+    """A model's config without the files and addresses of its initial weights, which trained ones replace."""
+    if isinstance(model, Mapping):
+        return {
+            key: without_start(value)
+            for key, value in model.items()
+            if key not in ("init_cfg", "warm_start") and not (key == "pretrained" and not isinstance(value, bool))
+        }
+    return type(model)(map(without_start, model)) if isinstance(model, (list, tuple)) else model
+
+
+def map_settings(value: Any, change: Callable[[Any, Any], Any]) -> Any:
+    """A copy with `change(key, value)` for each setting, the inner ones first. Class prompts are no settings."""
+    if isinstance(value, Mapping):
+        return {
+            key: item if key == "class_prompts" else change(key, map_settings(item, change))
+            for key, item in value.items()
+        }
+    return type(value)(map_settings(item, change) for item in value) if isinstance(value, (list, tuple)) else value
