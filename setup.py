@@ -40,7 +40,7 @@ setup(
     python_requires=">=3.10",
     package_dir={"": "projects"},
     packages=find_packages("projects"),
-    package_data={"mmground": ["bundled/*.txt", "bundled/*/*", "py.typed"], "dq_detr": ["lessons/things.txt"]},
+    package_data={"mmground": ["bundled/*.txt", "bundled/*-*/*", "py.typed"], "dq_detr": ["lessons/things.txt"]},
     # "../purelib" is site-packages, for a wheel and for an editable install alike.
     data_files=[("../purelib", ["projects/mmground.pth"])],
     cmdclass={"build_py": BuildWithConfigs},

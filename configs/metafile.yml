@@ -57,13 +57,13 @@ Models:
   - Name: dq-detr_open
     In Collection: DQ-DETR
     Config: configs/dq_detr/dq-detr_open.py
-    Weights: projects/mmground/bundled/dq-detr-open.safetensors
+    Weights: projects/mmground/bundled/dq-detr-open/weights.safetensors
     Metadata:
       Training Data: Part of Flickr30k Entities, and model-labelled COCO photographs
   - Name: dq-detr_tiny_flickr30k
     In Collection: DQ-DETR
     Config: configs/dq_detr/dq-detr_tiny_flickr30k.py
-    Weights: projects/mmground/bundled/dq-detr-tiny.safetensors
+    Weights: projects/mmground/bundled/dq-detr-tiny/weights.safetensors
     Metadata:
       Training Data: The images of Flickr30k Entities that are also in Flickr8k
   - Name: resc_base_as-written_refcoco
@@ -108,7 +108,7 @@ Models:
   - Name: resc_tiny_flickr30k
     In Collection: ReSC
     Config: configs/resc/resc_tiny_flickr30k.py
-    Weights: projects/mmground/bundled/resc-tiny.safetensors
+    Weights: projects/mmground/bundled/resc-tiny/weights.safetensors
     Metadata:
       Training Data: The images of Flickr30k Entities that are also in Flickr8k
   - Name: mdetr_r101_flickr30k

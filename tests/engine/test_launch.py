@@ -14,6 +14,7 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from mmground.apis.loading import build_model, load_config
 from mmground.models.weights import read_checkpoint
@@ -75,9 +76,9 @@ def test_two_ranks_train_and_score_as_one_process_does(repo, tmp_path, model):
 def test_table_5_takes_the_demos_backbone_and_text_encoder_and_nothing_else(repo, tmp_path):
     config = repo / "configs/dq_detr/table5_pretrained/baseline.py"
     demo = build_model(load_config(repo / "configs/demo/dq-detr_shapes.py")).state_dict()
-    torch.save(demo, tmp_path / "demo.pth")
     start = tmp_path / load_config(config).load_from
-    run(tmp_path, sys.executable, repo / "tools/bundle_weights.py", config, "demo.pth", start)
+    start.parent.mkdir()
+    save_file({key: value for key, value in demo.items() if key.startswith(("backbone.", "language_model."))}, start)
     few = [f"train_dataloader.dataset.datasets.{part}.num_images=4" for part in (0, 1)]
     options = ("--work-dir", "run", "--cfg-options", *few, FEW[1], "train_cfg.max_epochs=1")
     run(tmp_path, sys.executable, repo / "tools/train.py", config, *options)

@@ -52,7 +52,7 @@ def wheel(source, tmp_path_factory):
 
 def test_the_wheel_holds_code_configs_tools_weights_and_the_start_up_file(source, wheel):
     names = set(zipfile.ZipFile(wheel).namelist())
-    code = [*source.glob("projects/*/**/*.py"), *source.glob("projects/mmground/bundled/*")]
+    code = [*source.glob("projects/*/**/*.py"), *source.glob("projects/mmground/bundled/**/*.*")]
     code += [*source.glob("projects/*/*/*.json"), *source.glob("projects/*/*/*.txt")]
     shipped = [*source.glob("configs/**/*.*"), *source.glob("tools/*.*")]
     assert names >= {path.relative_to(source / "projects").as_posix() for path in code}

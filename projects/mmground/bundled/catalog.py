@@ -14,7 +14,7 @@ TOOLS_ROOT = _SHIPPED / "tools"
 
 DEFAULT_MODEL = "dq-detr-open"
 NO_WEIGHTS = "none"  # the checkpoint that a test script is given for a model which brings its weights
-BUNDLED = {
+BUNDLED = {  # each is a model folder here; these are the configs that trained them
     DEFAULT_MODEL: "dq_detr/dq-detr_open.py",
     "dq-detr-tiny": "dq_detr/dq-detr_tiny_flickr30k.py",
     "resc-tiny": "resc/resc_tiny_flickr30k.py",
@@ -22,7 +22,7 @@ BUNDLED = {
 
 
 def bundled_file(name: str) -> Path:
-    """A file that ships beside the bundled weights."""
+    """A bundled model's folder, or a list that ships beside those."""
     return _PACKAGE / "bundled" / name
 
 
@@ -46,9 +46,13 @@ def config_path(name: str) -> Path:
     return CONFIG_ROOT / matches[0]
 
 
+def _located(name: str | os.PathLike[str]) -> Path:
+    return bundled_file(str(name)) if name in BUNDLED else Path(name).expanduser()
+
+
 def weights_path(weights: str | os.PathLike[str]) -> Path:
     """An existing weights file, given its path, its model folder or the name of a bundled model."""
-    path = bundled_file(f"{weights}.safetensors") if weights in BUNDLED else Path(weights).expanduser()
+    path = _located(weights)
     if "://" in str(weights):
         raise GroundingError(f"{weights}: weights are read from a local file; download this one first")
     path = path / WEIGHTS if is_model_folder(path) else path
@@ -64,9 +68,7 @@ def resolve_model(
 
     The first two bring weights of their own; `weights` replaces them.
     """
-    if model in BUNDLED:
-        return config_path(str(model)), weights_path(model if weights is None else weights)
-    config = Path(model).expanduser()
+    config = _located(model)
     if is_model_folder(config):
         read_manifest(config)
         return config / CONFIG, weights_path(config / WEIGHTS if weights is None else weights)

@@ -1,0 +1,64 @@
+default_scope = 'mmdet'
+custom_imports = dict(imports=['resc'])
+model = dict(
+    type='ReSC',
+    data_preprocessor=dict(
+        type='DetDataPreprocessor',
+        mean=[123.675, 116.28, 103.53],
+        std=[58.395, 57.12, 57.375],
+        bgr_to_rgb=True,
+    ),
+    backbone=dict(
+        type='HFBackbone',
+        name='facebook/dinov2-small',
+        frozen=True,
+        revision='ed25f3a31f01632728cabb09d1542f84ab7b0056',
+    ),
+    language_model=dict(
+        type='HFTextEncoder',
+        name='sentence-transformers/all-MiniLM-L6-v2',
+        frozen=True,
+        revision='1110a243fdf4706b3f48f1d95db1a4f5529b4d41',
+    ),
+    neck=dict(
+        type='ReSCNeck',
+        in_channels=384,
+        out_channels=96,
+        norm=None,
+        l2_normalize=False,
+        stride=2,
+        attention_layers=2,
+        num_heads=3,
+    ),
+    bbox_head=dict(
+        type='ReSCHead',
+        embed_dims=96,
+        text_dims=384,
+        text_hidden_dims=128,
+        text_dropout=0.0,
+        l2_normalize=False,
+        rounds=dict(
+            num_rounds=3,
+            sub_query=dict(type='SubQueryLearner', logit_scale=1.0),
+            fusion=dict(type='SubQueryModulation'),
+            refine=dict(type='StripRefine', strip_dims=48),
+        ),
+        hidden_dims=96,
+        norm=None,
+        boxes=dict(type='DenseBoxes'),
+        diversity_weight=0.0,
+        coverage_weight=0.0,
+        round_heads='supervised',
+    ),
+)
+weight_keys = dict(missing=['backbone.', 'language_model.'])
+test_dataloader = dict(
+    dataset=dict(
+        pipeline=[
+            dict(type='LoadImageFromFile'),
+            dict(type='Resize', scale=(224, 224), keep_ratio=False, backend='pillow', interpolation='bicubic'),
+            dict(type='LoadAnnotations'),
+            dict(type='PackGroundingInputs'),
+        ],
+    ),
+)
