@@ -175,3 +175,11 @@ def test_finetune_replaces_only_its_own_files_and_trains_on_the_named_device(dem
     monkeypatch.setattr("mmengine.device.utils.DEVICE", "mps")  # what mmengine would choose on Apple silicon
     assert main([*demo_run, "--device", "cpu", "--overwrite"]) == 0
     assert main([*demo_run, "--device", "cpu"]) == 0
+
+
+def test_captions_that_the_model_cannot_read_are_refused_and_leave_nothing(demo_run, tmp_path, capsys):
+    phrase = {"text": "круг", "boxes": [[4, 4, 30, 30]]}
+    lines = [{"id": str(n), "image": f"data/{n}.png", "text": "красный круг", "phrases": [phrase]} for n in range(10)]
+    (tmp_path / "captions.jsonl").write_text("".join(f"{json.dumps(line)}\n" for line in lines))
+    assert main(["finetune", "captions.jsonl", *demo_run[2:]]) == 2 and "only English" in capsys.readouterr().err
+    assert not (tmp_path / "tuned").exists()

@@ -32,6 +32,7 @@ from mmground.formats.records import ImageFolders
 from mmground.models.weights import load_weights
 from mmground.outputs import Output
 from mmground.runtime.configs import RUNTIME, PlainConfig, map_settings, model_settings
+from mmground.runtime.language import LanguageCheck
 from mmground.scoring.diagnosis import Curve
 from mmground.scoring.evaluation import Evaluation, evaluate
 from mmground.scoring.intervals import paired_comparison
@@ -86,6 +87,9 @@ def finetune(
     with output.replacing() as stage, _training_on(target):
         cfg = make_config(network, start, stage / _START, splits, classes, stage, cache_folder("features"))
         cfg.merge_from_dict({"randomness.seed": seed, "work_dir": str(stage / _WORK)})
+        if not classes:  # a class is learned from its boxes, in any script
+            check = LanguageCheck(network.tokenizer.reader or network.tokenizer.backend)
+            check.check_texts(record["text"] for record in (*splits.train, *splits.val))
         (stage / _START).write_bytes(trained_weights(network))
         del network
         splits.write(stage)
