@@ -6,11 +6,9 @@ import logging
 import shutil
 import time
 import uuid
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 from mmdet.registry import RUNNERS
@@ -24,6 +22,7 @@ from mmground.apis.packing import trained_weights, write_model_folder
 from mmground.bundled.catalog import DEFAULT_MODEL, resolve_model
 from mmground.bundled.config_text import OWN_FOLDER, OwnFile
 from mmground.bundled.folders import PARTS, PLOT, RUN
+from mmground.compat.chosen_device import running_on
 from mmground.errors import GroundingError, warn
 from mmground.files import PathLike, cache_folder
 from mmground.formats import read_records
@@ -84,7 +83,7 @@ def finetune(
     start = Config({**model_settings(start.to_dict()), **RUNTIME, "default_scope": "mmdet"})
 
     # The stage lies as deep as `run` will, so the lists' relative paths to the images hold in both.
-    with output.replacing() as stage, _training_on(target):
+    with output.replacing() as stage, running_on(target):
         cfg = make_config(network, start, stage / _START, splits, classes, stage, cache_folder("features"))
         cfg.merge_from_dict({"randomness.seed": seed, "work_dir": str(stage / _WORK)})
         if not classes:  # a class is learned from its boxes, in any script
@@ -113,14 +112,6 @@ def finetune(
         recipe = None if keeps_start else _recipe(cfg)
         outcome.needs_trust = write_model_folder(stage, trained, kept, figures, text, recipe)
     return outcome
-
-
-@contextmanager
-def _training_on(device: torch.device) -> Iterator[None]:
-    """mmengine's runner has no argument for the device: it takes the best kind that it finds, and the current GPU."""
-    current = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
-    with mock.patch("mmengine.device.utils.DEVICE", device.type), current:
-        yield
 
 
 def _train(cfg: Config, start: Config, stage: Path, deadline: float) -> tuple[Any, Evaluation, Evaluation, int]:
