@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from mmground.errors import GroundingError
-from mmground.scoring.boxes import box_giou, box_iou
+from mmground.scoring.boxes import box_giou
 from mmground.scoring.hit_rates import HitRates
 from mmground.scoring.recall import TOP_K
 from mmground.scoring.samples import Sample
 from mmground.spans import phrase_text
 
-OVERLAPS = {"iou": box_iou, "giou": box_giou}
+OVERLAPS = ("iou", "giou")
 # The most words in each bin but the last, as in ReSC's Table 2.
 LENGTH_BINS = {"refcoco": (2, 3, 5), "refcocog": (5, 7, 10), "referit": (1, 2, 4)}
 
@@ -28,7 +28,9 @@ class ReferringResult:
 def referring_result(sample: Sample, iou_type: str = "iou", iou_threshold: float = 0.5) -> ReferringResult:
     """Each phrase is an expression, and its target is the hull of its boxes."""
     truth = sample.truth
-    is_hit = sample.by_blocks(lambda part: OVERLAPS[iou_type](part.boxes, truth.merged) >= iou_threshold)
+    is_hit = sample.by_blocks(
+        lambda part: (box_giou(part.boxes, truth.merged) if iou_type == "giou" else part.merged_iou) >= iou_threshold
+    )
     is_expression = len(truth.phrases) == 1 and (
         sample.predictions.phrase_scores is None or truth.phrase_words == [truth.caption.all_words]
     )

@@ -177,19 +177,16 @@ class Sample:
         predictions, truth = self.predictions, self.truth
         if not is_hit.size:
             return np.full(len(truth.boxed), np.inf)
-        is_ranked = np.broadcast_to(True, is_hit.shape)
-        if ranks_all:
-            pass
-        elif predictions.phrase_scores is not None:
+        if ranks_all or (predictions.phrase_scores is None and predictions.spans is None and len(truth.phrases) == 1):
+            return np.where(is_hit.any(0), is_hit.argmax(0) + 1, np.inf)
+        if predictions.phrase_scores is not None:
             if predictions.phrase_scores.shape[1:] != (len(truth.phrases),):
                 count = predictions.phrase_scores[0].size
                 raise GroundingError(f"phrase_scores has {count} numbers, but there are {len(truth.phrases)} phrases")
-            fit = predictions.phrase_scores[self.order][:, truth.boxed]
-            is_hit = np.take_along_axis(is_hit, (-fit).argsort(0, kind="stable"), 0)
-        elif predictions.spans is not None:
-            is_ranked = self.names_phrase.take(truth.boxed, 1)
-        elif len(truth.phrases) > 1:
-            is_ranked = self.labels[:, None] == truth.boxed
+            order = (-predictions.phrase_scores[self.order][:, truth.boxed]).argsort(0, kind="stable")
+            return self.first_hits(is_hit[order, np.arange(len(truth.boxed))], ranks_all=True)
+        has_spans = predictions.spans is not None
+        is_ranked = self.names_phrase.take(truth.boxed, 1) if has_spans else self.labels[:, None] == truth.boxed
         is_hit = is_hit & is_ranked
         is_reached = np.arange(len(is_hit))[:, None] <= is_hit.argmax(0)
         return np.where(is_hit.any(0), (is_ranked & is_reached).sum(0), np.inf)
