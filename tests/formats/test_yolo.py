@@ -89,3 +89,12 @@ def test_roboflows_paths_and_darknet_labels(tree, boxes_of):
     assert images_of(root, root, "val") == ["valid/images/a.jpg"]
     tree({"dark/a.jpg": None, "dark/a.txt": ROW, "dark/_darknet.labels": "cat\ndog"})
     assert boxes_of(root / "dark/_darknet.labels") == [BOX]
+
+
+def test_linked_folders_are_followed_once(tree):
+    root = tree(
+        {"set/classes.txt": "cat\ndog", "set/a.jpg": None, "set/a.txt": ROW, "far/b.jpg": None, "far/b.txt": ROW}
+    )
+    (root / "set/day2").symlink_to(root / "far")
+    (root / "far/back").symlink_to(root / "set")
+    assert images_of(root, root / "set") == ["set/a.jpg", "set/day2/b.jpg"]

@@ -56,10 +56,14 @@ def turned(box: Sequence[float], degrees: float, pivot: Sequence[float] | None =
 
 
 def files_in(folder: Path, *suffixes: str) -> list[Path]:
-    """The files under a folder with those suffixes, by name, without hidden ones."""
-    found = []
-    for root, folders, names in os.walk(folder):
-        folders[:] = [name for name in folders if not name.startswith((".", "__MACOSX"))]
+    """The files under a folder with those suffixes, by name, through links and without hidden ones."""
+    found, seen = [], set()
+    for root, folders, names in os.walk(folder, followlinks=True):
+        if (real := os.path.realpath(root)) in seen:  # a link to a folder that was walked, such as its own parent
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
         found += [Path(root, name) for name in names if name.lower().endswith(suffixes) and not name.startswith(".")]
     return sorted(found)
 
