@@ -22,9 +22,8 @@ Span = tuple[int, int]
 Phrase = Sequence[Sequence[int]]
 
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
-_WORD = regex.compile(r"(?:(?=[\p{L}\p{N}])\X)+|(?!\s)\X")
 _ASCII_WORD = re.compile(r"[A-Za-z0-9]+|\S")  # the same on ASCII, and several times faster
-_PIECE = regex.compile(rf"(?:(?=[\p{{L}}\p{{N}}])(?!{_UNSPACED})\X)+|(?!\s)\X")
+_WORD = regex.compile(rf"(?:(?=[\p{{L}}\p{{N}}])(?!{_UNSPACED})\X)+|(?!\s)\X")
 _SEPARATOR = regex.compile(
     r"[\n\r;]|(?<!\b(?:\p{Lu}|[ap]\.m|e\.g|i\.e|(?i:mrs?|ms|dr|st|jr|sr|mt|vs)))\.+(?=\s|$)|(?<=\s)\.(?!\d)"
 )
@@ -36,7 +35,8 @@ _PLAIN_QUOTES = str.maketrans("‘’“”", "''\"\"")
 def words(text: str) -> list[Span]:
     """Each run of letters and digits, and each other character that is not a space.
 
-    Combining marks stay with their letter, and an emoji sequence is one word.
+    Combining marks stay with their letter, and an emoji sequence is one word. In scripts that are written without
+    spaces, each character is a word.
     """
     return [match.span() for match in (_ASCII_WORD if text.isascii() else _WORD).finditer(text)]
 
@@ -95,7 +95,7 @@ def find_phrase(text: str, words: str, occurrence: int | None = None) -> Span:
     spaces, a phrase may start and end at any character.
     """
     pieces, caption, places = _indexed(text)
-    wanted = [_comparable(piece) for piece in _PIECE.findall(words)]
+    wanted = [_comparable(piece) for piece in _WORD.findall(words)]
     if not wanted:
         raise GroundingError(f"a phrase of the caption {text!r} is blank")
     offset = min(range(len(wanted)), key=lambda step: len(places.get(wanted[step], ())))  # of the rarest piece
@@ -118,7 +118,7 @@ def find_phrase(text: str, words: str, occurrence: int | None = None) -> Span:
 @lru_cache(maxsize=8)
 def _indexed(text: str) -> tuple[list[Any], list[str], dict[str, list[int]]]:
     """A caption's pieces, the form in which they are compared, and where each form stands."""
-    pieces, places = list(_PIECE.finditer(text)), defaultdict(list)
+    pieces, places = list(_WORD.finditer(text)), defaultdict(list)
     caption = [_comparable(piece[0]) for piece in pieces]
     for position, form in enumerate(caption):
         places[form].append(position)

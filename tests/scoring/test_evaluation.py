@@ -99,6 +99,13 @@ def test_a_plot_replaces_only_an_earlier_plot(write, scores, tmp_path):
     assert "--overwrite" in scores(*words, status=2) and plot.read_text() == "a photograph"
 
 
+def test_a_phrase_in_a_script_without_spaces_is_not_the_whole_caption(write, scores):
+    truth = write("d.jsonl", {"image": "a.jpg", "text": "两只狗追球", "phrases": [{"text": "两只狗", "boxes": [A]}]})
+    for spans, wanted in (([[0, 3]], 100), ([[4, 5]], 0)):
+        found = write("p.jsonl", {"id": 0, "predictions": [{"box": A, "score": 1, "spans": spans}]})
+        assert scores(truth, found)["CMAP50"] == wanted
+
+
 def crowded(write, phrases, predictions, seed=None):
     """Each phrase has a box. Without a seed, its best prediction misses and its second hits."""
     text, spans = class_caption([f"{number % 100}" for number in range(phrases)])
@@ -142,3 +149,15 @@ def test_the_table_of_phrase_overlaps_equals_the_definition(seed):
     assert word_iou(word_sets, word_sets[:9]).tolist() == [
         [phrase_iou(text, a, b) for b in phrases[:9]] for a in phrases
     ]
+
+
+@pytest.mark.parametrize("form", ["coco", "jsonl"])
+def test_what_label_writes_scores_100_against_itself(model_folder, blocks, tmp_path, scores, capsys, form):
+    (photos := tmp_path / "photos").mkdir()
+    for seed in range(2):
+        blocks(seed).save(photos / f"{seed}.jpg")
+    for name, own in (("truth.json", "coco"), ("labels.out", form)):
+        words = ["label", photos, "--model", model_folder, "--format", own, "--out", tmp_path / name]
+        assert main(list(map(str, words))) == 0
+    capsys.readouterr()
+    assert scores(tmp_path / "truth.json", tmp_path / "labels.out")["bbox/AP"] == 100
