@@ -90,6 +90,12 @@ def test_fractions_in_place_of_pixels_are_named(write, problems, capsys):
     assert "p.jsonl, line 1: the predictions are on a scale of 0 to 1" in capsys.readouterr().err
 
 
+def test_one_sample_in_fractions_among_good_ones_is_refused(write):
+    lines = [{**LINE, "phrases": [{"text": "a dog", "boxes": [box]}]} for box in (BOX, BOX, [0.1, 0.2, 0.4, 0.8])]
+    with pytest.raises(GroundingError, match=r"line 3.*on a scale of 0 to 1"):
+        read_records(write(*lines))
+
+
 def test_an_empty_file_of_sentences_is_a_problem(tmp_path, problems):
     corners = "<xmin>1</xmin><ymin>1</ymin><xmax>9</xmax><ymax>9</ymax>"
     xml = f"<annotation><size><width>20</width><height>20</height></size><object><name>7</name><bndbox>{corners}</bndbox></object></annotation>"  # noqa: E501
@@ -110,6 +116,8 @@ def test_an_odvg_phrase_that_is_not_its_span_is_a_problem(write, problems):
 
     assert problems(data("A dog")) == {}
     assert "hold 'a dog', not the phrase 'a cat'" in problems(data("a cat"))["wrong_phrase"]
+    with pytest.raises(GroundingError, match="not the phrase"):
+        read_records(data("a cat"))
 
 
 def test_a_box_in_the_unrotated_frame_is_a_problem(write, problems, tmp_path):

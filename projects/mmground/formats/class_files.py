@@ -43,7 +43,7 @@ def table_classes(path: Path) -> list[tuple[str, str]]:
     except csv.Error as error:
         raise GroundingError(f"{path}: not valid CSV: {error}") from None
     header = next((row for row in rows[: 1 + 2 * any(len(row) > 1 for row in rows)] if _name_columns(row)), None)
-    if header and len(rows) > 1:
+    if header and (len(rows) > 1 or "id" in header):
         name, rows = _name_columns(header)[0], [row + [""] * len(header) for row in rows[rows.index(header) + 1 :]]
         prompts = [column for column, cell in enumerate(header) if cell.lower() == "prompt"]
         return [(row[name], row[prompts[0]] if prompts else "") for row in rows]

@@ -36,9 +36,8 @@ def _entry(where: str, line: dict[str, Any], position: int, folder: str) -> Entr
         if region.get("tokens_positive") is not None:
             spans = [tuple(span) for span in fields.as_spans(region["tokens_positive"], '"tokens_positive"')]
             stated, held = region.get("phrase"), phrase_text(text, spans)
-            if stated is not None and not same_words(
-                " ".join(map(str, stated)) if isinstance(stated, list) else str(stated), held
-            ):
+            stated = " ".join(map(str, stated)) if isinstance(stated, list) else stated
+            if stated is not None and not _is_alike(str(stated), held):
                 doubts.append(("wrong_phrase", f"the spans {spans} hold {held!r}, not the phrase {stated!r}"))
         else:
             given = fields.required(region, "phrase")
@@ -58,6 +57,11 @@ def _entry(where: str, line: dict[str, Any], position: int, folder: str) -> Entr
         list(boxes.values()),
     )
     return Entry(where, record, lost, doubts)
+
+
+def _is_alike(stated: str, held: str) -> bool:
+    """A phrase of several spans may give them in another order than the caption's."""
+    return same_words(stated, held) or sorted(stated.casefold().split()) == sorted(held.casefold().split())
 
 
 def _boxes(region: Mapping[str, Any]) -> list[list[float]]:

@@ -7,7 +7,7 @@ from mmground.formats.records import Entry
 from mmground.spans import span_faults
 
 # The public data sets hold some of these, and they count in published scores.
-TOLERATED = ("empty_box", "outside_box", "unit_scale", "wrong_phrase")
+TOLERATED = ("empty_box", "outside_box")
 UNIT_SCALE = "on a scale of 0 to 1; boxes are [x1, y1, x2, y2] in pixels, so multiply by the image's width and height"
 _EDGE = 1.0  # pixels: rounding and 1-based coordinates leave boxes this far outside
 

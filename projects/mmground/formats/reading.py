@@ -89,7 +89,6 @@ def read_records(
 def _checked(source: Source, excluded: ImageSet | None, skip_bad: bool, notes: list[str]) -> Iterator[Record]:
     seen_ids: set[str] = set()
     counts: Counter[str] = Counter()
-    first: dict[str, str] = {}
     judge = frames.Frames()
     for entry in read_entries(source):
         if excluded is not None and entry.record in excluded:
@@ -104,18 +103,9 @@ def _checked(source: Source, excluded: ImageSet | None, skip_bad: bool, notes: l
         if errors:
             counts["skipped"] += 1
             continue
-        counts["boxed"] += bool(entry.record["instances"])
-        for problem in problems:
-            counts[problem.kind] += 1
-            first.setdefault(problem.kind, str(problem))
+        counts["doubtful"] += len(problems)
         yield entry.record
-    if counts["unit_scale"] > counts["boxed"] / 2:
-        raise GroundingError(first["unit_scale"])
     notes += [*source.notes, *(f"{where}: {cause}" for _, where, cause in source.doubts)]
-    notes += [
-        f"{first[kind]} ({counts[kind]:,} such in all)" for kind in ("unit_scale", "wrong_phrase") if counts[kind]
-    ]
-    counts["doubtful"] = counts["empty_box"] + counts["outside_box"]
     if excluded is not None:
         notes.append(f"{source.path}: left out {counts['excluded']:,} samples of excluded images")
     if counts["skipped"]:

@@ -132,10 +132,9 @@ def read_splits(data: PathLike, val: PathLike | None, split: str | None, images:
     _check_images([record for part in (train, *held_out) for record in part])
     if not held_out:
         names = assign_splits(parts[0], {"val": VAL_SHARE}, seed)
-        train, drawn = ([r for r, own in zip(train, names, strict=True) if own == name] for name in ("train", "val"))
-        copies = _shared_images(train, drawn)
-        train += [record for record in drawn if record["img_path"] in copies]
-        held_out = [[record for record in drawn if record["img_path"] not in copies]]
+        train, *held_out = (
+            [r for r, own in zip(train, names, strict=True) if own == name] for name in ("train", "val")
+        )
         notes.append(f"{data} has no val split, so {VAL_SHARE:.0%} of its images are held out as one")
     elif shared := _shared_images(train, held_out[0]):
         path, twin = min(shared.items())
