@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from mmground.errors import GroundingError
-from mmground.files import text_to_os
+from mmground.files import PathLike, text_to_os
 from mmground.formats import flickr, pickles
 from mmground.formats.recognise import head_of, read_entries
-from mmground.formats.records import PathLike, Record, Source
+from mmground.formats.records import Record, Source
 from mmground.formats.text_files import text_lines
 from mmground.images import IMAGE_SUFFIXES
 

@@ -11,12 +11,11 @@ from typing import Any, overload
 import numpy as np
 
 from mmground.errors import GroundingError
-from mmground.files import text_to_os
+from mmground.files import PathLike, text_to_os
 from mmground.formats.limits import MAX_BOXES, MAX_PHRASES, check_limit
 from mmground.formats.split_names import choose_split
 
 Record = dict[str, Any]
-PathLike = str | os.PathLike[str]
 ImageFolders = PathLike | Mapping[str, PathLike] | None
 
 

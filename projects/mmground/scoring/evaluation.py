@@ -8,13 +8,14 @@ from pathlib import Path
 import numpy as np
 
 from mmground.errors import GroundingError
+from mmground.files import PathLike
 from mmground.formats.detections import is_detections, read_detections
 from mmground.formats.fields import located
 from mmground.formats.predictions import Predictions, read_predictions
 from mmground.formats.problems import UNIT_SCALE
 from mmground.formats.ranked_results import is_ranked_results, read_rankings
 from mmground.formats.reading import paused_collector
-from mmground.formats.records import PathLike, Record, Records
+from mmground.formats.records import Record, Records
 from mmground.scoring import box_ap, cmap, diagnosis, recall, referring
 from mmground.scoring.hit_rates import HitRates
 from mmground.scoring.samples import Sample, Truth, id_order

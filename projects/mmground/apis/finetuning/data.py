@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mmground.errors import GroundingError
+from mmground.files import PathLike
 from mmground.formats import frames, jsonl, read_records
 from mmground.formats.class_lists import class_caption
 from mmground.formats.exclusion import ImageSet
-from mmground.formats.records import ImageFolders, PathLike, Record, Records
+from mmground.formats.records import ImageFolders, Record, Records
 from mmground.formats.split_names import SplitNeeded, split_kind
 from mmground.formats.splitting import assign_splits
 from mmground.formats.text_files import write_json_lines
