@@ -61,7 +61,8 @@ def _entry(where: str, line: dict[str, Any], img_id: int | str, folder: str, is_
     without_boxes = bool(given) and not any("boxes" in fields.as_object(phrase, "a phrase") for phrase in given)
     _refuse_misspelt(line, "boxes" if without_boxes else "phrases", without_boxes or line.get("phrases") is None)
     phrases: list[list[list[int]]] = []
-    boxes, ignored, types, lost, scores = [], [], [], [], []
+    scores: list[Any] = []
+    boxes, ignored, types, lost = [], [], [], []
     for phrase in given:
         _refuse_misspelt(fields.as_object(phrase, "a phrase"), "boxes", phrase.get("boxes") is None)
         own, own_ignored = _boxes(phrase, "boxes"), _boxes(phrase, "ignored_boxes")

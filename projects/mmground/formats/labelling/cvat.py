@@ -18,7 +18,8 @@ def read(source: Source) -> Iterator[Entry]:
     if root.find("track") is not None:
         raise GroundingError(f'{source.path}: this is "CVAT for video", which is not read; export "CVAT for images"')
     find = ImageFinder(source, home / (root.findtext("meta/image_folder") or "images"), home / "images", home)
-    images, subsets = [], defaultdict(list)
+    images: list[LabelledImage] = []
+    subsets = defaultdict(list)
     for item in root.findall("image"):
         subsets[item.get("subset", "").lower() or "default"].append(len(images))
         name = fields.as_text(item.get("name"), f"{source.path}: the name of an <image>")
