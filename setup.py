@@ -40,13 +40,17 @@ setup(
     python_requires=">=3.10",
     package_dir={"": "projects"},
     packages=find_packages("projects"),
-    package_data={"mmground": ["bundled/*.txt", "bundled/*-*/*", "py.typed"], "dq_detr": ["lessons/things.txt"]},
+    package_data={
+        "mmground": ["bundled/*.txt", "bundled/*-*/*", "py.typed"],
+        "open_vocab": ["training_texts/things.txt"],
+    },
     # "../purelib" is site-packages, for a wheel and for an editable install alike.
     data_files=[("../purelib", ["projects/mmground.pth"])],
     cmdclass={"build_py": BuildWithConfigs},
     entry_points={"console_scripts": ["mmground = mmground.cli:main"]},
     install_requires=[
         "av>=14.2",
+        "cachetools",
         "filelock",
         "matplotlib",
         "mmcv-lite>=2.0.1,<2.2",  # mmdet refuses 2.2, and neither model needs a compiled op

@@ -9,8 +9,6 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from dq_detr.lessons.making import THINGS, Photograph, lessons
-from dq_detr.lessons.wording import as_line
 from mmground.apis.loading import build_model, choose_device, config_scope, load_config
 from mmground.bundled.catalog import bundled_file
 from mmground.compat import allocator
@@ -21,13 +19,15 @@ from mmground.formats.jsonl import relative_image
 from mmground.formats.records import rows_by_key
 from mmground.formats.text_files import write_json_lines
 from mmground.spans import phrase_text
+from open_vocab.training_texts.making import THINGS, Photograph, training_texts
+from open_vocab.training_texts.wording import as_line
 
 # isort: split
 from mmdet.structures.bbox import bbox_cxcywh_to_xyxy
 
 
 def lines(model: Any, cfg: Any, dataset: Any, captions: dict[str, list], phrases: list[str], count: int) -> Iterator:
-    """The lessons of each photograph in `captions`, seen through the pipeline of the `dataset` that will read them."""
+    """The training texts of each photograph in `captions`, seen through the pipeline of their `dataset`."""
     out = Path(dataset.ann_file)
     images = {path: relative_image({"img_path": path}, out.parent) for path in captions}
     listing = out.with_suffix(".photographs")
@@ -42,7 +42,7 @@ def lines(model: Any, cfg: Any, dataset: Any, captions: dict[str, list], phrases
         size = sample.ori_shape[::-1]
         corners = bbox_cxcywh_to_xyxy(boxes.T).clamp(0, 1) * torch.tensor(size * 2)
         photograph, name = Photograph(size, captions[path], (vectors @ keys).numpy(), corners.numpy()), Path(path).stem
-        for number, sentence in enumerate(lessons(photograph, phrases, count, random.Random(name))):
+        for number, sentence in enumerate(training_texts(photograph, phrases, count, random.Random(name))):
             yield {"id": f"{name}_{number}", "image": image, "width": size[0], "height": size[1], **as_line(sentence)}
 
 

@@ -10,7 +10,7 @@ model = dict(
     backbone=dict(type="HFBackbone", name="facebook/dinov2-small", frozen=True),
     language_model=dict(type="HFTextEncoder", name="sentence-transformers/all-MiniLM-L6-v2", frozen=True),
     neck=dict(
-        type="ReSCNeck",
+        type="AttentionNeck",
         in_channels=384,
         out_channels=96,
         norm=None,

@@ -1,16 +1,21 @@
-"""The decoder layer of the paper's Figure 4, and the paper's ways to attend and to refine a box."""
+"""The decoder of the paper's Figure 4: its layer, how that attends and refines a box, and the loop over layers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from mmdet.models.layers import inverse_sigmoid
 from mmdet.registry import MODELS
+from mmengine.model import BaseModule
 from torch import Tensor, nn
 
+from dq_detr.denoising import Denoising
 from dq_detr.memory import Memory
-from dq_detr.queries import Queries
-from mmground.models.layers import AddNorm, Attention, FeedForward, mlp, projection, sine_code
+from dq_detr.phrases import PhrasePredictor
+from dq_detr.queries import Queries, random_anchors
+from mmground.errors import GroundingError
+from mmground.models.extraction import phrase_mask
+from mmground.models.layers import AddNorm, Attention, FeedForward, mlp, projection, run_layer, sine_code
 
 
 @dataclass
@@ -21,13 +26,6 @@ class Placement:
     position: Tensor  # (B, L, C) an MLP of the anchors' sine code
     sees_text: Tensor  # (B, L, T) the text mask: True where a token is visible
     may_attend: Tensor | None  # (B, 1, L, L) the self-attention's mask
-
-
-def named_part(given: dict[str, Any] | None, papers: str, switch: bool | None, other: str) -> dict[str, Any]:
-    """The config of a part. A switch overrules it, so that a config can turn off what it inherits."""
-    if switch is not None:
-        return {"type": other if switch else papers}
-    return given or {"type": papers}
 
 
 def visible_keys(memory: Memory, sees_text: Tensor) -> Tensor:
@@ -101,15 +99,12 @@ class DecoderLayer(nn.Module):
         feedforward_dims: int,
         dropout: float,
         is_first: bool,
-        gaussian: bool = False,
         attention: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
         self.self_attention = Attention(embed_dims, num_heads, dropout)
         sizes = {"embed_dims": embed_dims, "num_heads": num_heads, "dropout": dropout, "is_first": is_first}
-        self.cross_attention = MODELS.build(
-            sizes | named_part(attention, "AnchorAttention", gaussian or None, "GaussianAttention")
-        )
+        self.cross_attention = MODELS.build({"type": "AnchorAttention", **sizes, **(attention or {})})
         self.add_self = AddNorm(embed_dims, dropout)
         self.add_cross = AddNorm(embed_dims, dropout)
         self.ffn = FeedForward(embed_dims, feedforward_dims, dropout)
@@ -119,3 +114,110 @@ class DecoderLayer(nn.Module):
         queries = self.add_self(queries, self.self_attention(placed, placed, queries, placement.may_attend))
         queries = self.add_cross(queries, self.cross_attention.read(queries, placement, memory))
         return self.ffn(queries)
+
+
+class DualQueryDecoder(BaseModule):
+    """Pairs of an image query, which finds a box, and a text query, which finds its phrase.
+
+    Args:
+        num_queries: The number of pairs.
+        phrase_dims, temperature: D1 and τ of Eq. 2.
+        mask_ratio: A token is in a phrase when it has this share of the likeliest token's probability.
+        mask_attention, dual_queries, share_positions: The switches of the paper's Table 5.
+        denoising: Arguments of `Denoising`; None or no groups turn it off.
+        with_cp: Recompute each layer in the backward pass.
+        start, attention, refine: How queries start, attend and refine their box; the defaults are the paper's.
+    """
+
+    def __init__(
+        self,
+        embed_dims: int = 256,
+        num_queries: int = 100,
+        num_layers: int = 6,
+        num_heads: int = 8,
+        feedforward_dims: int = 2048,
+        dropout: float = 0.1,
+        phrase_dims: int = 64,
+        temperature: float = 0.07,
+        mask_ratio: float = 0.5,
+        mask_attention: bool = True,
+        dual_queries: bool = True,
+        share_positions: bool = True,
+        denoising: dict[str, Any] | None = {},  # noqa: B006 (never changed; None means off)
+        with_cp: bool = False,
+        start: dict[str, Any] | None = None,
+        attention: dict[str, Any] | None = None,
+        refine: dict[str, Any] | None = None,
+        init_cfg: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__(init_cfg)
+        if not 0 < mask_ratio <= 1:
+            raise GroundingError(f"{type(self).__name__}: mask_ratio lies above 0 and up to 1, not at {mask_ratio}")
+        members = 2 if dual_queries else 1
+        self.embed_dims = embed_dims
+        self.num_queries = num_queries
+        self.mask_ratio = mask_ratio
+        self.mask_attention = mask_attention
+        self.with_cp = with_cp
+        sizes = {"embed_dims": embed_dims, "num_queries": num_queries, "num_members": members}
+        self.start = MODELS.build({"type": "LearnedQueries", **sizes, **(start or {})})
+        self.modality = nn.Parameter(torch.randn(2, 1, embed_dims)) if dual_queries else None
+        unshared = dual_queries and not share_positions
+        self.own_anchor_logits = nn.Parameter(random_anchors(num_queries)) if unshared else None
+        with_denoising = denoising is not None and denoising.get("num_groups") != 0
+        self.denoising = Denoising(embed_dims, members, **(denoising or {})) if with_denoising else None
+        self.anchor_position = mlp(2 * embed_dims, embed_dims, embed_dims)
+        self.layers = nn.ModuleList(
+            DecoderLayer(embed_dims, num_heads, feedforward_dims, dropout, number == 0, attention)
+            for number in range(num_layers)
+        )
+        refine = {"type": "LogitRefinement", "embed_dims": embed_dims, **(refine or {})}
+        self.samplers: Any = nn.ModuleList(MODELS.build(refine) for _ in self.layers)
+        self.norm = nn.LayerNorm(embed_dims)
+        self.box = mlp(embed_dims, embed_dims, embed_dims, 4, start_small=True)
+        self.phrase = PhrasePredictor(embed_dims, phrase_dims, temperature)
+
+    def start_queries(self, memory: Memory) -> tuple[Queries, Any]:
+        """The first layer's input, and what `start` read for it."""
+        reading = self.start.read(memory)
+        queries = self.start(memory, reading)
+        if self.own_anchor_logits is not None:
+            queries = replace(queries, own_anchors=self.own_anchor_logits.sigmoid().expand_as(queries.anchors))
+        return queries, reading
+
+    def run_decoder(
+        self, queries: Queries, memory: Memory, every_layer: bool = True
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """Figure 4. Each layer's boxes and phrase log-probabilities; without `every_layer`, only the phrases needed."""
+        texts, anchors = memory.texts, queries.anchors
+        content = queries.content if self.modality is None else queries.content + self.modality
+        keys = self.phrase.keys(texts.features)
+        text_mask = texts.is_token[:, None].expand(-1, anchors.shape[1], -1)  # the first layer sees every token
+        all_boxes, all_phrases = [], []
+        for layer, refinement in zip(self.layers, self.samplers, strict=True):
+            content = refinement.look(content, anchors, queries, memory)
+            placement = self.place(queries, anchors, text_mask, texts.is_token)
+            content = run_layer(layer, self.with_cp, content.flatten(1, 2), placement, memory).reshape(content.shape)
+            output = self.norm(content)
+            all_boxes.append(refinement.move(anchors, self.box(output[:, 0]).float()))
+            anchors = all_boxes[-1].detach().clamp(1e-3, 1)
+            if every_layer or self.mask_attention or layer is self.layers[-1]:
+                all_phrases.append(self.phrase(output[:, -1], keys, texts.is_token, queries.phrase_prior))
+            if self.mask_attention:
+                text_mask = phrase_mask(all_phrases[-1].exp(), texts.is_word, self.mask_ratio)
+        return all_boxes, all_phrases
+
+    def place(self, queries: Queries, anchors: Tensor, text_mask: Tensor, is_token: Tensor) -> Placement:
+        """Give each member of a pair its positional parts (Table 1)."""
+        members = queries.content.shape[1]
+        if queries.own_anchors is None:
+            position = self.anchor_position(sine_code(anchors, self.embed_dims // 2)).repeat(1, members, 1)
+            anchors, text_mask = anchors.repeat(1, members, 1), text_mask.repeat(1, members, 1)
+        else:
+            anchors = torch.cat([anchors, queries.own_anchors], 1)
+            position = self.anchor_position(sine_code(anchors, self.embed_dims // 2))
+            text_mask = torch.cat([is_token[:, None].expand_as(text_mask), text_mask], 1)
+        may_attend = None if queries.may_attend is None else queries.may_attend.repeat(1, members, members)[:, None]
+        if queries.pair_bias is not None:
+            may_attend = queries.pair_bias.repeat(1, 1, members, members)
+        return Placement(anchors, position, text_mask, may_attend)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from mmdet.models.losses import l1_loss
 from mmdet.models.losses.iou_loss import giou_loss
+from mmdet.registry import MODELS
 from mmdet.structures.bbox import bbox_cxcywh_to_xyxy, bbox_overlaps
 from torch import Tensor
 
@@ -25,9 +26,10 @@ def quality_correction(log_probabilities: Tensor, quality: Tensor) -> Tensor:
     return (1 - quality) * (log_score - log_probabilities[..., -1])
 
 
+@MODELS.register_module("DualQueryCriterion")
 @dataclass
 class Criterion:
-    """The weights and options of the loss.
+    """The paper's loss. Another criterion is called as this one is.
 
     Attributes:
         no_phrase_weight: The weight of a query that is matched to nothing.

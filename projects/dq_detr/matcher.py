@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from mmdet.registry import TASK_UTILS
 from mmdet.structures.bbox import bbox_cxcywh_to_xyxy, bbox_overlaps
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
@@ -23,9 +24,10 @@ class Matches:
     target: Tensor  # (L, K)
 
 
+@TASK_UTILS.register_module("DualQueryMatcher")
 @dataclass
 class Matcher:
-    """The weights of the matching cost.
+    """One-to-one matching at the least cost. Another matcher is a subclass that overrides `costs` or the call.
 
     `sum_tokens`, beyond the paper, rewards the phrase's whole probability instead of its mean over tokens.
     `drop_extra_boxes` lets a text have more boxes than there are queries; those that match best are trained on.

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from mmground.models import ImageFeatures, TextFeatures
 from mmground.models.features import flatten_maps, padding_masks
-from mmground.models.features import unflatten_maps as unflatten_maps
 
 
 def cell_centres(is_padding: Tensor) -> Tensor:

@@ -4,9 +4,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from mmground.models.extraction import phrase_mask as phrase_mask
-from mmground.spans import masks_to_spans as masks_to_spans
-
 
 class PhrasePredictor(nn.Module):
     """The softmax of Eq. 2, over a text's tokens and a learned no-phrase token."""

@@ -6,12 +6,11 @@ import torch
 from mmdet.models.layers import DetrTransformerDecoder
 from mmdet.registry import MODELS
 from mmdet.structures import DetDataSample
-from mmengine.structures import InstanceData
 from torch import Tensor, nn
 
 from mmground.errors import GroundingError
 from mmground.models import GroundingDetector, ImageFeatures, TextFeatures
-from mmground.models.extraction import extract_instances, extraction_outputs
+from mmground.models.extraction import extraction_outputs
 from mmground.models.features import flatten_maps, padding_masks
 from mmground.models.layers import mlp
 
@@ -67,10 +66,6 @@ class MDETR(GroundingDetector):
 
     def named_outputs(self, outputs: tuple[Tensor, ...], texts: TextFeatures) -> dict[str, Tensor]:
         return extraction_outputs(outputs[0], _of_tokens(outputs[1], texts), texts.is_word, self.mask_ratio)
-
-    def decode(self, outputs: tuple[Tensor, ...], texts: TextFeatures, sample: DetDataSample) -> InstanceData:
-        probabilities = _of_tokens(outputs[1], texts)
-        return extract_instances(outputs[0][0], probabilities[0], texts.offsets[0], sample, self.mask_ratio)
 
     def loss(self, batch_inputs: Tensor, batch_data_samples: list[DetDataSample]) -> dict[str, Tensor]:
         raise GroundingError(

@@ -4,10 +4,11 @@ import mmground.register  # noqa: F401
 
 # isort: split
 
-from resc.boxes import AnchorBoxes, DenseBoxes
+from resc.boxes import AnchorBoxes
 from resc.detector import ReSC
 from resc.engine import CutQueriesHook, TotalBatchSampler
-from resc.fusion import ConcatConvFusion, ConvRefine, StripRefine, SubQueryModulation
+from resc.extensions import AttentionNeck, DenseBoxes, StripRefine
+from resc.fusion import ConcatConvFusion, ConvRefine, SubQueryModulation
 from resc.head import ReSCHead
 from resc.neck import ReSCNeck, YOLOV3TapNeck
 from resc.one_stage import OneStageHead
@@ -25,6 +26,7 @@ from resc.sub_query import (
 
 __all__ = [
     "AnchorBoxes",
+    "AttentionNeck",
     "AverageSubQuery",
     "ConcatConvFusion",
     "ConvRefine",

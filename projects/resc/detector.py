@@ -9,13 +9,13 @@ from mmdet.structures import DetDataSample
 from mmengine.structures import InstanceData
 from torch import Tensor
 
+from mmground.decoding import Reading
 from mmground.errors import GroundingError
 from mmground.models import GroundingDetector, ImageFeatures, TextFeatures
-from mmground.models.classes import list_items
 from mmground.models.features import upload
 from mmground.models.layers import is_mixed_precision
-from mmground.models.samples import given_phrases, sample_name
-from mmground.spans import Span, check_spans, phrase_text, snap_to_words
+from mmground.models.predicting import answer_of, as_instances
+from mmground.models.samples import sample_name, texts_of
 from resc.pretrained import load_pretrained
 from resc.targets import query_targets
 
@@ -33,7 +33,13 @@ class ReSC(GroundingDetector):
 
     init_cfg: Any
     learns_absence = False
-    splits_lists = True
+
+    @property
+    def reading(self) -> Reading:
+        return Reading(finds_phrases=False, splits_lists=not self.training)  # in training a text has one box
+
+    def keep_rounds(self) -> None:
+        self.test_cfg = {**self.test_cfg, "with_rounds": True}
 
     def init_weights(self) -> None:
         """As in mmengine, but an `init_cfg` of type "Pretrained" is read safely and must fit; see `load_pretrained`."""
@@ -44,18 +50,6 @@ class ReSC(GroundingDetector):
         self.init_cfg = None
         super().init_weights()
         load_pretrained(self, str(start["checkpoint"]))
-
-    def queries(self, sample: DetDataSample) -> list[str]:
-        phrases = given_phrases(sample)
-        if not phrases:
-            return [sample.text]
-        name = sample_name(sample)
-        for spans in phrases:
-            check_spans(sample.text, spans, name)
-        return [phrase_text(sample.text, spans) for spans in phrases]
-
-    def items_of(self, sample: DetDataSample) -> list[Span]:
-        return [] if given_phrases(sample) or self.training else list_items(sample.text)
 
     def ground(self, images: ImageFeatures, texts: TextFeatures) -> tuple[Tensor, ...]:
         """The (B, 5A, H, W) map of each level, the (B, rounds, T) word attention and, if asked for, the heat maps."""
@@ -69,11 +63,9 @@ class ReSC(GroundingDetector):
         samples = batch_data_samples
         images = self.encode_images(batch_inputs, samples)  # before the targets: it may mirror the boxes
         texts, counts = self.encode_texts(samples)
-        if texts is None:
-            raise GroundingError("ReSC needs data samples with a `text`")
         device = images.maps[0].device
         image_of = torch.arange(len(samples)) if images.index is None else images.index.cpu()
-        targets = query_targets(samples, [self.queries(sample) for sample in samples], image_of.tolist())
+        targets = query_targets(samples, [texts_of(self, sample) for sample in samples], image_of.tolist())
         index = image_of.repeat_interleave(torch.tensor(counts))[targets.rows]
         one_to_one = index.tolist() == list(range(len(images.maps[0])))
         images = replace(images, index=None if one_to_one else upload(index, device))
@@ -98,28 +90,10 @@ class ReSC(GroundingDetector):
         return {"boxes": boxes, "scores": scores, "word_attention": outputs[levels], **maps}
 
     def decode(self, outputs: tuple[Tensor, ...], texts: TextFeatures, sample: DetDataSample) -> InstanceData:
-        levels = self.bbox_head.num_levels
-        if not all(level.isfinite().all() for level in outputs[:levels]):
-            raise GroundingError(f"{sample_name(sample)}: the model's output is not finite; check its weights")
-        boxes, scores = self.bbox_head.boxes.decode(outputs[:levels], self.test_cfg.get("boxes_per_query", 1))
-        num_queries, per_query = scores.shape
-        scores, order = scores.flatten().sort(descending=True, stable=True)
-        labels = order // per_query
-        height, width = sample.img_shape[:2]
-        given = given_phrases(sample)
-        phrases, names = given or [snap_to_words(sample.text, [(0, len(sample.text))])], self.queries(sample)
-        instances = InstanceData(
-            bboxes=boxes.flatten(0, 1)[order] * boxes.new_tensor([width, height, width, height]),
-            scores=scores,
-            labels=labels,
-            spans=[[(int(start), int(end)) for start, end in phrases[label]] for label in labels.tolist()],
-            label_names=[names[label] for label in labels.tolist()],
-        )
-        if given:
-            instances.phrase_scores = scores[:, None] * (labels[:, None] == torch.arange(num_queries))
-            sample.set_metainfo({"uses_given_phrases": True})
+        answer, levels = answer_of(self, outputs, texts, sample), self.bbox_head.num_levels
+        instances = as_instances(answer, sample)
         if len(outputs) > levels + 1:
-            instances.word_attention = outputs[levels][labels]
-            instances.token_offsets = texts.offsets[labels]
-            instances.heat_maps = outputs[levels + 1][labels]
+            instances.word_attention = outputs[levels][answer.rows]
+            instances.token_offsets = texts.offsets[answer.rows]
+            instances.heat_maps = outputs[levels + 1][answer.rows]
         return instances

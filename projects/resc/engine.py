@@ -10,6 +10,7 @@ from mmengine.runner import Runner
 from torch.utils.data import BatchSampler, Sampler
 
 from mmground.errors import GroundingError
+from mmground.models.samples import texts_of
 from mmground.models.weights import unwrapped
 
 
@@ -38,7 +39,7 @@ class CutQueriesHook(Hook):
         self, runner: Runner, batch_idx: int, data_batch: Any = None, outputs: Any = None, mode: str = "train"
     ) -> None:
         model = unwrapped(runner.model)
-        queries: Sequence[str] = [text for sample in data_batch["data_samples"] for text in model.queries(sample)]
+        queries: Sequence[str] = [text for sample in data_batch["data_samples"] for text in texts_of(model, sample)]
         backend = model.tokenizer.backend
         self.counts[mode][0] += sum(bool(backend.encode(text).overflowing) for text in queries)
         self.counts[mode][1] += len(queries)

@@ -5,17 +5,14 @@ image. `forward(visual, prepared, sub_query)` takes (B, C, H, W) maps and a sub-
 (B, H, W, C) when each cell has its own.
 """
 
-import torch
 from mmdet.registry import MODELS
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from resc.layers import (
     COORDINATE_CHANNELS,
-    SelfAttentionLayer,
     conv_block,
     conv_with_coordinates,
-    coordinate_map,
     modulated_norm,
 )
 
@@ -77,40 +74,3 @@ class ConvRefine(nn.Sequential):
 
     def __init__(self, embed_dims: int, norm: str | None = "BN") -> None:
         super().__init__(conv_block(embed_dims, embed_dims, 3, norm))
-
-
-@MODELS.register_module()
-class StripRefine(nn.Module):
-    """A cheap f2 that sees the whole image, which is not in the paper.
-
-    The means of the rows and of the columns attend to each other, and each cell gets the results of its row and its
-    column added. A box's edges can be read from just these two profiles.
-    """
-
-    def __init__(self, embed_dims: int, strip_dims: int = 64, num_heads: int = 2) -> None:
-        super().__init__()
-        self.reduce = nn.Linear(embed_dims, strip_dims)
-        self.position = nn.Sequential(
-            nn.Linear(COORDINATE_CHANNELS + 1, strip_dims), nn.ReLU(), nn.Linear(strip_dims, strip_dims)
-        )
-        self.attention = SelfAttentionLayer(strip_dims, num_heads)
-        self.expand = nn.Linear(strip_dims, embed_dims)
-
-    def forward(self, visual: Tensor) -> Tensor:
-        membership = _strip_membership(visual)
-        pooling = (membership / membership.sum(1, keepdim=True)).T
-        is_row = (torch.arange(membership.shape[0], device=visual.device) < visual.shape[2]).to(visual.dtype)
-        places = torch.cat([coordinate_map(visual)[0].flatten(1) @ pooling, is_row[None]])
-        strips = (visual.flatten(2) @ pooling).transpose(1, 2)  # (B, H + W, C)
-        context = self.expand(self.attention(self.reduce(strips) + self.position(places.T))).transpose(1, 2)
-        cells = visual.flatten(2).flatten(0, 1)
-        return torch.addmm(cells, context.flatten(0, 1), membership).reshape(visual.shape)
-
-
-def _strip_membership(visual: Tensor) -> Tensor:
-    """(H + W, H * W): 1 where a row, or after those a column, holds a cell."""
-    height, width = visual.shape[-2:]
-    cells = torch.arange(height * width, device=visual.device)
-    in_row = cells // width == cells[:height, None]
-    in_column = cells % width == cells[:width, None]
-    return torch.cat([in_row, in_column]).to(visual.dtype)

@@ -7,9 +7,6 @@ from mmcv.cnn import ConvModule
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from mmground.models.features import per_text as per_text
-from mmground.models.layers import attend, split_heads
-
 COORDINATE_CHANNELS = 8
 
 
@@ -76,27 +73,6 @@ def modulated_norm(maps: Tensor, gamma: Tensor, beta: Tensor) -> Tensor:
         rows = maps.reshape(1, gamma.numel(), -1)
         return torch.group_norm(rows, gamma.numel(), gamma.flatten(), beta.flatten()).reshape(maps.shape)
     return F.instance_norm(maps) * gamma + beta
-
-
-class SelfAttentionLayer(nn.Module):
-    """A pre-norm transformer layer over (B, L, C), without dropout."""
-
-    def __init__(self, embed_dims: int, num_heads: int, ffn_ratio: int = 2) -> None:
-        super().__init__()
-        self.num_heads = num_heads
-        self.qkv = nn.Sequential(nn.LayerNorm(embed_dims), nn.Linear(embed_dims, 3 * embed_dims))
-        self.out = nn.Linear(embed_dims, embed_dims)
-        self.ffn = nn.Sequential(
-            nn.LayerNorm(embed_dims),
-            nn.Linear(embed_dims, ffn_ratio * embed_dims),
-            nn.ReLU(),
-            nn.Linear(ffn_ratio * embed_dims, embed_dims),
-        )
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        query, key, value = (split_heads(part, self.num_heads) for part in self.qkv(tokens).chunk(3, -1))
-        tokens = tokens + self.out(attend(query, key, value))
-        return tokens + self.ffn(tokens)
 
 
 class ConvLSTM(nn.Module):

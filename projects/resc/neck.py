@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from mmground.errors import GroundingError
-from resc.layers import COORDINATE_CHANNELS, SelfAttentionLayer, conv_block, coordinate_map
+from resc.layers import conv_block
 
 _YOLO_STRIDES = (32, 16, 8)  # in the order in which the neck computes them
 _YOLO_CHANNELS = (1024, 512, 256)
@@ -24,8 +24,6 @@ class ReSCNeck(nn.Module):
         norm: The type of the norm layer, or None.
         l2_normalize: Give each cell unit length, as the authors' code does.
         stride: Merge so many cells along each axis into one, which makes the rounds cheaper and coarser.
-        attention_layers, num_heads: Self-attention among the cells, which is not in the paper. It runs once for
-            an image, however many queries the image has.
     """
 
     def __init__(
@@ -35,26 +33,17 @@ class ReSCNeck(nn.Module):
         norm: str | None = "BN",
         l2_normalize: bool = True,
         stride: int = 1,
-        attention_layers: int = 0,
-        num_heads: int = 4,
     ) -> None:
         super().__init__()
         self.projection = conv_block(in_channels, out_channels, norm=norm)
         self.merge = nn.Conv2d(out_channels, out_channels, stride, stride) if stride > 1 else nn.Identity()
         self.l2_normalize = l2_normalize
-        self.attention = nn.Sequential(*(SelfAttentionLayer(out_channels, num_heads) for _ in range(attention_layers)))
-        self.position = None
-        if attention_layers:
-            self.position = nn.Sequential(
-                nn.Conv2d(COORDINATE_CHANNELS, out_channels, 1), nn.ReLU(), nn.Conv2d(out_channels, out_channels, 1)
-            )
+
+    def project(self, maps: Sequence[Tensor]) -> Tensor:
+        return self.merge(self.projection(maps[-1]))
 
     def forward(self, maps: Sequence[Tensor]) -> tuple[Tensor]:
-        # Attention takes the projection before its ReLU, which would waste half of a narrow map.
-        visual = self.merge(self.projection(maps[-1], activate=self.position is None))
-        if self.position is not None:
-            cells = (visual + self.position(coordinate_map(visual))).permute(0, 2, 3, 1)
-            visual = self.attention(cells.flatten(1, 2)).reshape(cells.shape).permute(0, 3, 1, 2)
+        visual = self.project(maps)
         return (F.normalize(visual, dim=1) if self.l2_normalize else visual,)
 
 

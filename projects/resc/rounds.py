@@ -50,7 +50,7 @@ class RecursiveFusion(nn.Module):
         self.sub_query = MODELS.build(
             {"type": "SubQueryLearner", **width, "num_rounds": num_rounds, **(sub_query or {})}
         )
-        self.per_word = getattr(self.sub_query, "one_round_per_word", False)
+        self.per_word = self.sub_query.one_round_per_word
         self.refine_last = refine_last or self.per_word
         count = 1 if self.per_word else num_rounds
         self.fusions: Any = nn.ModuleList(

@@ -11,7 +11,8 @@ from mmdet.structures.bbox import get_box_tensor
 from torch import Tensor
 
 from mmground.errors import GroundingError
-from mmground.models.samples import given_phrases, sample_name
+from mmground.models.samples import sample_name
+from mmground.spans import given_phrases
 
 
 @dataclass

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from mmground import GroundingError, GroundingInferencer
 from mmground.apis.loading import build_model, config_scope, load_config, load_model
 from mmground.runtime import queries as inputs
-from mmground.runtime.memo import Memo
+from mmground.runtime.memo import memo
 from mmground.spans import words
 
 TEXTS = ["the red circle", "two blue squares and one green triangle on the left", "look at the yellow square"]
@@ -141,13 +141,13 @@ def test_a_changed_file_or_array_is_not_answered_from_the_cache(inferencer, phot
 
 
 def test_the_cache_drops_what_was_used_longest_ago():
-    cache = Memo(350_000)
-    for key in "abc":
-        cache.put(key, key, 100_000)
+    cache, value = memo(350_000), [torch.zeros(25_000)]
+    cache.update(a=value, b=value, c=value)
     cache.get("a")
-    cache.put("d", "d", 100_000)
-    assert [cache.get(key) for key in "abcd"] == ["a", None, "c", "d"]
-    assert cache.size <= cache.capacity
+    cache["d"] = value
+    assert sorted(cache) == ["a", "c", "d"]
+    cache["huge"] = value * 9
+    assert list(cache) == ["huge"]
 
 
 @pytest.mark.parametrize(

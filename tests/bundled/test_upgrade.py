@@ -39,3 +39,16 @@ def test_a_shipped_config_needs_no_upgrade():
         before = cfg.to_dict()
         upgrade_config(cfg)
         assert cfg.to_dict() == before, name
+
+
+def test_the_open_model_gets_its_own_class_and_keeps_its_classes(released_folder):
+    cfg = load_config(released_folder("tuned-open"))
+    assert (cfg.model.type, cfg.custom_imports.imports) == ("OpenDQDETR", ["open_vocab"])
+    assert cfg.model.classes == list(cfg.class_prompts.values()) and cfg.model.adapter_only
+    assert cfg.export_weights_apart and "export_weights_apart" not in cfg.model.test_cfg
+
+
+@pytest.mark.parametrize(("layers", "kind"), [(2, "AttentionNeck"), (0, "ReSCNeck")])
+def test_rescs_neck_is_named_by_whether_it_has_attention(layers, kind):
+    upgrade_config(cfg := {"model": {"neck": {"type": "ReSCNeck", "attention_layers": layers, "num_heads": 3}}})
+    assert cfg["model"]["neck"] == {"type": kind, **({"attention_layers": 2, "num_heads": 3} if layers else {})}

@@ -9,6 +9,8 @@ import torch
 from mmengine.config import Config
 from mmengine.registry import RUNNERS
 
+import dq_detr.extensions
+
 CONFIGS = sorted(path.name for path in (Path(__file__).parents[2] / "configs/dq_detr").glob("dq-detr_r*.py"))
 SPLITS = [f"{name}_{split}" for name in ("refcoco", "refcoco+") for split in ("val", "testA", "testB")]
 SPLITS += ["refcocog_val", "refcocog_test"]
@@ -110,11 +112,19 @@ def test_a_config_trains_and_tests(repo, project, narrow, monkeypatch, name, siz
         assert {"CMAP50", "any_box/R@1"} <= scores.keys()
 
 
+def beyond_the_paper(model):
+    """The names of the extensions that a model's config holds, at any depth."""
+    return {name for name in dq_detr.extensions.__all__ if f"'{name}'" in repr(model)}
+
+
 def test_the_papers_configs_use_nothing_beyond_the_paper(repo):
+    small = Config.fromfile(repo / "configs/dq_detr/dq-detr_tiny_flickr30k.py").model
+    assert beyond_the_paper(small) == {"BoxSampler", "ContextNeck", "GaussianAttention", "TextQueries"}
     for name in CONFIGS:
         model = Config.fromfile(repo / "configs/dq_detr" / name).model
-        assert not {"text_queries", "gaussian_attention", "box_sampling"} & model.bbox_head.keys()
+        assert beyond_the_paper(model) == ({"MultiScaleEncoder"} if "multi-scale" in name else set()), name
         assert model.encoder.get("update_image", True) and "feature_augment" not in model
+        assert "full_quality_iou" not in model.bbox_head.criterion and "sum_tokens" not in model.bbox_head.matcher
 
 
 @pytest.mark.slow

@@ -1,7 +1,10 @@
 import pytest
 import torch
+from mmdet.registry import MODELS, TASK_UTILS
 
 from dq_detr.denoising import denoising_mask, noise_boxes
+from dq_detr.losses import Criterion
+from dq_detr.matcher import Matcher
 from dq_detr.memory import Memory
 from dq_detr.targets import build_targets
 from mmground import GroundingError
@@ -172,7 +175,7 @@ def test_bad_samples_are_named_with_their_cause(build, sample):
     model = build().train()
     with pytest.raises(GroundingError, match=r"sample 'long'.*202 tokens, past the limit of 128"):
         model.loss(pixels(), [sample("red " * 200, img_id="long")])
-    with pytest.raises(GroundingError, match=r"sample 'span'.*\[30, 50\) of phrase 1 is outside"):
+    with pytest.raises(GroundingError, match=r"sample 'span'.*\[30, 50\] is outside"):
         model.loss(pixels(), [sample(phrases=[[[0, 3]], [[30, 50]]], img_id="span")])
     broken = pixels(2)
     broken[1, 0, 5, 5] = torch.nan
@@ -199,3 +202,25 @@ def test_class_names_that_do_not_fit_one_caption_are_all_asked(build, sample):
     assert found.uses_given_phrases
     assert found.pred_instances.labels.bincount().tolist() == [6] * 9
     assert found.pred_instances.label_names == [names[label] for label in found.pred_instances.labels]
+
+
+@MODELS.register_module()
+class BoxesOnly(Criterion):
+    def __call__(self, *args):
+        return {"loss_mine": super().__call__(*args)["loss_bbox"]}
+
+
+@TASK_UTILS.register_module()
+class LastQueriesFirst(Matcher):
+    def costs(self, boxes, log_probabilities, targets):
+        return -torch.arange(boxes.shape[2])[:, None].expand_as(super().costs(boxes, log_probabilities, targets))
+
+
+def test_a_config_swaps_the_criterion_and_the_matcher(build, sample):
+    plain = {"bbox_head.denoising": None, "bbox_head.num_layers": 1, "encoder.text_dropout": 0.0}
+    model = build({**plain, "bbox_head.criterion.type": "BoxesOnly"})
+    assert model.loss(pixels(), [sample()]) == {"loss_mine": build(plain).loss(pixels(), [sample()])["loss_bbox"]}
+    model, one = build({**plain, "bbox_head.matcher.type": "LastQueriesFirst"}), sample(boxes=1)
+    last = model._forward(pixels(), [one])[0][0, -1]
+    distance = (last - torch.tensor([11 / 96, 17 / 64, 18 / 96, 26 / 64])).abs().sum()
+    torch.testing.assert_close(model.loss(pixels(), [one])["loss_bbox"], 5 * distance)

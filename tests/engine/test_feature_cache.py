@@ -1,4 +1,6 @@
+import gc
 import json
+import os
 import shutil
 
 import numpy as np
@@ -17,7 +19,7 @@ from mmengine.registry import init_default_scope
 
 from mmground.engine.feature_cache import with_feature_cache
 from mmground.models import MirrorFeatures
-from mmground.models.replay import stored_images
+from mmground.models.stored import stored_images
 
 RESIZE = dict(type="Resize", scale=(48, 64), keep_ratio=False, backend="pillow", interpolation="bicubic")
 
@@ -128,3 +130,24 @@ def test_mirroring_moves_boxes_with_the_maps_and_spares_captions_about_sides(cfg
     x1, y1, x2, y2 = before[0][0].tolist()
     assert samples[0].gt_instances.bboxes[0].tolist() == [64 - x2, y1, 64 - x1, y2]
     assert torch.equal(samples[4].gt_instances.bboxes, before[4])
+
+
+def test_past_its_bound_the_cache_loses_the_oldest_entries_that_no_run_reads(cfg, tmp_path):
+    cfg.model.language_model.frozen = False
+    model, kept = build(cfg), {}
+    for age, name in enumerate(("newer", "oldest", "live")):
+        scenes.generate(tmp_path / name, 2, 10 + age)
+        before = set(entries(tmp_path, "image"))
+        live = with_feature_cache(loader(tmp_path / name), model, cfg)
+        kept[name] = set(entries(tmp_path, "image")) - before
+    gc.collect()
+    for path in kept["oldest"]:
+        os.utime(path, (1, 1))
+    (notes := path.with_name("notes.txt")).write_text("mine")
+    cfg.feature_cache.max_gb = 7.5 * path.stat().st_size / 1e9
+    with_feature_cache(loader(tmp_path / "scenes"), model, cfg)
+    assert set(entries(tmp_path, "image")) >= kept["newer"] | kept["live"] and len(entries(tmp_path, "image")) == 7
+
+    cfg.feature_cache.max_gb = 0
+    with_feature_cache(loader(tmp_path / "scenes"), model, cfg)
+    assert len(entries(tmp_path, "image")) == 5 and batch_of(live["dataset"]) and notes.exists()

@@ -13,7 +13,6 @@ from mmground.models import hub
 from support.gpu import backend
 
 pytestmark = pytest.mark.skipif(backend.obstacle() is not None, reason=str(backend.obstacle()))
-WAITING = pytest.mark.xfail(reason="not yet right on a GPU")
 
 
 @pytest.fixture(scope="module")
@@ -38,10 +37,8 @@ def facts_of(report, scenario):
 
 @pytest.mark.parametrize("precision", ["fp32", "amp"])
 @pytest.mark.parametrize("family", ["dq-detr", "resc", "mdetr", "open"])
-def test_a_family_trains_validates_tests_and_answers(report, family, precision, request):
+def test_a_family_trains_validates_tests_and_answers(report, family, precision):
     """In fp32, the GPU also lacks float64, as Apple's do."""
-    if (family, precision) == ("open", "fp32"):
-        request.applymarker(WAITING)
     facts = facts_of(report, f"{family} {precision}")
     assert (facts["device"], facts["requests"]) == ("cuda:0", [])
     assert ("torch.float16" in facts["dtypes"]) == (precision == "amp")
@@ -66,13 +63,11 @@ def test_the_papers_steps_pin_their_images_and_seldom_wait_for_an_upload(report,
     assert sum(facts["uploads"].values()) <= most, facts["uploads"]
 
 
-@WAITING
 def test_the_feature_cache_uses_bfloat16_only_where_it_is_native(report):
     assert "torch.bfloat16" in facts_of(report, "open amp")["dtypes"]
     assert facts_of(report, "t4")["dtypes"] == ["torch.float32"]
 
 
-@WAITING
 def test_a_users_metric_gets_predictions_and_truth_on_one_device(report):
     facts = facts_of(report, "own metric")
     assert facts["val"]["own/overlap"] == pytest.approx(facts["test"]["own/overlap"], abs=1e-3)

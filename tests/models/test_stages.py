@@ -46,9 +46,12 @@ class OwnStages(DQDETR):
 
 
 @MODELS.register_module()
-class ReadsPixelsTwice(DQDETR):
-    def extract_feat(self, batch_inputs):
-        return tuple(level + batch_inputs.std() for level in super().extract_feat(batch_inputs))
+class OwnNecks(DQDETR):
+    def apply_neck(self, maps):
+        return tuple(level.flip(1) for level in super().apply_neck(maps))
+
+    def apply_text_neck(self, tokens, features):
+        return features.flip(2)
 
 
 @MODELS.register_module()
@@ -139,10 +142,23 @@ def test_a_detector_that_overrides_all_stages_is_one_network_everywhere(setting,
     torch.testing.assert_close(corners[..., 2:] - corners[..., :2], 0.9 * boxes[..., 2:], atol=1e-4, rtol=0)
 
 
-def test_a_stage_that_the_cache_cannot_stand_for_is_refused(setting):
+@torch.no_grad()
+def test_behind_the_cache_a_detectors_own_necks_run_and_its_encoders_do_not(setting):
     cfg, loader = setting
-    with pytest.raises(GroundingError, match=r"ReadsPixelsTwice\.extract_feat must call `backbone` once"):
-        with_feature_cache(loader, model_of(cfg, "ReadsPixelsTwice"), cfg)
+    model, calls = model_of(cfg, "OwnNecks"), []
+    raw, cached = DATASETS.build(loader["dataset"]), with_feature_cache(loader, model, cfg)["dataset"]
+    expected = model(**model.data_preprocessor(pseudo_collate([raw[0]])), mode="tensor")
+    for encoder in (model.backbone, model.language_model):
+        encoder.register_forward_hook(lambda *_: calls.append(1))
+    found = model(**model.data_preprocessor(pseudo_collate([cached[0]])), mode="tensor")
+    torch.testing.assert_close(found, expected, atol=5e-3, rtol=0)
+    assert not calls
+
+
+def test_mirrored_features_need_the_usual_image_stage(setting):
+    setting[0].model.feature_augment = dict(type="MirrorFeatures")
+    with pytest.raises(GroundingError, match="override `apply_neck`"):
+        model_of(setting[0], "OwnStages")
 
 
 def test_a_detector_in_one_piece_needs_no_parts_and_no_weights(setting, tmp_path):

@@ -12,6 +12,7 @@ from PIL import Image
 from skimage import data
 
 from mmground import GroundingInferencer
+from mmground.apis.exported import ExportedInferencer
 from mmground.apis.loading import build_model, config_scope, load_config
 from mmground.export.bundle import export_model
 from mmground.scoring.boxes import box_iou
@@ -68,6 +69,21 @@ def test_a_crowd_gets_a_box_each_and_no_repeats(open_model, question):
     assert 22 <= len(boxes) <= 25 and np.triu(box_iou(boxes, boxes), 1).max() < 0.5  # it shows 24
 
 
+def many_coins():
+    """One photographed coin, 121 times."""
+    return np.tile(data.coins()[158:236, 308:386], (11, 11))
+
+
+def test_a_class_gets_more_boxes_than_a_sentence_has_queries(open_model):
+    found = open_model(many_coins(), classes=["coin", "cat"], threshold=0.02)["predictions"][0]["predictions"]
+    centres = {(int(x1 + x2) // 156, int(y1 + y2) // 156) for x1, y1, x2, y2 in (item["box"] for item in found)}
+    assert len(centres) == 121
+
+
+def test_a_text_that_starts_with_an_equals_sign_is_a_sentence(open_model):
+    assert {"a cup", "a spoon"} <= {item["phrase"] for item in shown(open_model, data.coffee(), "= a cup and a spoon")}
+
+
 @pytest.mark.parametrize("count", [10, 11, 13])
 def test_every_prompt_reads_the_first_word_of_a_long_class(open_model, count):
     neck = open_model.model.text_neck
@@ -77,7 +93,7 @@ def test_every_prompt_reads_the_first_word_of_a_long_class(open_model, count):
         with_kwargs=True,
     )
     with hook:
-        neck.vectors_of([neck.class_text("blue" + " cup" * (count - 1))])
+        neck.vectors_of(["blue" + " cup" * (count - 1)], are_classes=True)
     assert [text.split().count("cup") + text.split().count("blue") for text in texts] == [count, count]
     assert texts[1].startswith("a photo of a") == (count == 10)
 
@@ -90,6 +106,11 @@ def test_its_export_gives_the_same_answers(open_model, tmp_path, repo):
     for line, wanted in zip(lines.splitlines(), open_model(photo, texts, threshold=0)["predictions"], strict=True):
         ours, theirs = json.loads(line)["predictions"][0], wanted["predictions"][0]
         assert ours["phrase"] == theirs["phrase"] and ours["box"] == pytest.approx(theirs["box"], abs=0.5)
+    ours, theirs = (
+        each(many_coins(), classes=["cat", "coin"], threshold=0.02)["predictions"][0]["predictions"]
+        for each in (ExportedInferencer(tmp_path), open_model)
+    )
+    np.testing.assert_allclose(*([item["score"] for item in each] for each in (ours, theirs)), atol=1e-3)
 
 
 @pytest.mark.slow
@@ -117,7 +138,7 @@ def test_another_proposer_trains_without_a_cache_on_images_of_two_shapes(tmp_pat
         for place in places
         for key, value in (("name", str(tmp_path)), ("revision", None))
     }
-    cfg = load_config("dq-detr-open", {**options, "model.neck.in_channels": 32})
+    cfg = load_config("dq_detr/dq-detr_open", {**options, "model.neck.in_channels": 32})
     cfg.train_pipeline[2].update(long_side=96, min_short_side=48, step=16)
     lines = []
     for name, image in (("cup", data.coffee()), ("helmet", data.astronaut())):

@@ -58,7 +58,13 @@ def test_the_wheel_holds_code_configs_tools_weights_and_the_start_up_file(source
     assert names >= {path.relative_to(source / "projects").as_posix() for path in code}
     assert names >= {f"mmground/.mim/{path.relative_to(source).as_posix()}" for path in shipped}
     assert any(name.endswith(".data/purelib/mmground.pth") for name in names)
-    assert {name.split("/")[0].split("-")[0] for name in names} == {"mmground", "dq_detr", "mdetr", "resc"}
+    assert {name.split("/")[0].split("-")[0] for name in names} == {
+        "mmground",
+        "dq_detr",
+        "mdetr",
+        "open_vocab",
+        "resc",
+    }
 
 
 @pytest.mark.parametrize("way", ["wheel", pytest.param("git", marks=pytest.mark.slow)])

@@ -18,6 +18,7 @@ VARIANTS = {
     "dense": {
         "bbox_head.boxes": {"_delete_": True, "type": "DenseBoxes"},
         "bbox_head.rounds.refine.type": "StripRefine",
+        "neck.type": "AttentionNeck",
         "neck.attention_layers": 1,
     },
     "one-stage": {

@@ -16,7 +16,7 @@ from resc import (
     SubQueryLearner,
     SubQueryModulation,
 )
-from resc.boxes import vote
+from resc.extensions.dense_boxes import vote
 from resc.layers import ConvLSTM, coordinate_map
 from resc.losses import coverage_loss, diversity_loss
 from resc.sub_query import masked_softmax, unread_share

@@ -31,7 +31,7 @@ def build():
 @pytest.fixture(scope="session")
 def paper_switches():
     """Options that make the DQ-DETR demo the paper's architecture, at a small width."""
-    head = {"text_queries": False, "gaussian_attention": False, "box_sampling": False, "num_layers": 2}
+    head = {"start": None, "attention": None, "refine": None, "num_layers": 2}
     return {
         "model.encoder.update_image": True,
         "model.encoder.text_kernel_size": 0,

@@ -1,10 +1,10 @@
 # Dual queries on top of a frozen open-vocabulary detector: docs/open-model.md.
-custom_imports = dict(imports=["dq_detr"])
+custom_imports = dict(imports=["open_vocab"])
 
 proposer = dict(name="google/owlvit-base-patch32", revision="cbc355fb364588351c5d51c7f74465e8e7ec6f72")
 width = 96
 model = dict(
-    type="DQDETR",
+    type="OpenDQDETR",
     data_preprocessor=dict(
         type="DetDataPreprocessor", mean=[122.771, 116.746, 104.094], std=[68.5, 66.632, 70.323], bgr_to_rgb=True
     ),
@@ -29,7 +29,7 @@ model = dict(
             *("largest", "biggest", "larger", "bigger", "smallest", "smaller"),
         ],
     ),
-    encoder=dict(type="ProposalEncoder", embed_dims=width, num_proposals=100, num_trained=32, scale=1.5, shift=2.5),
+    encoder=dict(type="ProposalEncoder", num_proposals=100, num_trained=32, scale=1.5, shift=2.5),
     bbox_head=dict(
         type="ProposalHead",
         embed_dims=width,
@@ -46,8 +46,9 @@ model = dict(
         refine=dict(type="BoxSampler", channels=16),
         criterion=dict(phrase_weight=1.0, bbox_weight=2.0, iou_weight=2.0),
     ),
-    test_cfg=dict(split_lists=True, export_weights_apart=True),
+    test_cfg=dict(split_lists=True),
 )
+export_weights_apart = True
 
 # The frozen parts come from the hub by name, so a weights file may leave them out.
 weight_keys = dict(missing=["backbone.", "language_model.", "text_neck.phrase_encoder."])

@@ -6,8 +6,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from dq_detr.decoder import LogitRefinement, Placement
-from dq_detr.memory import Memory, filled_fraction, padding_masks
+from dq_detr.memory import Memory, filled_fraction
 from dq_detr.queries import Queries
+from mmground.models.features import padding_masks
 from mmground.models.layers import Attention
 
 

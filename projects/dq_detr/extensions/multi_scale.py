@@ -9,8 +9,9 @@ from mmcv.ops.multi_scale_deform_attn import multi_scale_deformable_attn_pytorch
 from mmdet.registry import MODELS
 from torch import Tensor, nn
 
-from dq_detr.memory import cell_centres, filled_fraction, flatten_maps, padding_masks
+from dq_detr.memory import cell_centres, filled_fraction
 from mmground.models import ImageFeatures, TextFeatures
+from mmground.models.features import flatten_maps, padding_masks
 from mmground.models.joint_encoder import EncoderLayer, JointEncoder, encoded_images
 from mmground.models.layers import AddNorm, Attention, FeedForward, projection, run_layer
 

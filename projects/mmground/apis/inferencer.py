@@ -85,7 +85,7 @@ class GroundingInferencer(Inferencer, BaseInferencer):
         if isinstance(model, GroundingDetector):
             if rounds:
                 model = shallow_copy(model)  # the caller's own stays as it is
-                model.test_cfg = {**model.test_cfg, "with_rounds": True}
+                model.keep_rounds()
             self.stages = build_stages(model, fast)
             self._check_words = LanguageCheck(model.tokenizer.reader or model.tokenizer.backend, self.classes)
         elif fast:

@@ -64,7 +64,7 @@ def predict_records(
 
 def _queries(inferencer: GroundingInferencer, records: Records, order: np.ndarray) -> Iterator[Query]:
     photo = None
-    asks_classes = records.source and records.source.classes and not getattr(inferencer.model, "detects", False)
+    asks_classes = records.source and records.source.classes
     prompts = {"class_prompts": class_prompts(records[0], inferencer.classes or {})} if asks_classes else {}
     for index in order:
         record = records[int(index)]

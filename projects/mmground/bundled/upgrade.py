@@ -34,4 +34,42 @@ def _name_the_heads_parts(cfg: Any) -> None:
                 head[part] = {"type": extension if is_on else papers}
 
 
-_STEPS: tuple[Callable[[Any], None], ...] = (_name_the_heads_parts,)  # the oldest first
+def _give_the_open_model_its_class(cfg: Any) -> None:
+    """It was a `DQDETR` with other parts, three of which each knew of a class adapter."""
+    for model in _parts(cfg.get("model"), "DQDETR", "OpenDQDETR"):
+        if not any(_parts(model.get("encoder"), "ProposalEncoder")):
+            continue
+        model["type"] = "OpenDQDETR"
+        model["encoder"].pop("embed_dims", None)
+        model["encoder"].pop("num_classes", None)
+        if classes := model["text_neck"].pop("classes", None):
+            model["classes"] = classes
+        if model.pop("trained_parts", None):
+            model["adapter_only"] = True
+        imports = cfg.setdefault("custom_imports", {"imports": []})["imports"]
+        imports = [imports] if isinstance(imports, str) else list(imports)
+        if "open_vocab" not in imports:
+            cfg["custom_imports"]["imports"] = [*(name for name in imports if name != "dq_detr"), "open_vocab"]
+
+
+def _name_rescs_attention_neck(cfg: Any) -> None:
+    for neck in _parts(cfg.get("model"), "ReSCNeck", "AttentionNeck"):
+        if neck.get("attention_layers"):
+            neck["type"] = "AttentionNeck"
+        elif "attention_layers" in neck or "ReSCNeck" in neck["type"]:
+            neck["type"] = "ReSCNeck"
+            neck.pop("attention_layers", None)
+            neck.pop("num_heads", None)
+
+
+def _move_the_exports_setting(cfg: Any) -> None:
+    if (is_apart := ((cfg.get("model") or {}).get("test_cfg") or {}).pop("export_weights_apart", None)) is not None:
+        cfg["export_weights_apart"] = is_apart
+
+
+_STEPS: tuple[Callable[[Any], None], ...] = (  # the oldest first
+    _name_the_heads_parts,
+    _give_the_open_model_its_class,
+    _name_rescs_attention_neck,
+    _move_the_exports_setting,
+)

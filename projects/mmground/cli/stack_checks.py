@@ -115,7 +115,7 @@ def import_problem(module: str, error: BaseException) -> Problem:
 def first_import_problem() -> Problem | None:
     """Import the stack from the bottom up. Later failures would only repeat the first."""
     compat.start_up()
-    for module in (*(name for name in _MODULES if name != "mim"), "dq_detr", "resc", "mim"):
+    for module in (*(name for name in _MODULES if name != "mim"), "dq_detr", "resc", "open_vocab", "mim"):
         try:
             importlib.import_module(module)
         except Exception as error:  # mmdet checks versions with assertions, and a foreign binary fails in any way

@@ -9,6 +9,7 @@ from mmengine.logging import MMLogger
 from torch import nn
 
 from mmground.errors import GroundingError
+from mmground.models import GroundingDetector
 from mmground.spans import list_items
 
 
@@ -53,16 +54,13 @@ def check_run(model: Any, train: Any, val: Any, rates: Any, logger: MMLogger) ->
         raise GroundingError(
             "the validation data has no box, so no score would be defined; give it some, or turn it off"
         )
-    counts = list(_box_counts(train, getattr(model, "splits_lists", False)))
+    is_ours = isinstance(model, GroundingDetector)
+    counts = list(_box_counts(train, is_ours and model.reading.splits_lists))
     if not any(counts):
         raise GroundingError("the training data has no box, so the model could not learn to find anything")
-    head = getattr(model, "bbox_head", None)
-    limit = getattr(head, "max_boxes", None)
-    if limit and (crowded := [count for count in counts if count > limit]):
-        finding = f"{len(crowded):,} samples have more boxes than the {limit} queries, up to {max(crowded)}"
-        if not getattr(head, "drops_extra_boxes", False):
-            raise GroundingError(
-                f"{finding}; raise model.bbox_head.num_queries, or set model.bbox_head.matcher.drop_extra_boxes=True "
-                f"to train on only {limit} boxes of each"
-            )
-        logger.info(f"{finding}. As the config asks, each is trained on the {limit} boxes that match best.")
+    if is_ours and (limit := model.max_boxes) and (crowded := [count for count in counts if count > limit]):
+        raise GroundingError(
+            f"{len(crowded):,} samples have more boxes than the {limit} queries, up to {max(crowded)}; raise "
+            "model.bbox_head.num_queries, or set model.bbox_head.matcher.drop_extra_boxes=True to train on only "
+            f"{limit} boxes of each"
+        )

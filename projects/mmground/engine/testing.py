@@ -10,6 +10,7 @@ from mmengine.runner import TestLoop, autocast
 
 from mmground.images import pixel_digest
 from mmground.models import GroundingDetector
+from mmground.models.predicting import moved_to
 from mmground.models.weights import unwrapped
 from mmground.runtime.answering import Answerer
 from mmground.runtime.fast import build_stages
@@ -49,6 +50,7 @@ class GroundingTestLoop(TestLoop):
                 for key, pixels, sample in zip(keys, batch["inputs"], samples, strict=True)
             }
             outputs = self._answerer.ground(samples, keys, self._answerer.encode(images))
+        outputs = moved_to(batch["inputs"].device, outputs)
         self.evaluator.process(data_samples=outputs, data_batch=data_batch)
         self.runner.call_hook("after_test_iter", batch_idx=idx, data_batch=data_batch, outputs=outputs)
 

@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 import torch
 from mmengine.config import Config
@@ -93,7 +94,7 @@ def export_model(
         graph, preprocessing["int8_agreement"] = quantise_images(graph, plain, photographs)
         content, preprocessing["needs_vnni"] = _without_maps(graph), has_vnni()
     files: dict[str, bytes] = {}
-    if int8 or model.test_cfg.get("export_weights_apart"):
+    if int8 or cfg.get("export_weights_apart"):
         content, files[ONNX_WEIGHTS] = _weights_apart(content)
         preprocessing["weights_apart"] = True
     contents = content, tokenizer_json(model).encode(), (json.dumps(preprocessing, indent=2) + "\n").encode()
@@ -114,6 +115,7 @@ def made_up_inputs(model: GroundingDetector, sizes: Sizes, seed: int = 0) -> dic
         "input_ids": tokens.ids,
         "is_token": tokens.is_token,
         "is_word": tokens.is_word,
+        "is_class": torch.arange(len(sizes.words)) % 3 == 1,
     }
 
 
@@ -125,11 +127,12 @@ def answer(
     input_ids: Tensor,
     is_token: Tensor,
     is_word: Tensor,
+    is_class: Tensor,
     *,
     with_maps: bool = False,
 ) -> dict[str, Tensor]:
     """What the ONNX model computes."""
-    tokens = Tokens.traced(input_ids, is_token, is_word)
+    tokens = Tokens.traced(input_ids, is_token, is_word, is_class)
     texts, maps = tokens.encoded(model.encode_tokens(tokens)), model.extract_feat(pixels)
     outputs = model.named_outputs(model.ground(ImageFeatures(maps, index=image_index), texts), texts)
     return outputs | {f"{MAP}{level}": values for level, values in enumerate(maps) if with_maps}
@@ -140,7 +143,7 @@ def _traced(model: GroundingDetector) -> Graph:
     run = partial(answer, model, with_maps=True)
     outputs = run(*inputs.values())
     axes = {name: {0: "texts", 1: "tokens"} for name in ("input_ids", "is_token", "is_word")}
-    axes |= {"pixels": {0: "images", 2: "height", 3: "width"}, "image_index": {0: "texts"}}
+    axes |= {"pixels": {0: "images", 2: "height", 3: "width"}, "image_index": {0: "texts"}, "is_class": {0: "marks"}}
     for name, value in outputs.items():
         axes[name] = {0: "images" if name.startswith(MAP) else "texts"} | {
             n: f"{name}_{n}" for n in range(1, value.dim())
@@ -152,6 +155,9 @@ def _without_maps(graph: Graph) -> bytes:
     model = graph.with_weights()
     while model.graph.output[-1].name.startswith(MAP):
         model.graph.output.pop()
+    for value in model.graph.input:
+        if value.name == "is_class":  # with a default, only a program that asks for classes need give it
+            model.graph.initializer.append(onnx.numpy_helper.from_array(np.array([False]), value.name))
     return simplified(model.SerializeToString())
 
 

@@ -33,10 +33,12 @@ def describe_preprocessing(model: GroundingDetector, cfg: Config) -> dict[str, A
         "max_tokens": model.tokenizer.max_tokens,
         "score_threshold": cfg.get("score_threshold", DEFAULT_THRESHOLD),
         "classes": cfg.get("class_prompts"),
-        "class_prefix": model.text_neck.class_prefix if model.text_neck else "",
-        "max_class_tokens": model.text_neck.max_class_tokens if model.text_neck else None,
+        "class_prefix": model.reading.class_template.removesuffix("{}"),
+        "max_class_tokens": model.reading.max_class_tokens,
+        "class_score": model.reading.class_score,
+        "max_boxes": model.reading.max_boxes,
         "has_reader": model.tokenizer.reader is not None,
-        "split_lists": model.splits_lists,
+        "split_lists": model.reading.splits_lists,
     }
 
 

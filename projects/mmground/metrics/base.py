@@ -20,8 +20,8 @@ from mmground.errors import GroundingError
 from mmground.formats.fields import located
 from mmground.formats.predictions import Predictions, to_array, to_line, write_predictions
 from mmground.formats.records import whole_phrase
-from mmground.models.samples import given_phrases
 from mmground.scoring.samples import Sample, Truth, id_order
+from mmground.spans import given_phrases
 
 
 @dataclass(frozen=True, eq=False)

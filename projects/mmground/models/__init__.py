@@ -1,13 +1,13 @@
 """Encoders and the base detector."""
 
 from mmground.models.backbone import HFBackbone
-from mmground.models.detector import GroundingDetector, Stages
+from mmground.models.detector import GroundingDetector
 from mmground.models.feature_augment import MirrorFeatures
-from mmground.models.features import ImageFeatures, TextFeatures, Tokens
+from mmground.models.features import ImageFeatures, Stages, TextFeatures, Tokens
 from mmground.models.joint_encoder import JointEncoder
 from mmground.models.owl import OwlPhraseEncoder, OwlProposer
 from mmground.models.peers import ZeroShotPeer
-from mmground.models.text_encoder import HFTextEncoder, RetokenisedTextEncoder
+from mmground.models.text_encoder import HFTextEncoder
 from mmground.models.tokenization import TextTokenizer
 
 __all__ = [
@@ -19,7 +19,6 @@ __all__ = [
     "MirrorFeatures",
     "OwlPhraseEncoder",
     "OwlProposer",
-    "RetokenisedTextEncoder",
     "Stages",
     "TextFeatures",
     "TextTokenizer",

@@ -1,69 +1,67 @@
-"""The base of every detector that reads a caption."""
+"""The base of every detector that reads a caption, and all that the rest of mmground knows of one."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-import torch
 from mmdet.models.detectors import BaseDetector
 from mmdet.registry import MODELS
 from mmdet.structures import DetDataSample
 from mmengine.structures import InstanceData
 from torch import Tensor, nn
-from torch.nn import functional as F
 
+from mmground.decoding import Reading
 from mmground.errors import GroundingError
-from mmground.formats.records import rows_by_key
-from mmground.models.classes import class_instances, class_samples, item_instances, item_sample, list_items
-from mmground.models.features import ImageFeatures, TextFeatures, Tokens, distinct
-from mmground.models.replay import (
-    encoder_output,
-    intercepted,
-    padded_images,
-    replayed_texts,
-    stored_images,
-    stored_rows,
-)
-from mmground.models.samples import restore_boxes, sample_name
+from mmground.models import batches, predicting
+from mmground.models.features import ImageFeatures, TextFeatures, TextOutput, Tokens
+from mmground.models.samples import rows_of
 from mmground.models.tokenization import TextTokenizer
-from mmground.spans import Span
-
-_CELLS_AT_ONCE, _MIN_TEXTS_AT_ONCE = 100_000, 16
 
 
-class Stages(Protocol):
-    """The three tensor computations of a detector.
+class PhraseVectors(Protocol):
+    """A frozen encoder of single phrases, whose output the feature cache stores for training."""
 
-    A detector is its own `Stages`. An inferencer or a test loop may pass others that cache, fold or compile.
-    """
+    phrase_encoder: nn.Module
+    vector_settings: Any  # what the vectors depend on, beside that module's weights
 
-    def extract_feat(self, batch_inputs: Tensor) -> tuple[Tensor, ...]:
-        """Maps of a normalised (N, 3, H, W) batch: everything that does not depend on the text."""
+    def true_phrases(self, sample: DetDataSample) -> list[str]:
+        """The phrases whose vectors a training sample needs."""
 
-    def encode_tokens(self, tokens: Tokens) -> Tensor:
-        """(B, T, C) features of tokenised texts."""
+    def vectors_of(self, phrases: Sequence[str]) -> Tensor:
+        """(P, D)."""
 
-    def ground(self, images: ImageFeatures, texts: TextFeatures) -> tuple[Tensor, ...]:
-        """The raw outputs, each with a row for each text."""
+
+@dataclass
+class FineTuning:
+    """What `mmground finetune` changes in a model's config."""
+
+    options: dict[str, Any] = field(default_factory=dict)  # with dotted keys, as in --cfg-options
+    new_weights: list[str] = field(default_factory=list)  # prefixes of those that start anew
 
 
 class GroundingDetector(BaseDetector):
-    """Three stages, and `decode`. Training, the feature cache, inference and an export all run a network by them.
+    """Three `Stages`, and `decode`. Training, the feature cache, inference and an export all run a network by them.
 
-    A subclass gives `ground`, `decode` and `loss`, and may ask several texts of one sample through `queries`. One
-    without a `backbone` gives `extract_feat`, and one without a `language_model` gives `encode_tokens` and `tokenizer`.
+    A subclass gives `ground` and `loss`, and either `named_outputs` or a `decode` of its own. One without a
+    `backbone` gives `extract_feat`, and one without a `language_model` gives `encode_tokens` and `tokenizer`.
 
     Args:
         backbone, neck: Give the image's feature maps. The feature cache stores the backbone's output.
         language_model: An `HFTextEncoder`.
         bbox_head: The head.
         feature_augment: Changes the backbone's maps in training; see `MirrorFeatures`.
-        text_neck: Follows the text encoder, as `neck` does the backbone; see `PhraseFinder`.
+        test_cfg: `split_lists=True` asks each item of a text such as "cat . red cup" by itself.
+
+    Attributes:
+        comes_trained: Building it loads all of its weights, so that it needs no file.
+        learns_absence: It can be trained to give a text no box.
+        takes_padding: Its backbone gives the same maps for an image that is padded.
     """
 
-    comes_trained = False  # True where building the detector loads all of its weights, so that it needs no file
+    comes_trained = False
+    learns_absence = True
+    takes_padding = True
 
     def __init__(
         self,
@@ -76,236 +74,104 @@ class GroundingDetector(BaseDetector):
         test_cfg: dict[str, Any] | None = None,
         data_preprocessor: dict[str, Any] | None = None,
         init_cfg: dict[str, Any] | list[dict[str, Any]] | None = None,
-        text_neck: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(data_preprocessor=data_preprocessor, init_cfg=init_cfg)
-        configs = (backbone, neck, language_model, bbox_head, feature_augment, text_neck)
+        configs = (backbone, neck, language_model, bbox_head, feature_augment)
         parts: list[Any] = [MODELS.build(cfg) if cfg else None for cfg in configs]
-        self.backbone, self.neck, self.language_model, self.bbox_head, self.feature_augment, self.text_neck = parts
+        self.backbone, self.neck, self.language_model, self.bbox_head, self.feature_augment = parts
         self.train_cfg = train_cfg or {}
         self.test_cfg = test_cfg or {}
+        if feature_augment and not self.has_usual_stage("extract_feat"):
+            raise GroundingError(
+                f"{type(self).__name__}: `feature_augment` acts between the backbone and the neck, so override "
+                "`apply_neck` and not `extract_feat`, or set feature_augment=None"
+            )
+
+    # What a model declares.
 
     @property
     def tokenizer(self) -> TextTokenizer:
         return self.language_model.tokenizer
 
     @property
-    def splits_lists(self) -> bool:
-        """Whether each item of a text such as "cat . red cup" is asked by itself."""
-        return bool(self.test_cfg.get("split_lists"))
+    def reading(self) -> Reading:
+        """How it takes texts, lists and classes."""
+        return Reading(splits_lists=bool(self.test_cfg.get("split_lists")))
+
+    @property
+    def max_boxes(self) -> int | None:
+        """The most boxes of one text that it can be trained on."""
+        return None
+
+    @property
+    def phrase_vectors(self) -> PhraseVectors | None:
+        return None
 
     def probe_size(self, height: int, width: int) -> tuple[int, int]:
         """The size of the made-up images that trace and check the model: one that it takes, near the one asked for."""
         return height, width
 
     def queries(self, sample: DetDataSample) -> list[str]:
-        """The texts that the network is asked for one sample, each in a row of its own."""
-        return [sample.text]
+        """The texts that the network is asked for a sample that is no class list, each in a row of its own."""
+        return [row.text for row in rows_of(self, sample)]
 
-    def texts_of(self, sample: DetDataSample) -> list[str]:
-        """`queries`, or a text for each class of a class list, or for each item of a text that is a list."""
-        if prompts := sample.get("class_prompts"):
-            return [self.text_neck.class_text(prompt) if self.text_neck else prompt for prompt in prompts]
-        return [sample.text[start:end] for start, end in self.items_of(sample)] or self.queries(sample)
+    def keep_rounds(self) -> None:
+        """From now on, add to each answer what it read in each round. A model without rounds ignores this."""
 
-    def items_of(self, sample: DetDataSample) -> list[Span]:
-        """The items of a text that is a list, where `splits_lists` has each asked by itself."""
-        return list_items(sample.text) if self.splits_lists else []
+    def fine_tuning(self, classes: Sequence[str], most_boxes: int) -> FineTuning:
+        """The changes for data with these class prompts, or none, and with up to so many boxes for a text."""
+        return FineTuning()
 
-    def training_rows(self, sample: DetDataSample) -> list[DetDataSample]:
-        """A sample for each of `texts_of`, with that text, its phrases and their boxes."""
-        if sample.get("class_prompts"):
-            return class_samples(sample, self.texts_of(sample))
-        return [item_sample(sample, item)[0] for item in self.items_of(sample)] or [sample]
+    # The stages.
 
     def extract_feat(self, batch_inputs: Tensor) -> tuple[Tensor, ...]:
-        maps = self.backbone(batch_inputs)
+        return self.apply_neck(self.backbone(batch_inputs))
+
+    def apply_neck(self, maps: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """All of the image stage that follows the backbone, and so the feature cache."""
         return tuple(maps if self.neck is None else self.neck(maps))
 
-    def encode_tokens(self, tokens: Tokens) -> Tensor:
-        device = next(self.language_model.parameters()).device
-        features = self.language_model(tokens.ids.to(device), tokens.is_token.to(device))
-        return features if self.text_neck is None else self.text_neck(tokens.encoded(features))
+    def encode_tokens(self, tokens: Tokens) -> TextOutput:
+        return self.apply_text_neck(tokens, batches.run_language_model(self, tokens))
+
+    def apply_text_neck(self, tokens: Tokens, features: Tensor) -> TextOutput:
+        """All of the text stage that follows the language model, and so the feature cache."""
+        return features
 
     @abstractmethod
     def ground(self, images: ImageFeatures, texts: TextFeatures) -> tuple[Tensor, ...]:
         """The raw outputs, each with a row for each text. Tensor operations only, so that it can be exported."""
 
-    @abstractmethod
-    def decode(self, outputs: tuple[Tensor, ...], texts: TextFeatures, sample: DetDataSample) -> InstanceData:
-        """One sample's `pred_instances`, in the network's input pixels, from the rows of its queries on the host."""
+    def encode_images(self, batch_inputs: Tensor, samples: Sequence[DetDataSample]) -> ImageFeatures:
+        """The image stage for a `loss`, with the feature cache and `feature_augment`, which may move the boxes."""
+        return batches.encode_images(self, batch_inputs, samples)
+
+    def encode_texts(self, samples: Sequence[DetDataSample]) -> tuple[TextFeatures, list[int]]:
+        """The text stage for a `loss`, with the feature cache; and how many rows each sample has."""
+        return batches.encode_texts(self, samples)
+
+    def has_usual_stage(self, name: str) -> bool:
+        """Whether `extract_feat` or `encode_tokens` is an encoder and then a neck, with nothing around them."""
+        return getattr(type(self), name) is getattr(GroundingDetector, name)
+
+    # From outputs to answers.
 
     def named_outputs(self, outputs: tuple[Tensor, ...], texts: TextFeatures) -> dict[str, Tensor]:
-        """What an ONNX export returns for the outputs of `ground`."""
+        """The outputs of `ground` as an export returns them, and as `mmground.decoding.decode` reads them."""
         return {f"output_{number}": output for number, output in enumerate(outputs)}
 
-    def class_outputs(
-        self, outputs: tuple[Tensor, ...], texts: TextFeatures, sample: DetDataSample
-    ) -> tuple[Tensor, Tensor]:
-        """The (classes, Q, 4) xyxy fractions and (classes, Q) scores of a class list, from the rows of its texts."""
-        named = self.named_outputs(outputs, texts)
-        return named["boxes"], named["scores"]
-
-    def encode_texts(
-        self, samples: Sequence[DetDataSample], stages: Stages | None = None
-    ) -> tuple[TextFeatures | None, list[int]]:
-        """The features of all queries, or None when there is none, and how many each sample has."""
-        queries = [self.texts_of(sample) for sample in samples]
-        counts = [len(texts) for texts in queries]
-        names = {text: sample_name(s) for s, texts in zip(samples, queries, strict=True) for text in texts}
-        if not names:
-            return None, counts
-        tokens = self.tokenizer(list(names), list(names.values()))
-        stored = stored_rows(samples, names)
-        if any(row is not None for row in stored):
-            with intercepted(self, "language_model", partial(replayed_texts, stored)):
-                features = tokens.encoded(self.encode_tokens(tokens))
-        else:
-            features = tokens.encoded((stages or self).encode_tokens(tokens))
-        index = distinct([text for texts in queries for text in texts])[1]
-        return features if index is None else features[index], counts
-
-    def encode_lessons(self, samples: Sequence[DetDataSample]) -> tuple[Any, list[int]]:
-        """`encode_texts` for a loss. A text neck is told the true phrases."""
-        if self.text_neck is None:
-            return self.encode_texts(samples)
-        rows = [row for sample in samples for row in self.training_rows(sample)]
-        return self.text_neck.teach(partial(self.encode_texts, samples), rows)
-
-    def encode_images(
-        self, batch_inputs: Tensor, samples: Sequence[DetDataSample], stages: Stages | None = None
-    ) -> ImageFeatures:
-        """The maps of a batch, from stored features where the pipeline gave them.
-
-        Outside training, neighbours in the batch with the same pixels are encoded once. In training,
-        `feature_augment` may move the samples' boxes.
-        """
-        stored, augments = stored_images(samples), self.training and self.feature_augment is not None
-        if stored is None and not getattr(self.backbone, "takes_padding", True):
-            stored = _one_by_one(self, batch_inputs, samples)
-        if stored is None and not augments:
-            rows, index = distinct(range(len(samples))) if self.training else _distinct_images(batch_inputs, samples)
-            pixels = batch_inputs if index is None else batch_inputs[rows]
-            maps = (stages or self).extract_feat(pixels)
-            return replace(_with_padding(maps, pixels, [samples[row] for row in rows]), index=index)
-
-        def backbone(encoder: nn.Module, pixels: Tensor) -> tuple[Tensor, ...]:
-            nonlocal stored
-            stored = stored or _with_padding(encoder(pixels), batch_inputs, samples)
-            return (self.feature_augment(stored, samples) if augments else stored).maps
-
-        if stored is not None:  # blank pixels of the right size, which take no memory
-            size = (max(sample.img_shape[axis] for sample in samples) for axis in (0, 1))
-            batch_inputs = batch_inputs.new_zeros(()).expand(len(stored.maps[0]), 3, *size)
-        with intercepted(self, "backbone", backbone):
-            maps = self.extract_feat(batch_inputs)
-        assert stored is not None, "`feature_augment` needs an `extract_feat` that calls the backbone"
-        is_padding = stored.is_padding and tuple(_resize_mask(stored.is_padding[0], level) for level in maps)
-        return ImageFeatures(maps, is_padding, stored.index)
+    def decode(self, outputs: tuple[Tensor, ...], texts: TextFeatures, sample: DetDataSample) -> InstanceData:
+        """One sample's `pred_instances`, in the network's input pixels, from the rows of its queries on the host."""
+        return predicting.as_instances(predicting.answer_of(self, outputs, texts, sample), sample)
 
     def predict(
-        self,
-        batch_inputs: Tensor,
-        batch_data_samples: list[DetDataSample],
-        rescale: bool = True,
-        stages: Stages | None = None,
+        self, batch_inputs: Tensor, batch_data_samples: list[DetDataSample], rescale: bool = True
     ) -> list[DetDataSample]:
-        """Fill each sample's `pred_instances`. Images of one size run together, so padding never changes a result."""
-        if not all(isinstance(sample.get("text"), str) for sample in batch_data_samples):
-            raise GroundingError(
-                f"{type(self).__name__} needs a text: `texts=` of DetInferencer, `text_prompt=` of inference_detector"
-            )
-        rows_by_size = rows_by_key(tuple(sample.img_shape[:2]) for sample in batch_data_samples)
-        for (height, width), rows in rows_by_size.items():
-            samples = [batch_data_samples[row] for row in rows]
-            pixels = batch_inputs if len(rows_by_size) == 1 else batch_inputs[rows]
-            images = self.encode_images(pixels[..., :height, :width], samples, stages)
-            self.predict_encoded(images, samples, rescale, stages)
-        return batch_data_samples
-
-    def predict_encoded(
-        self, images: ImageFeatures, samples: list[DetDataSample], rescale: bool = True, stages: Stages | None = None
-    ) -> list[DetDataSample]:
-        """`predict` for images that are encoded already; `images.index` gives the image of each sample."""
-        texts, counts = self.encode_texts(samples, stages)
-        if texts is None:
-            raise GroundingError(f"{sample_name(samples[0])}: there is no text to ground")
-        outputs = _in_parts((stages or self).ground, images.repeat(counts), texts)
-        outputs = [output.float() if output.is_floating_point() else output for output in outputs]
-        texts = replace(texts, is_token=texts.is_token.cpu(), is_word=texts.is_word.cpu())
-        start = 0
-        for sample, count in zip(samples, counts, strict=True):
-            rows = slice(start, start + count)
-            start += count
-            own = tuple(output[rows] for output in outputs)
-            if sample.get("class_prompts"):
-                instances = class_instances(*self.class_outputs(own, texts[rows], sample), sample)
-            elif items := self.items_of(sample):
-                parts = [slice(row, row + 1) for row in range(count)]
-                decoders = [
-                    partial(self.decode, tuple(output[part] for output in own), texts[rows][part]) for part in parts
-                ]
-                instances = item_instances(decoders, items, sample)
-            else:
-                instances = self.decode(own, texts[rows], sample)
-            if rescale:
-                instances.bboxes = restore_boxes(instances.bboxes, sample)
-            sample.pred_instances = instances
-        return samples
+        """Fill each sample's `pred_instances`, on the model's device."""
+        return predicting.predict(self, batch_inputs, batch_data_samples, rescale)
 
     def _forward(
         self, batch_inputs: Tensor, batch_data_samples: list[DetDataSample] | None = None
     ) -> tuple[Tensor, ...]:
         texts, counts = self.encode_texts(batch_data_samples or [])
-        if texts is None or batch_data_samples is None:
-            raise GroundingError(f"{type(self).__name__} needs data samples with a `text`")
-        return self.ground(self.encode_images(batch_inputs, batch_data_samples).repeat(counts), texts)
-
-
-def _in_parts(ground: Callable[..., Any], images: ImageFeatures, texts: TextFeatures) -> list[Tensor]:
-    """The outputs on the host. A long class list runs a part at a time, which bounds its memory."""
-    count, cells = len(texts.features), sum(level[0, 0].numel() for level in images.maps)
-    step = max(_MIN_TEXTS_AT_ONCE, _CELLS_AT_ONCE // cells)
-    if count <= step or images.index is None:
-        return [output.detach().cpu() for output in ground(images, texts)]
-    rows = [slice(start, start + step) for start in range(0, count, step)]
-    parts = [_in_parts(ground, replace(images, index=images.index[part]), texts[part]) for part in rows]
-    return list(map(torch.cat, zip(*parts, strict=True)))
-
-
-def _one_by_one(model: GroundingDetector, pixels: Tensor, samples: Sequence[DetDataSample]) -> ImageFeatures | None:
-    """The backbone's maps of a padded batch, as the feature cache would give them; None when nothing is padded."""
-    shapes = [_image_shape(sample, pixels) for sample in samples]
-    if set(shapes) == {tuple(pixels.shape[-2:])}:
-        return None
-    rows, index = _distinct_images(pixels, samples)
-    whole = [pixels[row : row + 1, :, : shapes[row][0], : shapes[row][1]] for row in rows]
-    maps = [[level[0] for level in encoder_output(model, "backbone", model.extract_feat, image)] for image in whole]
-    return padded_images(maps, index, pixels.device)
-
-
-def _image_shape(sample: DetDataSample, pixels: Tensor) -> tuple[int, ...]:
-    return tuple(sample.get("img_shape", pixels.shape[-2:])[:2])
-
-
-def _distinct_images(pixels: Tensor, samples: Sequence[DetDataSample]) -> tuple[list[int], Tensor | None]:
-    """`distinct`, keyed by the first row of each run of equal images. The pixels stay on their device."""
-    keys = [0]
-    for row in range(1, len(samples)):
-        same_shape = _image_shape(samples[row], pixels) == _image_shape(samples[row - 1], pixels)
-        keys.append(keys[-1] if same_shape and torch.equal(pixels[row], pixels[row - 1]) else row)
-    return distinct(keys, pixels.device)
-
-
-def _with_padding(maps: Sequence[Tensor], pixels: Tensor, samples: Sequence[DetDataSample]) -> ImageFeatures:
-    shapes = [_image_shape(sample, pixels) for sample in samples]
-    if all(shape == tuple(pixels.shape[-2:]) for shape in shapes):
-        return ImageFeatures(tuple(maps))
-    is_padding = pixels.new_ones((len(samples), *pixels.shape[-2:]), dtype=torch.bool)
-    for mask, (height, width) in zip(is_padding, shapes, strict=True):
-        mask[:height, :width] = False
-    return ImageFeatures(tuple(maps), tuple(_resize_mask(is_padding, level) for level in maps))
-
-
-def _resize_mask(mask: Tensor, level: Tensor) -> Tensor:
-    return F.interpolate(mask[None].float(), size=level.shape[-2:])[0].bool()
+        return self.ground(self.encode_images(batch_inputs, batch_data_samples or []).repeat(counts), texts)

@@ -1,7 +1,8 @@
 """The two halves of OWL-ViT or OWLv2 (Minderer et al., 2022 and 2023), as frozen parts of another detector.
 
-Any open-vocabulary detector can take their place. Its image half gives three maps: a feature, a key and a box for
-each cell. Its text half gives a vector whose product with a cell's key is that cell's logit.
+Another detector can take their place if it encodes the image without the text, as Grounding DINO does not. Its image
+half gives three maps: a feature, a key and a box for each cell. Its text half gives a vector whose product with
+a cell's key is that cell's logit.
 """
 
 from collections.abc import Sequence
@@ -37,8 +38,6 @@ class OwlProposer(_OwlHalf):
     An image smaller than the model's own size lies in the top left corner of its grid, as in its training, and the
     rest of the grid is left out. That costs far less accuracy than stretching the position embeddings does.
     """
-
-    takes_padding = False
 
     def __init__(self, name: str, revision: str | None = None) -> None:
         super().__init__(name, revision, ("vision_model", "layer_norm", "box_head", "class_head"))

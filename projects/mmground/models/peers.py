@@ -1,27 +1,22 @@
 """transformers' zero-shot detectors behind our three stages, so that they meet the same data and metrics."""
 
-from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from mmdet.registry import MODELS
 from mmdet.structures import DetDataSample
 from mmdet.structures.bbox import bbox_cxcywh_to_xyxy
-from mmengine.structures import InstanceData
 from torch import Tensor
 from torch.nn import functional as F
 from transformers import AutoModelForZeroShotObjectDetection
 
+from mmground.decoding import Reading
 from mmground.errors import GroundingError
-from mmground.formats.class_lists import class_caption
 from mmground.models.detector import GroundingDetector
-from mmground.models.extraction import sample_token_masks, to_pixels
-from mmground.models.features import ImageFeatures, TextFeatures, Tokens, phrase_token_masks
+from mmground.models.features import ImageFeatures, TextFeatures, Tokens
 from mmground.models.pretrained import HFEncoder
-from mmground.models.samples import given_phrases
 from mmground.models.tokenization import TextTokenizer, hub_backend
-from mmground.spans import masks_to_spans, phrase_text
 
 _OWLS, _DINOS = ("owlvit", "owlv2"), ("grounding-dino", "mm-grounding-dino")
 
@@ -45,6 +40,7 @@ class ZeroShotPeer(GroundingDetector):
     """
 
     comes_trained = True
+    is_alphanumeric: Tensor
 
     def __init__(
         self,
@@ -63,7 +59,12 @@ class ZeroShotPeer(GroundingDetector):
         self.is_owl = config.model_type in _OWLS
         limit = config.text_config.max_position_embeddings if self.is_owl else config.max_text_len
         self._tokenizer = TextTokenizer(*hub_backend(name, self.peer.revision)[:2], limit, truncate=self.is_owl)
-        self.class_template, self.max_boxes, self.text_threshold = class_template, max_boxes, text_threshold
+        self.class_template, self.boxes_per_text, self.text_threshold = class_template, max_boxes, text_threshold
+        if not self.is_owl:
+            backend = self.tokenizer.backend
+            pieces = backend.decode_batch([[number] for number in range(backend.get_vocab_size())], False)
+            marks = torch.tensor([any(map(str.isalnum, piece)) for piece in pieces])
+            self.register_buffer("is_alphanumeric", marks, persistent=False)
 
     @property
     def tokenizer(self) -> TextTokenizer:
@@ -73,30 +74,10 @@ class ZeroShotPeer(GroundingDetector):
         side = self.peer.model.config.vision_config.image_size if self.is_owl else 224  # a DINO needs 900 cells
         return side, side
 
-    def queries(self, sample: DetDataSample) -> list[str]:
-        if self.is_owl:
-            return [phrase_text(sample.text, spans) for spans in given_phrases(sample)] or [sample.text]
-        return [sample.text if sample.text.rstrip().endswith(".") else f"{sample.text}."]
-
-    def texts_of(self, sample: DetDataSample) -> list[str]:
-        if not sample.get("class_prompts"):
-            return super().texts_of(sample)
-        prompts = self._prompts(sample)
-        return prompts if self.is_owl else [f"{class_caption(names)[0]}." for names in self._captions(prompts)]
-
-    def _prompts(self, sample: DetDataSample) -> list[str]:
-        return [self.class_template.replace("{}", prompt) for prompt in sample.class_prompts]
-
-    def _captions(self, prompts: Sequence[str]) -> list[list[str]]:
-        """The prompts in groups that fit the limit on tokens."""
-        groups: list[list[str]] = []
-        room = 0
-        for prompt in prompts:
-            if (room := room - (count := self.tokenizer.count(f"{prompt}.") - 2)) < 0:
-                groups.append([])
-                room = self.tokenizer.max_tokens - 2 - count
-            groups[-1].append(prompt)
-        return groups
+    @property
+    def reading(self) -> Reading:
+        shared = replace(super().reading, class_template=self.class_template, max_boxes=self.boxes_per_text)
+        return replace(shared, finds_phrases=False) if self.is_owl else replace(shared, class_score="max", ending=".")
 
     def extract_feat(self, batch_inputs: Tensor) -> tuple[Tensor, ...]:
         if not self.is_owl:
@@ -131,40 +112,13 @@ class ZeroShotPeer(GroundingDetector):
         return torch.stack(found), torch.stack(scores)
 
     def named_outputs(self, outputs: tuple[Tensor, ...], texts: TextFeatures) -> dict[str, Tensor]:
-        return {"boxes": bbox_cxcywh_to_xyxy(outputs[0]), "scores": outputs[1].amax(-1)}
-
-    def class_outputs(
-        self, outputs: tuple[Tensor, ...], texts: TextFeatures, sample: DetDataSample
-    ) -> tuple[Tensor, Tensor]:
-        if self.is_owl:
-            return super().class_outputs(outputs, texts, sample)
-        rows, scores = [], []
-        for row, names in enumerate(self._captions(self._prompts(sample))):
-            for mask in phrase_token_masks(class_caption(names)[1], texts.offsets[row].numpy()):
-                rows.append(row)
-                scores.append((outputs[1][row] * torch.from_numpy(mask)).amax(-1))
-        return bbox_cxcywh_to_xyxy(outputs[0])[rows], torch.stack(scores)
-
-    def decode(self, outputs: tuple[Tensor, ...], texts: TextFeatures, sample: DetDataSample) -> InstanceData:
         boxes, probabilities = outputs
-        scores, queries = probabilities.amax(-1).topk(min(self.max_boxes, boxes.shape[1]))
-        scores, order = scores.flatten().sort(descending=True, stable=True)
-        rows, queries, phrases = order // queries.shape[1], queries.flatten()[order], given_phrases(sample)
-        instances = InstanceData(bboxes=to_pixels(boxes[rows, queries], sample), scores=scores, labels=rows)
+        named = {"boxes": bbox_cxcywh_to_xyxy(boxes), "scores": probabilities.amax(-1)}
         if self.is_owl:
-            sample.set_metainfo({"uses_given_phrases": bool(phrases)})
-            instances.spans = [(phrases or [[(0, len(sample.text))]])[row] for row in rows.tolist()]
-            shares = F.one_hot(rows, len(boxes)) * scores[:, None]
-        else:
-            offsets, tokens = texts.offsets[0].numpy(), probabilities[0, queries].numpy()
-            is_word = np.array([any(map(str.isalnum, sample.text[start:end])) for start, end in offsets])
-            least = np.minimum((tokens * is_word).max(1, keepdims=True), self.text_threshold)
-            instances.spans = masks_to_spans((tokens >= least) & is_word, offsets, sample.text)
-            shares = torch.from_numpy((tokens[:, None] * sample_token_masks(sample, offsets)).max(-1))
-        instances.label_names = [phrase_text(sample.text, spans) for spans in instances.spans]
-        if phrases:
-            instances.phrase_scores, instances.labels = shares, shares.argmax(1)
-        return instances
+            return named
+        is_word = (texts.is_word & self.is_alphanumeric.to(boxes.device)[texts.ids])[:, None]
+        least = (probabilities * is_word).amax(-1, keepdim=True).clamp(max=self.text_threshold)
+        return named | {"in_phrase": (probabilities >= least) & is_word, "token_probabilities": probabilities}
 
     def loss(self, batch_inputs: Tensor, batch_data_samples: list[DetDataSample]) -> dict[str, Tensor]:
         raise GroundingError("a ZeroShotPeer is for inference and testing; to train, start from dq-detr-open")

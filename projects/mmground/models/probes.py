@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from mmground.models.detector import GroundingDetector, Stages
-from mmground.models.features import ImageFeatures, Tokens
+from mmground.models.detector import GroundingDetector
+from mmground.models.features import ImageFeatures, Stages, Tokens
 
 _WORDS = ("the", "red", "one", "on", "the", "left", "of", "a", "green", "square", "and", "two", "blue", "circles")
 
@@ -34,6 +34,6 @@ def probe_tokens(model: GroundingDetector, lengths: tuple[int, ...], seed: int =
 
 def run_stages(stages: Stages, pixels: Tensor, tokens: Tokens, index: Tensor) -> tuple[Tensor, ...]:
     """The image's maps, the text's features and the raw outputs, in one tuple."""
-    maps, features = stages.extract_feat(pixels), stages.encode_tokens(tokens)
-    images = ImageFeatures(maps, index=index.to(features.device))
-    return (*maps, features, *stages.ground(images, tokens.encoded(features)))
+    maps, texts = stages.extract_feat(pixels), tokens.encoded(stages.encode_tokens(tokens))
+    images = ImageFeatures(maps, index=index.to(texts.features.device))
+    return (*maps, texts.features, *texts.extras, *stages.ground(images, texts))

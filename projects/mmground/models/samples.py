@@ -1,9 +1,18 @@
 """Small questions that models ask of a `DetDataSample`."""
 
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
 from mmdet.structures import DetDataSample
+from mmengine.structures import InstanceData
 from torch import Tensor
 
-from mmground.spans import given_phrases as given_phrases
+from mmground.decoding import Row, divide
+from mmground.formats.fields import located
+from mmground.spans import given_phrases
+
+if TYPE_CHECKING:
+    from mmground.models.detector import GroundingDetector
 
 
 def sample_name(sample: DetDataSample) -> str:
@@ -11,6 +20,45 @@ def sample_name(sample: DetDataSample) -> str:
     img_id, path = sample.get("img_id"), sample.get("img_path")
     name = f"the text {sample.text[:60]!r}" if img_id is None else f"sample {img_id!r}"
     return f"{name} ({path})" if path else name
+
+
+def rows_of(model: "GroundingDetector", sample: DetDataSample) -> Sequence[Row]:
+    """The sample as the model reads it."""
+    arguments = (sample, model.reading, model.tokenizer.count, model.tokenizer.max_tokens)
+    if sample.get("class_prompts"):  # a fault of the classes is no fault of this sample
+        return divide(*arguments)
+    with located(sample_name(sample)):
+        return divide(*arguments)
+
+
+def texts_of(model: "GroundingDetector", sample: DetDataSample) -> list[str]:
+    """What the network is asked for a sample."""
+    return [row.text for row in rows_of(model, sample)] if sample.get("class_prompts") else model.queries(sample)
+
+
+def training_rows(model: "GroundingDetector", samples: Sequence[DetDataSample]) -> list[DetDataSample]:
+    """A sample for each text of a batch, with that text, its phrases and their boxes."""
+    return [_row_sample(sample, row) for sample in samples for row in rows_of(model, sample)]
+
+
+def _row_sample(sample: DetDataSample, row: Row) -> DetDataSample:
+    if row.text == sample.text and len(row.phrases) == len(given_phrases(sample)):
+        return sample
+    part, labels, types = DetDataSample(), list(row.phrases), sample.get("phrase_types")
+    own = {
+        "text": row.text,
+        "tokens_positive": list(row.phrases.values()),
+        "phrase_types": types and [types[label] for label in labels],
+    }
+    for name, value in (dict(sample.metainfo_items()) | own).items():  # `set_metainfo` would make deep copies
+        part.set_field(value, name, field_type="metainfo")
+    if "stored_features" in sample:
+        part.stored_features = sample.stored_features
+    if "labels" in sample.get("gt_instances", ()):
+        truth = sample.gt_instances
+        kept, places = (truth.labels[:, None] == truth.labels.new_tensor(labels)).nonzero().unbind(1)
+        part.gt_instances = InstanceData(bboxes=truth.bboxes[kept], labels=places)
+    return part
 
 
 def restore_boxes(boxes: Tensor, sample: DetDataSample) -> Tensor:

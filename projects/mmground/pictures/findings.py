@@ -66,9 +66,9 @@ def rounds_of(sample: Any) -> list[Rounds]:
     instances = sample.pred_instances
     if "word_attention" not in instances:
         raise GroundingError("this model has no rounds to show; ReSC has, such as the bundled resc-tiny")
-    labels = instances.labels.tolist()
+    keys = [(label, spans[0][0]) for label, spans in zip(instances.labels.tolist(), instances.spans, strict=True)]
     queries = []
-    for row in (labels.index(label) for label in sorted(set(labels))):
+    for row in map(keys.index, sorted(set(keys))):
         query, attention = instances.label_names[row], instances.word_attention[row].numpy()
         units = words(query)
         share = np.zeros((attention.shape[1], len(units)))  # of each token, for each word

@@ -14,7 +14,8 @@ from mmground.formats.fields import located
 from mmground.formats.records import rows_by_key
 from mmground.models import ImageFeatures, Stages
 from mmground.models.features import distinct
-from mmground.runtime.memo import Memo, RememberedTexts
+from mmground.models.predicting import predict_encoded
+from mmground.runtime.memo import RememberedTexts, memo
 from mmground.runtime.preprocessing import PreparedImage
 from mmground.runtime.queries import Query
 
@@ -48,7 +49,7 @@ class Answerer:
         self.model = model
         self.preprocessor = preprocessor
         self.stages = None if stages is None else RememberedTexts(stages, cache_bytes)
-        self.images: Memo[EncodedImage] = Memo(cache_bytes)
+        self.images = memo(cache_bytes, lambda image: image.maps)
 
     def clear(self) -> None:
         self.images.clear()
@@ -69,7 +70,7 @@ class Answerer:
 
     def encode(self, images: Mapping[str, Callable[[], PreparedImage]]) -> dict[str, EncodedImage]:
         """The maps of each key's image. Only those that are not remembered are prepared."""
-        encoded = {key: image for key in images if (image := self.images.get(key)) is not None}
+        encoded = {key: self.images[key] for key in images if key in self.images}
         new = [(key, prepare()) for key, prepare in images.items() if key not in encoded]
         for size, rows in rows_by_key(prepared.pixels.shape[-2:] for _, prepared in new).items():
             step = max(1, _CPU_PIXELS_AT_ONCE // size.numel()) if new[0][1].pixels.is_cpu else len(rows)
@@ -81,7 +82,7 @@ class Answerer:
                     own = tuple(level[row : row + 1].clone() for level in maps)  # a view would keep the whole batch
                     encoded[key] = EncodedImage(own, prepared.metainfo)
         for key in images:  # in the batch's order: its last image, which the next batch may ask for, is the newest
-            self.images.put(key, encoded[key], sum(level.nbytes for level in encoded[key].maps))
+            self.images[key] = encoded[key]
         return encoded
 
     def ground(self, samples: list[Any], keys: list[str], encoded: dict[str, EncodedImage]) -> list[DetDataSample]:
@@ -95,7 +96,7 @@ class Answerer:
             if self.stages is None:
                 group = self.model.predict(images.per_text(maps[0]), group)
             else:
-                group = self.model.predict_encoded(images, group, stages=self.stages)
+                group = predict_encoded(self.model, images, group, self.stages)
             answers.update(zip(rows, group, strict=True))
         return [answers[row] for row in range(len(samples))]
 

@@ -22,7 +22,15 @@ RUNTIME = {
     "runner_type": "mmdet.GroundingRunner",
     "visualizer": {"type": "GroundingVisualizer", "vis_backends": [{"type": "LocalVisBackend"}]},
 }
-_OF_THE_MODEL = ("_base_", "custom_imports", "default_scope", "model", "weight_keys", "score_threshold")
+_OF_THE_MODEL = (
+    "_base_",
+    "custom_imports",
+    "default_scope",
+    "model",
+    "weight_keys",
+    "score_threshold",
+    "export_weights_apart",
+)
 
 
 class PlainConfig(Config):

@@ -11,22 +11,28 @@ from PIL import Image
 from tokenizers import Tokenizer
 
 from mmground.bundled.folders import READER, read_export_settings
-from mmground.errors import GroundingError, warn
+from mmground.decoding import Reading, Row
+from mmground.errors import GroundingError
 from mmground.images import grid_size
 from mmground.runtime.hardware import has_vnni
 
 _TEXTS_AT_ONCE = 128  # bounds the memory of a long class list, whose image is then encoded for each part
+_DECODED = ("boxes", "scores", "in_phrase", "token_probabilities")
 
 
 @dataclass
-class Row:
-    """The outputs for one text, with boxes in the photograph's pixels."""
+class Prepared:
+    """A photograph as the network takes it."""
 
-    boxes: np.ndarray  # (Q, 4)
-    scores: np.ndarray  # (Q,)
-    offsets: np.ndarray  # (T, 2)
-    in_phrase: np.ndarray | None = None  # (Q, T)
-    token_probabilities: np.ndarray | None = None  # (Q, T)
+    pixels: np.ndarray  # (1, 3, H, W)
+    scale: np.ndarray  # (x, y) from the photograph to the pixels
+    offset: np.ndarray  # (x, y) of the photograph in them
+    shape: tuple[int, ...]  # its own height and width
+
+    def restored(self, boxes: np.ndarray) -> np.ndarray:
+        """Fractions of the input as the photograph's pixels."""
+        corners = boxes.reshape(-1, 2, 2) * self.pixels.shape[:1:-1]
+        return ((corners - self.offset) / self.scale).clip(0, self.shape[::-1]).reshape(-1, 4)
 
 
 class ExportedNetwork:
@@ -44,28 +50,38 @@ class ExportedNetwork:
         except Exception as error:  # neither library has a base class for its errors
             raise GroundingError(f"{folder}: cannot read the export: {str(error).partition(chr(10))[0]}") from None
         if self.settings.get("needs_vnni") and not has_vnni():
-            warn(f"{folder}: it was quantised for a CPU with VNNI, and may answer wrongly on this one; export it here")
+            raise GroundingError(f"{folder}: it was quantised for a CPU with VNNI, which this lacks; export it here")
         self.tokenizer.encode_special_tokens = True  # a typed "[SEP]" is text
         names = [output.name for output in self.session.get_outputs()]
-        self.outputs = [name for name in names if name in Row.__annotations__]
+        self.outputs = [name for name in names if name in _DECODED]
         if not {"boxes", "scores"} <= set(names):
             raise GroundingError(f"{folder}: the export has no `boxes` and `scores`; give its detector `named_outputs`")
+        self.inputs = [each.name for each in (*self.session.get_inputs(), *self.session.get_overridable_initializers())]
+        self.max_tokens = self.settings["max_tokens"]
+        self.reading = Reading(
+            finds_phrases="in_phrase" in names,
+            splits_lists=bool(self.settings.get("split_lists")),
+            class_score=self.settings.get("class_score"),
+            class_template=self.settings.get("class_prefix", "") + "{}",
+            max_class_tokens=self.settings.get("max_class_tokens"),
+            max_boxes=self.settings.get("max_boxes"),
+        )
 
-    def __call__(self, rgb: np.ndarray, texts: Sequence[str]) -> list[Row]:
-        pixels, scale, offset = prepare(rgb, self.settings)
-        rows = []
-        for start in range(0, len(texts), _TEXTS_AT_ONCE):
-            inputs, offsets = self._tokens(texts[start : start + _TEXTS_AT_ONCE])
-            inputs |= {"pixels": pixels, "image_index": np.zeros(len(offsets), np.int64)}
-            found = self.session.run(self.outputs, {each.name: inputs[each.name] for each in self.session.get_inputs()})
-            outputs = dict(zip(self.outputs, found, strict=True))
-            corners = outputs["boxes"].reshape(len(offsets), -1, 2, 2) * pixels.shape[:1:-1]
-            outputs["boxes"] = ((corners - offset) / scale).clip(0, rgb.shape[1::-1]).reshape(len(offsets), -1, 4)
-            rows += [Row(offsets=own, **{k: v[row] for k, v in outputs.items()}) for row, own in enumerate(offsets)]
-        return rows
+    def count(self, text: str) -> int:
+        return len(self.tokenizer.encode(text))
+
+    def __call__(self, pixels: np.ndarray, rows: Sequence[Row]) -> tuple[dict[str, np.ndarray], np.ndarray]:
+        """The outputs for some texts of one image, and the (B, T, 2) offsets of their tokens."""
+        texts, offsets = self._tokens([row.text for row in rows])
+        texts |= {"is_class": np.array([row.is_class for row in rows]), "image_index": np.zeros(len(rows), np.int64)}
+        parts = []
+        for start in range(0, len(rows), _TEXTS_AT_ONCE):
+            inputs = {"pixels": pixels} | {name: value[start : start + _TEXTS_AT_ONCE] for name, value in texts.items()}
+            parts.append(self.session.run(self.outputs, {name: inputs[name] for name in self.inputs}))
+        return dict(zip(self.outputs, map(_joined, zip(*parts, strict=True)), strict=True)), offsets
 
     def _tokens(self, texts: Sequence[str]) -> tuple[dict[str, np.ndarray], np.ndarray]:
-        encodings, limit = self.tokenizer.encode_batch(list(texts)), self.settings["max_tokens"]
+        encodings, limit = self.tokenizer.encode_batch(list(texts)), self.max_tokens
         pairs = list(zip(texts, encodings, strict=True))
         is_word = np.array([[bool(text[a:b].strip()) for a, b in each.offsets] for text, each in pairs])
         for (text, each), own in zip(pairs, is_word, strict=True):
@@ -76,8 +92,13 @@ class ExportedNetwork:
         return inputs, np.array([each.offsets for each in encodings]) * is_word[..., None]
 
 
-def prepare(rgb: np.ndarray, settings: dict[str, Any]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The (1, 3, H, W) input, and the (x, y) scale and offset of the image in it."""
+def _joined(parts: Sequence[np.ndarray]) -> np.ndarray:
+    """Parts with fewer boxes than others get zeros."""
+    most = max(part.shape[1] for part in parts)
+    return np.concatenate([np.insert(part, [part.shape[1]] * (most - part.shape[1]), 0, 1) for part in parts])
+
+
+def prepare(rgb: np.ndarray, settings: dict[str, Any]) -> Prepared:
     how, size, offset = settings["resize"], np.array(rgb.shape[1::-1]), np.zeros(2, int)
     new: Any = size
     if how is not None:
@@ -94,7 +115,9 @@ def prepare(rgb: np.ndarray, settings: dict[str, Any]) -> tuple[np.ndarray, np.n
             rgb = canvas
     pixels: np.ndarray = (rgb if settings["channel_order"] == "rgb" else rgb[..., ::-1]).astype(np.float32)
     pixels = (pixels - np.array(settings["mean"], np.float32)) / np.array(settings["std"], np.float32)
-    return np.ascontiguousarray(pixels.transpose(2, 0, 1)[None]), new / size, offset
+    return Prepared(
+        np.ascontiguousarray(pixels.transpose(2, 0, 1)[None]), new / size, offset, tuple(size[::-1].tolist())
+    )
 
 
 def _resized(rgb: np.ndarray, size: Any, how: dict[str, Any]) -> np.ndarray:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from mmground.models import GroundingDetector, ImageFeatures, TextFeatures, Tokens
+from mmground.models.features import TextOutput
 from mmground.models.probes import probe_pixels, probe_tokens, run_stages
 
 _SAME = 1e-2  # a wrong fold is far off, and a GPU's TF32 convolutions are not
@@ -27,7 +28,7 @@ class FoldedStages:
     def extract_feat(self, batch_inputs: Tensor) -> tuple[Tensor, ...]:
         return self.model.extract_feat(batch_inputs.contiguous(memory_format=self.layout))
 
-    def encode_tokens(self, tokens: Tokens) -> Tensor:
+    def encode_tokens(self, tokens: Tokens) -> TextOutput:
         return self.model.encode_tokens(tokens)
 
     def ground(self, images: ImageFeatures, texts: TextFeatures) -> tuple[Tensor, ...]:

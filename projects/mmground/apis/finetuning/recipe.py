@@ -16,8 +16,7 @@ from mmground.runtime.preprocessing import image_transforms
 _KEPT = (
     "custom_imports",
     "default_scope",
-    "env_cfg",
-    "log_processor",
+    "export_weights_apart",
     "model",
     "score_threshold",
     "visualizer",
@@ -26,9 +25,9 @@ _KEPT = (
 _MOST_EPOCHS, _FEWEST_STEPS, _VALIDATIONS = 50, 500, 8
 
 
-def leading_metric(model: Any, has_classes: bool) -> str:
+def leading_metric(model: GroundingDetector, has_classes: bool) -> str:
     """The score that chooses the best epoch."""
-    return "bbox/AP50" if has_classes else "CMAP50" if getattr(model, "learns_absence", True) else "Acc@0.5"
+    return "bbox/AP50" if has_classes else "CMAP50" if model.learns_absence else "Acc@0.5"
 
 
 def make_config(
@@ -89,39 +88,10 @@ def make_config(
         )
     )
     cfg.model.feature_augment = None  # a mirrored thing may be another class, or no longer fit its caption
-    _fit_model(cfg, model, splits, list(prompts.values()), start)
+    changes, keys = model.fine_tuning(list(prompts.values()), splits.most_boxes), cfg.get("weight_keys") or {}
+    cfg.merge_from_dict(changes.options)
+    cfg.weight_keys = {name: [*keys.get(name, ()), *changes.new_weights] for name in ("missing", "unexpected")}
     return cfg
-
-
-def _fit_model(cfg: Config, model: Any, splits: Splits, prompts: list[str], start: Config) -> None:
-    """Give a model over a frozen detector an adapter for the classes, and any other enough queries."""
-    new: list[str] = []
-    if model.text_neck is not None and prompts:
-        known = list(start.model.text_neck.get("classes", ()))
-        adapter = dict(key_channels=model.text_neck.phrase_encoder.out_channels, num_classes=len(prompts), dropout=0.25)
-        changes = {"neck.adapter": adapter, "text_neck.classes": prompts, "encoder.num_classes": len(prompts)}
-        cfg.merge_from_dict(
-            {f"model.{key}": value for key, value in {**changes, "trained_parts": ["neck.adapter"]}.items()}
-        )
-        if known and known != prompts:
-            raise GroundingError(
-                "the model was fine-tuned on other classes; start from dq-detr-open, with all the data"
-            )
-        new = ["neck.adapter."]
-        # The adapter soon knows a few hundred images by heart, and its score jumps from one epoch to the next.
-        cfg.optim_wrapper.optimizer.weight_decay = 0.2
-        cfg.custom_hooks.append(dict(type="StepEMAHook", decay=0.995))
-    elif model.text_neck is not None:
-        cfg.model.pop("trained_parts", None)
-        cfg.optim_wrapper.optimizer.lr = 7e-4
-    elif (count := getattr(model.bbox_head, "max_boxes", None)) and count < (
-        wanted := min(math.ceil(1.3 * splits.most_boxes), 256)
-    ):
-        cfg.model.bbox_head.num_queries = wanted
-        if hasattr(model.bbox_head.start, "anchor_logits"):  # learned queries, which start anew
-            new = ["bbox_head.start.", "bbox_head.own_anchor_logits"]
-    keys = cfg.get("weight_keys") or {}
-    cfg.weight_keys = {name: [*keys.get(name, ()), *new] for name in ("missing", "unexpected")}
 
 
 def set_length(cfg: Config, seconds: float, epoch_seconds: float, val_seconds: float, steps_per_epoch: int) -> int:

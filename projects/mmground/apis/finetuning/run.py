@@ -108,7 +108,7 @@ def finetune(
         _keep_the_run(stage)
         plot_curves(curves, "On the val split", stage / PLOT)
         figures = {name: {"before": each.baseline, "after": each.score} for name, each in scores.items()}
-        text = card(outcome, splits, Path(model).name, "trained_parts" in cfg.model)
+        text = card(outcome, splits, Path(model).name, bool(cfg.model.get("adapter_only")))
         recipe = None if keeps_start else _recipe(cfg)
         outcome.needs_trust = write_model_folder(stage, trained, kept, figures, text, recipe)
     return outcome

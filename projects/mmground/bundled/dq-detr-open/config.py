@@ -1,6 +1,6 @@
-custom_imports = dict(imports=['dq_detr'])
+custom_imports = dict(imports=['open_vocab'])
 model = dict(
-    type='DQDETR',
+    type='OpenDQDETR',
     data_preprocessor=dict(
         type='DetDataPreprocessor',
         mean=[122.771, 116.746, 104.094],
@@ -59,7 +59,7 @@ model = dict(
             'smaller',
         ],
     ),
-    encoder=dict(type='ProposalEncoder', embed_dims=96, num_proposals=100, num_trained=32, scale=1.5, shift=2.5),
+    encoder=dict(type='ProposalEncoder', num_proposals=100, num_trained=32, scale=1.5, shift=2.5),
     bbox_head=dict(
         type='ProposalHead',
         embed_dims=96,
@@ -76,8 +76,9 @@ model = dict(
         refine=dict(type='BoxSampler', channels=16),
         criterion=dict(phrase_weight=1.0, bbox_weight=2.0, iou_weight=2.0),
     ),
-    test_cfg=dict(split_lists=True, export_weights_apart=True),
+    test_cfg=dict(split_lists=True),
 )
+export_weights_apart = True
 weight_keys = dict(missing=['backbone.', 'language_model.', 'text_neck.phrase_encoder.'])
 default_scope = 'mmdet'
 test_dataloader = dict(

@@ -21,7 +21,7 @@ model = dict(
         revision='1110a243fdf4706b3f48f1d95db1a4f5529b4d41',
     ),
     neck=dict(
-        type='ReSCNeck',
+        type='AttentionNeck',
         in_channels=384,
         out_channels=96,
         norm=None,

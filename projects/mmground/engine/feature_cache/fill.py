@@ -14,7 +14,8 @@ from tqdm import tqdm
 from mmground.engine.feature_cache.pipeline import Transform
 from mmground.engine.feature_cache.store import FeatureStore
 from mmground.models import GroundingDetector
-from mmground.models.replay import encoder_output
+from mmground.models.batches import run_language_model
+from mmground.models.detector import PhraseVectors
 from mmground.transforms import LoadGroundingImage, PackGroundingInputs
 
 Job = TypeVar("Job")
@@ -41,7 +42,7 @@ def fill(
     for first, step, is_last in ((rank, world_size, False), (0, 1, True)):
         stored = store.stored_keys()
         missing = [job for job in itertools.islice(jobs.items(), first, None, step) if job[0] not in stored]
-        if is_last and (damaged := [job for job in jobs.items() if job[0] in stored and not store.is_whole(job[0])]):
+        if is_last and (damaged := [job for job in jobs.items() if job[0] in stored and not store.claim(job[0])]):
             print_log(f"{store.folder}: {len(damaged):,} damaged entries are encoded anew", "current")
             missing += damaged
         with tqdm(
@@ -64,7 +65,7 @@ def encode_images(model: GroundingDetector, store: FeatureStore, jobs: list[tupl
     for _, run in itertools.groupby(packed, lambda item: item[2].shape):
         keys, group, pixels = zip(*run, strict=True)
         inputs = model.data_preprocessor({"inputs": list(pixels), "data_samples": None})["inputs"]
-        maps = encoder_output(model, "backbone", model.extract_feat, inputs)
+        maps = model.backbone(inputs)
         for row, (key, job) in enumerate(zip(keys, group, strict=True)):
             store.write(key, [level[row].permute(1, 2, 0) for level in maps], job.path)
 
@@ -73,12 +74,12 @@ def encode_texts(model: GroundingDetector, store: FeatureStore, jobs: list[tuple
     """Store the features of each (text, name of its sample), without padding."""
     texts, names = zip(*(job for _, job in jobs), strict=True)
     tokens = model.tokenizer(texts, names)
-    features = encoder_output(model, "language_model", model.encode_tokens, tokens).cpu()
+    features = run_language_model(model, tokens).cpu()
     for (key, _), name, row, is_token in zip(jobs, names, features, tokens.is_token, strict=True):
         store.write(key, [row[is_token]], name)
 
 
-def encode_phrases(model: GroundingDetector, store: FeatureStore, jobs: list[tuple[str, str]]) -> None:
-    """Store the text neck's vector of each phrase."""
-    for (key, text), vector in zip(jobs, model.text_neck.vectors_of([text for _, text in jobs]), strict=True):
+def encode_phrases(vectors: PhraseVectors, store: FeatureStore, jobs: list[tuple[str, str]]) -> None:
+    """Store the vector of each phrase."""
+    for (key, text), vector in zip(jobs, vectors.vectors_of([text for _, text in jobs]), strict=True):
         store.write(key, [vector], f"the phrase {text!r}")

@@ -11,7 +11,7 @@ from mmdet.datasets.transforms import PackDetInputs, RandomFlip, Resize
 
 from mmground.engine.feature_cache.store import FeatureStore, digest
 from mmground.errors import GroundingError
-from mmground.models.replay import StoredFeatures
+from mmground.models.stored import StoredFeatures
 from mmground.transforms import LoadGroundingImage
 
 Transform = Callable[[dict[str, Any]], Any]
@@ -86,9 +86,9 @@ class StoredPipeline:
     _vectors: dict[str, torch.Tensor] = field(default_factory=dict)  # a kilobyte each, and often asked for
     _last: tuple[str, tuple[torch.Tensor, ...]] = ("", ())  # an image's captions come one after another
 
-    def __post_init__(self) -> None:
-        if self.image_store is not None:
-            self.transforms = [_without_filtering(step) for step in self.transforms]
+    def use_images(self, store: FeatureStore, images: dict[str, StoredImage]) -> None:
+        self.image_store, self.images = store, images
+        self.transforms = [_without_filtering(step) for step in self.transforms]
 
     def __call__(self, results: dict[str, Any]) -> dict[str, Any] | None:
         stored = StoredFeatures()

@@ -1,5 +1,6 @@
 """A folder of half-precision tensors, one file for each key."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -39,8 +40,10 @@ class FeatureStore:
     def stored_keys(self) -> set[str]:
         return {name.removesuffix(".safetensors") for name in os.listdir(self.folder)}
 
-    def is_whole(self, key: str) -> bool:
-        """Whether an entry has a sound header and all of its bytes, as after a crash it may not."""
+    def claim(self, key: str) -> bool:
+        """Mark an entry as used, and say if it has a sound header and all of its bytes, as after a crash it may not."""
+        with contextlib.suppress(OSError):  # a read-only cache still serves
+            os.utime(f"{self.folder}/{key}.safetensors")
         try:
             with safe_open(f"{self.folder}/{key}.safetensors", "np") as file:
                 return bool(file.keys())

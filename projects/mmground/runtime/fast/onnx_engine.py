@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from mmground.compat import allocator
+from mmground.models.features import joined
 from mmground.runtime.fast.stage_calls import Inputs, StageCall, split_rows
 from mmground.runtime.sessions import Session, session_options
 
-_PER_TOKEN = ("features", "ids", "is_token", "is_word")
+_PER_TOKEN = ("features", "ids", "is_token", "is_word", "extra_")
 _VALUES_AT_ONCE = 300_000  # of the pixels or maps of one run; more only spill out of the CPU's caches
 
 
@@ -51,7 +52,7 @@ class RuntimeEngine:
         shared = len(parts) - len(parts) % self.threads if self.threads > 1 else 0
         results = list(self.pool.map(self._run, [self.narrow() for _ in range(shared)], parts))
         results += [self._run(self.wide, part) for part in parts[shared:]]
-        return results[0] if len(results) == 1 else tuple(map(torch.cat, zip(*results, strict=True)))
+        return results[0] if len(results) == 1 else tuple(map(joined, zip(*results, strict=True)))
 
     def _rows_at_once(self, inputs: Inputs) -> int:
         if self.token_axes is not None:
@@ -72,7 +73,7 @@ class RuntimeEngine:
 
 
 def _cut(inputs: Inputs, length: int) -> Inputs:
-    return {name: value[:, :length] if name in _PER_TOKEN else value for name, value in inputs.items()}
+    return {name: value[:, :length] if name.startswith(_PER_TOKEN) else value for name, value in inputs.items()}
 
 
 def _token_axes(call: StageCall) -> list[tuple[int, int]]:

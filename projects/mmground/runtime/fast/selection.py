@@ -65,9 +65,9 @@ class FastStages:
     def extract_feat(self, batch_inputs: Tensor) -> tuple[Tensor, ...]:
         return self._run(ImageCall(self.plain), {"pixels": batch_inputs})
 
-    def encode_tokens(self, tokens: Tokens) -> Tensor:
+    def encode_tokens(self, tokens: Tokens) -> tuple[Tensor, ...]:
         inputs = {name: part.to(self._device) for name, part in text_inputs(tokens).items()}
-        return self._run(TextCall(self.plain), inputs)[0]
+        return self._run(TextCall(self.plain), inputs)
 
     def ground(self, images: ImageFeatures, texts: TextFeatures) -> tuple[Tensor, ...]:
         if images.is_padding is not None:  # a traced head takes whole images only

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mmground.models import ImageFeatures, TextFeatures, Tokens
+from mmground.models.features import as_tuple
 from mmground.models.probes import probe_pixels, probe_tokens
 from mmground.runtime.folding import FoldedStages
 
@@ -16,15 +17,15 @@ Engine = Callable[[Inputs], tuple[Tensor, ...]]
 
 
 def text_inputs(texts: Tokens | TextFeatures) -> dict[str, Any]:
-    return {"ids": texts.ids, "is_token": texts.is_token, "is_word": texts.is_word}
+    return {"ids": texts.ids, "is_token": texts.is_token, "is_word": texts.is_word, "is_class": texts.is_class}
 
 
 def ground_inputs(images: ImageFeatures, texts: TextFeatures) -> dict[str, Tensor]:
     features = texts.features
     index = torch.arange(len(features), device=features.device) if images.index is None else images.index
     maps = {f"map_{level}": values for level, values in enumerate(images.maps)}
-    ids = torch.zeros_like(texts.is_token, dtype=torch.long) if texts.ids is None else texts.ids
-    return {**maps, "index": index, "features": features, **text_inputs(texts), "ids": ids}
+    extras = {f"extra_{number}": values for number, values in enumerate(texts.extras)}
+    return {**maps, "index": index, "features": features, **extras, **text_inputs(texts)}
 
 
 @dataclass
@@ -51,8 +52,9 @@ class TextCall:
     name = "text"
 
     def __call__(self, inputs: Inputs) -> tuple[Tensor, ...]:
-        features = self.stages.encode_tokens(Tokens.traced(**inputs))
-        return (features * inputs["is_token"][..., None],)  # nothing reads the padding, so no comparison should
+        outputs, is_token = as_tuple(self.stages.encode_tokens(Tokens.traced(**inputs))), inputs["is_token"]
+        # Nothing reads the padding, so no comparison should.
+        return tuple(part * (is_token if part.dim() == 2 else is_token[..., None]) for part in outputs)
 
     def example(self) -> Inputs:
         """Short texts, since a trace keeps every activation."""
@@ -66,8 +68,11 @@ class GroundCall(TextCall):
     name = "head"
 
     def __call__(self, inputs: Inputs) -> tuple[Tensor, ...]:
-        maps = tuple(value for name, value in inputs.items() if name.startswith("map_"))
-        texts = Tokens.traced(inputs["ids"], inputs["is_token"], inputs["is_word"]).encoded(inputs["features"])
+        maps, extras = (
+            tuple(value for name, value in inputs.items() if name.startswith(kind)) for kind in ("map_", "extra_")
+        )
+        tokens = Tokens.traced(inputs["ids"], inputs["is_token"], inputs["is_word"], inputs["is_class"])
+        texts = tokens.encoded((inputs["features"], *extras))
         return self.stages.ground(ImageFeatures(maps, index=inputs["index"]), texts)
 
     def typical(self, inputs: Inputs) -> list[Inputs]:

@@ -1,5 +1,7 @@
 """Teaching a frozen detector some classes of a new domain. Every other word keeps the detector's own answer."""
 
+from collections.abc import Sequence
+
 import torch
 from mmdet.structures.bbox import bbox_cxcywh_to_xyxy, bbox_overlaps, bbox_xyxy_to_cxcywh
 from torch import Tensor, nn
@@ -7,9 +9,40 @@ from torch.nn import functional as F
 
 from dq_detr.memory import cell_centres
 from dq_detr.targets import Targets
+from mmground.errors import GroundingError
 from mmground.models.layers import mlp
+from open_vocab.phrase_finder import PhraseFinder
 
 _CELLS_PER_BOX = 3
+_SAME_WORDS = 0.98  # the cosine from which a phrase is a known class; rounding to 8 bits stays above it
+
+
+class KnownClasses(nn.Module):
+    """The vectors by which the classes of an adapter are recognised, as classes and as a sentence's phrases."""
+
+    vectors: Tensor  # (2, K, D)
+
+    def __init__(self, prompts: Sequence[str], finder: PhraseFinder) -> None:
+        super().__init__()
+        self.prompts = list(prompts)
+        own = finder.vectors_of(prompts, are_classes=True)
+        self.register_buffer("vectors", torch.stack([own, finder.vectors_of(prompts)]), persistent=False)
+        first, second = divmod(int((own @ own.T).triu(1).argmax()), len(prompts))
+        if first != second and torch.allclose(own[first], own[second], atol=1e-4):
+            raise GroundingError(
+                f"the classes {prompts[first]!r} and {prompts[second]!r} read alike; give one a prompt"
+            )
+
+    def vectors_of(self, prompts: Sequence[str]) -> Tensor:
+        rows = {prompt: row for row, prompt in enumerate(self.prompts)}
+        if unknown := [prompt for prompt in prompts if prompt not in rows]:
+            raise GroundingError(f"the training data has the class {unknown[0]!r}, which model.classes lacks")
+        return self.vectors[0, [rows[prompt] for prompt in prompts]]
+
+    def index_of(self, vectors: Tensor) -> Tensor:
+        """(M,): the class that each of the (M, D) vectors names, or -1."""
+        likeness, index = (vectors[:, :-1].float() @ self.vectors[..., :-1].transpose(1, 2)).amax(0).max(1)
+        return index.masked_fill(likeness <= _SAME_WORDS, -1)
 
 
 class ClassAdapter(nn.Module):

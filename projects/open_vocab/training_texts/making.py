@@ -1,4 +1,4 @@
-"""The lessons of one photograph, from its captions where it has any, and from what a frozen detector sees in it."""
+"""One photograph's training texts, from its captions if it has any, and from what a frozen detector sees in it."""
 
 import random
 from collections.abc import Iterator, Sequence
@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 from scipy.special import expit
 
-from dq_detr.lessons.wording import Sentence, Thing, listed, named, placed, related, singular
 from mmground.formats.records import Record, boxes_by_phrase
 from mmground.scoring.boxes import box_iou
 from mmground.spans import phrase_text
+from open_vocab.training_texts.wording import Sentence, Thing, listed, named, placed, related, singular
 
 THINGS = [name for line in Path(__file__).with_name("things.txt").read_text().splitlines() for name in line.split(", ")]
 _SURE, _POSSIBLE = -2.0, -3.4  # OWL-ViT's logits of a thing that is there, and of a second one that may be
@@ -81,7 +81,9 @@ def as_sentence(record: Record) -> Sentence:
     return [*sentence, record["text"][position:]]
 
 
-def lessons(photograph: Photograph, phrases: Sequence[str], count: int, rng: random.Random) -> Iterator[Sentence]:
+def training_texts(
+    photograph: Photograph, phrases: Sequence[str], count: int, rng: random.Random
+) -> Iterator[Sentence]:
     """The captions, then `count` other texts. `phrases` are those of other photographs' captions."""
     captions = [as_sentence(record) for record in photograph.captions]
     yield from captions

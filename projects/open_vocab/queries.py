@@ -7,12 +7,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from dq_detr.decoder import Placement
-from dq_detr.extensions.proposals import Proposals
 from dq_detr.extensions.text_queries import HIDDEN, pick
 from dq_detr.memory import Memory
 from dq_detr.queries import Queries, QueryStart
-from dq_detr.targets import Targets
 from mmground.models.layers import Attention, mlp
+from open_vocab.candidates import Proposals
 
 RELATIONS, CLUES = 6, 47
 
@@ -57,8 +56,7 @@ class ProposalQueries(QueryStart):
         self.seed = nn.Sequential(nn.Linear(3 * embed_dims, embed_dims), nn.LayerNorm(embed_dims))
         self.pair_bias = mlp(RELATIONS + 4, 12, num_heads)
 
-    def forward(self, memory: Memory, reading: None = None) -> Queries:
-        proposals: Proposals = memory.texts.proposals  # type: ignore[attr-defined]
+    def forward(self, memory: Memory, proposals: Proposals) -> Queries:
         text, count = memory.texts.features, self.num_queries
         rows = torch.ones_like(proposals.ends[:, :1]).cumsum(0) - 1
         shares = F.normalize(proposals.in_phrase.to(text.dtype), p=1, dim=-1)
@@ -68,13 +66,8 @@ class ProposalQueries(QueryStart):
         with torch.no_grad():
             anchors = bbox_xyxy_to_cxcywh(proposals.boxes).clamp(2e-3, 1)
             related = relations(proposals.boxes, proposals.boxes[:, :count])
-            is_end = memory.texts.found.lengths > 0.5  # type: ignore[attr-defined]
-            order = (is_end & (memory.texts.found.end_logits > 0) if not self.training else is_end).long()  # type: ignore[attr-defined]
-            order = order.cumsum(1).gather(1, proposals.ends)
-            step, is_same = (
-                order[:, None, :count] - order[..., None],
-                proposals.ends[:, None, :count] == proposals.ends[..., None],
-            )
+            step = proposals.order[:, None, :count] - proposals.order[..., None]
+            is_same = proposals.ends[:, None, :count] == proposals.ends[..., None]
             groups = torch.stack([is_same, step == -1, step == 1, ~is_same], 2)  # (B, Q, 4, K)
             weights = (proposals.logits - proposals.best_logits)[:, None, None, :count].exp() * groups
             nearby = (weights / (weights.sum(-1, keepdim=True) + 1e-3)) @ related
@@ -96,20 +89,6 @@ class ProposalQueries(QueryStart):
             phrase_prior=prior.masked_fill(~proposals.in_phrase, HIDDEN),
             pair_bias=torch.cat([bias, unseen.to(bias.dtype)], -1),
         )
-
-    def loss(self, memory: Memory, reading: None, targets: Targets) -> dict[str, Tensor]:
-        """Teach the `PhraseFinder` where the true phrases end, and which tokens they join."""
-        found, is_word = memory.texts.found, memory.texts.is_word  # type: ignore[attr-defined]
-        back = torch.arange(is_word.shape[1], device=is_word.device)
-        back = back[:, None] - back  # (end, token)
-        is_linked = ((back >= 0) & (back < found.lengths[..., None] - 1)).any(1)
-        errors = F.binary_cross_entropy_with_logits(
-            torch.stack([found.end_logits, found.link_logits]),
-            torch.stack([found.lengths > 0, is_linked]).float(),
-            weight=is_word * (1 - found.is_class),
-            reduction="sum",
-        )
-        return {"start.loss_boundary": errors / (found.lengths > 0).sum()}
 
 
 @MODELS.register_module()

@@ -1,32 +1,31 @@
 """Dual queries that correct a frozen detector's scores and boxes."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from mmdet.registry import MODELS
 from mmdet.structures import DetDataSample
-from mmdet.structures.bbox import bbox_cxcywh_to_xyxy, bbox_overlaps, bbox_xyxy_to_cxcywh
+from mmdet.structures.bbox import bbox_cxcywh_to_xyxy, bbox_overlaps
 from torch import Tensor
 from torch.nn import functional as F
 
-from dq_detr.extensions.class_adapter import cell_losses
-from dq_detr.extensions.phrase_finder import FoundPhrases
-from dq_detr.extensions.proposals import Proposals, ProposedTexts
+from dq_detr.decoder import DualQueryDecoder
 from dq_detr.extensions.text_queries import HIDDEN
-from dq_detr.head import DualQueryHead
+from dq_detr.losses import Criterion
 from dq_detr.memory import Memory
-from dq_detr.targets import Targets, build_targets, sample_token_masks
-from mmground.models import ImageFeatures
+from dq_detr.targets import Targets, build_targets
+from mmground.models import TextFeatures
+from mmground.models.extraction import sample_token_masks
+from open_vocab.candidates import Proposals
 
 INCOMPLETE = "incomplete"  # the type of a phrase that may have more boxes than its labels give
 
 
 @MODELS.register_module()
-class ProposalHead(DualQueryHead):
-    """A `DualQueryHead` over a `ProposalEncoder`. Its corrections start at zero, and a class's text gets none.
+class ProposalHead(DualQueryDecoder):
+    """DQ-DETR's decoder over `Proposals`. Its corrections start at zero.
 
     Each pair already has a phrase, so there is no matching: a pair's score learns whether its box is one of that
     phrase's, and repeats are scored down afterwards. Where a phrase is of the type "incomplete", the pairs away from
@@ -36,44 +35,36 @@ class ProposalHead(DualQueryHead):
         repeat_iou: A box loses score as it overlaps a better one of the same words, and from this IoU on keeps a
             fiftieth. A class loses less on the way there, since its things may well stand in a crowd.
         rank_weight: Of the loss that asks for a phrase's best box to be a right one.
-        kwargs: As in `DualQueryHead`; `criterion` gives the weights of the other losses.
+        criterion: The `phrase_weight`, `bbox_weight` and `iou_weight` of the other losses.
+        kwargs: As in `DualQueryDecoder`.
     """
 
-    def __init__(self, repeat_iou: float = 0.6, rank_weight: float = 1.0, **kwargs: Any) -> None:
+    def __init__(
+        self, repeat_iou: float = 0.6, rank_weight: float = 1.0, criterion: dict[str, Any] | None = None, **kwargs: Any
+    ) -> None:
         super().__init__(**kwargs)
-        self.repeat_iou, self.rank_weight, self.max_boxes = repeat_iou, rank_weight, None
+        self.repeat_iou, self.rank_weight, self.criterion = repeat_iou, rank_weight, Criterion(**criterion or {})
         with torch.no_grad():  # every token's key starts as the no-phrase one, so that they cancel
             self.phrase.token_proj.weight *= 0.02
             self.phrase.token_proj.bias.copy_(self.phrase.no_phrase)
 
-    def forward(self, images: ImageFeatures, texts: Any) -> tuple[Tensor, Tensor]:
-        proposals: Proposals = texts.proposals
-        boxes, scores = proposals.boxes, proposals.logits.sigmoid()
-        shares = F.normalize(proposals.in_phrase.float(), p=1, dim=-1)
-        is_text, first = texts.found.is_class[:, 0] < 0.5, torch.ones_like(scores[:, 0]).cumsum(0) == 1
-        rows = (is_text | first).nonzero()[:, 0]  # never none, which an exported graph could not take
-        moved, probabilities = super().forward(*_rows_of(images, texts, rows))
-        words, is_text = probabilities[..., :-1], is_text[:, None, None]
-        boxes = torch.where(is_text, boxes.index_put((rows,), bbox_cxcywh_to_xyxy(moved).clamp(0, 1)), boxes)
-        words = torch.where(is_text, shares.index_put((rows,), words), shares * scores[..., None])
+    def forward(self, memory: Memory, proposals: Proposals) -> tuple[Tensor, Tensor]:
+        """(B, Q, 4) xyxy boxes, and their (B, Q, T) scores shared among their words."""
+        moved, phrases = self.run_decoder(self.start(memory, proposals), memory, every_layer=False)
+        boxes, words = bbox_cxcywh_to_xyxy(moved[-1]).clamp(0, 1), phrases[-1][..., :-1].exp()
+        merit, ranks = (words.sum(-1) * proposals.certainty)[:, None], proposals.ranks[:, None]
+        beats = (merit > merit.transpose(1, 2)) | ((merit == merit.transpose(1, 2)) & (ranks < ranks.transpose(1, 2)))
+        shares_words = proposals.in_phrase.float() @ proposals.in_phrase.float().transpose(1, 2) > 0
+        repeats = ((bbox_overlaps(boxes, boxes) * (beats & shares_words)).amax(-1) / self.repeat_iou).clamp(max=1)
+        return boxes, words * (proposals.certainty * (1 - 0.98 * repeats))[..., None]
 
-        merit = (words.sum(-1) * proposals.certainty).double() * (1 - 1e-9 * proposals.ranks.double())
-        beats = (merit[:, None] > merit[..., None]) & (shares @ shares.transpose(1, 2) > 0)
-        repeats = ((bbox_overlaps(boxes, boxes) * beats).amax(-1) / self.repeat_iou).clamp(max=1)
-        words = words * (proposals.certainty * (1 - 0.98 * torch.where(is_text[:, 0], repeats, repeats**4)))[..., None]
-        return bbox_xyxy_to_cxcywh(boxes), torch.cat([words, 1 - words.sum(-1, keepdim=True).clamp(max=1)], -1)
-
-    def loss(self, images: ImageFeatures, texts: Any, batch_data_samples: Sequence[DetDataSample]) -> dict[str, Tensor]:
-        memory, targets = Memory.build(images, texts), build_targets(batch_data_samples, texts)
-        if texts.cells is not None:
-            with torch.autocast(targets.boxes.device.type, enabled=False):
-                return cell_losses(texts.cells[0], texts.cells[1], memory.layout_per_text(memory.centres), targets)
-        boxes, phrases = (torch.stack(layers) for layers in self.run_decoder(self.start(memory), memory))
-        is_incomplete = _incomplete_ends(batch_data_samples, texts).gather(1, texts.proposals.ends)
+    def loss(self, memory: Memory, proposals: Proposals, samples: Sequence[DetDataSample]) -> dict[str, Tensor]:
+        """The losses, summed over the batch."""
+        targets = build_targets(samples, memory.texts)
+        boxes, phrases = (torch.stack(layers) for layers in self.run_decoder(self.start(memory, proposals), memory))
+        is_incomplete = _incomplete_ends(samples, memory.texts).gather(1, proposals.ends)
         with torch.autocast(boxes.device.type, enabled=False):
-            sums = self.corrections_loss(bbox_cxcywh_to_xyxy(boxes), phrases, texts.proposals, targets, is_incomplete)
-        count = (texts.found.lengths > 0).sum()
-        return {name: value / count for name, value in sums.items()} | self.start.loss(memory, None, targets)
+            return self.corrections_loss(bbox_cxcywh_to_xyxy(boxes), phrases, proposals, targets, is_incomplete)
 
     def corrections_loss(
         self, boxes: Tensor, phrases: Tensor, proposals: Proposals, targets: Targets, is_incomplete: Tensor
@@ -112,14 +103,7 @@ class ProposalHead(DualQueryHead):
         }
 
 
-def _rows_of(images: ImageFeatures, texts: ProposedTexts, rows: Tensor) -> tuple[ImageFeatures, ProposedTexts]:
-    found = FoundPhrases(*(part[rows] for part in vars(texts.found).values()))
-    masks: Any = {"is_token": texts.is_token[rows], "is_word": texts.is_word[rows]}
-    texts = replace(texts, features=found.tokens, found=found, proposals=texts.proposals[rows], **masks)
-    return replace(images, index=rows if images.index is None else images.index[rows]), texts
-
-
-def _incomplete_ends(samples: Sequence[DetDataSample], texts: ProposedTexts) -> Tensor:
+def _incomplete_ends(samples: Sequence[DetDataSample], texts: TextFeatures) -> Tensor:
     """(B, T): True on the last token of each phrase of that type."""
     marks = np.zeros(texts.is_token.shape, bool)
     for row, sample in enumerate(samples):

@@ -1,0 +1,22 @@
+"""The open models: a frozen detector's candidates, chosen among by the papers' parts. Importing this registers them."""
+
+import dq_detr  # noqa: F401
+
+# isort: split
+from open_vocab.candidates import ProposalEncoder, ProposalNeck
+from open_vocab.detector import OpenDQDETR
+from open_vocab.head import ProposalHead
+from open_vocab.phrase_finder import PhraseFinder
+from open_vocab.queries import ProposalQueries, TextAttention
+from open_vocab.text_encoder import RetokenisedTextEncoder
+
+__all__ = [
+    "OpenDQDETR",
+    "PhraseFinder",
+    "ProposalEncoder",
+    "ProposalHead",
+    "ProposalNeck",
+    "ProposalQueries",
+    "RetokenisedTextEncoder",
+    "TextAttention",
+]

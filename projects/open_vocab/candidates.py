@@ -1,0 +1,196 @@
+"""A frozen detector's best boxes for each phrase or class."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from mmdet.registry import MODELS
+from mmdet.structures.bbox import bbox_cxcywh_to_xyxy, bbox_overlaps
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from dq_detr.extensions.text_queries import HIDDEN, pick
+from mmground.formats.limits import LEAST_CLASS_SCORE
+from open_vocab.class_adapter import ClassAdapter
+from open_vocab.phrase_finder import FoundPhrases, span_masks
+
+
+class Cells(NamedTuple):
+    """The image stage's maps. The last two are there only with a `ClassAdapter`."""
+
+    features: Tensor  # (N, C, H, W)
+    keys: Tensor  # (N, D, H, W); a key's product with a phrase's vector is the cell's logit
+    boxes: Tensor  # (N, 4, H, W) cx, cy, w, h as fractions
+    class_logits: Tensor | None = None  # (N, K, H, W) added to the logits of the adapter's classes
+    class_boxes: Tensor | None = None  # (N, 4, H, W) for those classes
+
+
+class Matched(NamedTuple):
+    """The frozen detector's answer for M phrases at the S cells of their images."""
+
+    logits: Tensor  # (M, S) its own, not calibrated
+    boxes: Tensor  # (M, S, 4) xyxy fractions
+
+
+@dataclass
+class Proposals:
+    """Q boxes for each of B texts. The phrases take turns, each with its best box first."""
+
+    boxes: Tensor  # (B, Q, 4) xyxy fractions
+    logits: Tensor  # (B, Q) the frozen detector's, calibrated
+    best_logits: Tensor  # (B, Q) of the phrase's first box
+    ranks: Tensor  # (B, Q) from 0, within the phrase
+    cells: Tensor  # (B, Q) the cell that proposed the box
+    ends: Tensor  # (B, Q) the phrase's last token
+    order: Tensor  # (B, Q) the phrase's place among the text's sure phrases
+    in_phrase: Tensor  # (B, Q, T)
+    certainty: Tensor  # (B, Q) that the phrase is one, against the text's likeliest
+
+
+def rows_or_first(is_wanted: Tensor) -> Tensor:
+    """The rows that a (B,) mask marks, and always the first: an exported graph cannot take an empty batch."""
+    return (is_wanted | (torch.ones_like(is_wanted, dtype=torch.long).cumsum(0) == 1)).nonzero()[:, 0]
+
+
+def merged(own: Tensor, other: Tensor, rows: Tensor, is_other: Tensor) -> Tensor:
+    """(B, Q, ...) values in which `other`, given for `rows`, stands where `is_other`. Fewer boxes get zeros."""
+    own, other = (
+        torch.cat([one, torch.zeros_like(one[:, :1]).expand(-1, two.shape[1], *one.shape[2:])[:, one.shape[1] :]], 1)
+        for one, two in ((own, other), (other, own))
+    )
+    return torch.where(is_other.reshape(-1, *[1] * (own.dim() - 1)), own.index_put((rows,), other), own)
+
+
+def distinct_boxes(matched: Matched, count: int | Tensor, window: int, iou: float) -> tuple[Tensor, Tensor, Tensor]:
+    """The `count` best cells of each phrase, with their logits and boxes. Repeats of a better box come last.
+
+    A box is the mean of those among the `window` best that overlap it, weighted by their scores.
+    """
+    looked_at = count.clamp(min=window) if isinstance(count, Tensor) else max(count, window)
+    values, cells = (
+        part[:, :looked_at] for part in F.pad(matched.logits, (0, window), value=HIDDEN).sort(descending=True)
+    )
+    cells = cells * (values > HIDDEN)
+    boxes = pick(matched.boxes.clamp(0, 1), torch.ones_like(cells[:, :1]).cumsum(0) - 1, cells)
+    overlaps, places = bbox_overlaps(boxes.detach(), boxes.detach()), torch.ones_like(cells[0]).cumsum(0)
+    may_vote = (places <= window) | (places == places[:, None])
+    weights = ((overlaps > 0.6) & may_vote) * (matched.logits.gather(1, cells).detach().sigmoid() + 1e-12)[:, None]
+    values, order = (part[:, :count] for part in (values - 30 * (overlaps.triu(1).amax(1) > iou)).sort(descending=True))
+    weights = weights.gather(1, order[..., None].expand(-1, -1, weights.shape[2]))
+    return cells.gather(1, order), values, weights @ boxes / weights.sum(-1, keepdim=True).clamp(min=1e-20)
+
+
+@MODELS.register_module()
+class ProposalNeck(nn.Module):
+    """From a frozen detector's three maps to `Cells`, whose features have the decoder's width.
+
+    Args:
+        adapter: Arguments of a `ClassAdapter`.
+    """
+
+    def __init__(
+        self, in_channels: int, out_channels: int, dropout: float = 0.0, adapter: dict[str, Any] | None = None
+    ) -> None:
+        super().__init__()
+        self.adapter = ClassAdapter(in_channels, **adapter) if adapter else None
+        self.project = nn.Sequential(
+            nn.Linear(in_channels, out_channels), nn.LayerNorm(out_channels), nn.Dropout(dropout)
+        )
+
+    def forward(self, maps: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        features, keys, boxes = maps
+        narrow = self.project(features.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+        return (narrow, keys, boxes, *(self.adapter(features, keys, boxes) if self.adapter else ()))
+
+
+def match(cells: Cells, is_padding: Tensor | None, images: Tensor, vectors: Tensor, known: Tensor | None) -> Matched:
+    """Join image and text as the frozen detector does: by the product of each cell's key and each phrase's vector.
+
+    `images` (M,) is the image of each of the (M, D) `vectors`, and `known` its class in the adapter, or -1.
+    """
+    keys = cells.keys.float().flatten(2).transpose(1, 2)
+    products = (vectors.float() @ keys.flatten(0, 1).T).reshape(-1, *keys.shape[:2])
+    logits = products.gather(1, images[:, None, None].expand(-1, 1, keys.shape[1]))[:, 0]
+    boxes = cells.boxes.float().flatten(2)[images]
+    if known is not None and cells.class_logits is not None and cells.class_boxes is not None:
+        logits = logits + cells.class_logits.float().flatten(2)[images, known.clamp(min=0)] * (known >= 0)[:, None]
+        boxes = torch.where((known >= 0)[:, None, None], cells.class_boxes.float().flatten(2)[images], boxes)
+    if is_padding is not None:
+        logits = logits.masked_fill(is_padding.flatten(1)[images], HIDDEN)
+    return Matched(logits, bbox_cxcywh_to_xyxy(boxes.transpose(1, 2)))
+
+
+@MODELS.register_module()
+class ProposalEncoder(nn.Module):
+    """Choose and calibrate the frozen detector's boxes. It has no weights.
+
+    Args:
+        num_proposals: For a text. Training takes only the first `num_trained`, which is cheaper. A class gets more
+            where more cells reach `LEAST_CLASS_SCORE`.
+        iou: A box that overlaps a better one by more is a repeat.
+        scale, shift: Calibrate the frozen detector's logits, so that one threshold serves every kind of text.
+    """
+
+    def __init__(
+        self, num_proposals: int = 100, num_trained: int = 32, iou: float = 0.7, scale: float = 1.0, shift: float = 0.0
+    ) -> None:
+        super().__init__()
+        self.num_proposals, self.num_trained = num_proposals, num_trained
+        self.iou, self.scale, self.shift = iou, scale, shift
+
+    @property
+    def count(self) -> int:
+        return self.num_trained if self.training else self.num_proposals
+
+    def calibrated(self, logits: Tensor) -> Tensor:
+        return self.scale * logits + self.shift
+
+    def best(self, matched: Matched, count: int | Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """`distinct_boxes`, with calibrated logits."""
+        window = self.count + max(self.count // 2, 32)  # more than are kept, since some repeat a better one
+        cells, logits, boxes = distinct_boxes(matched, count, window, self.iou)
+        return cells, self.calibrated(logits).clamp(min=-20), boxes
+
+    def of_classes(self, matched: Matched, is_class: Tensor, repeat_iou: float) -> tuple[Tensor, Tensor]:
+        """(M, Q, 4) boxes and (M, Q) scores. Things of a class may stand in a crowd, so only a close repeat loses."""
+
+        def scored(matched: Matched, count: int | Tensor) -> tuple[Tensor, Tensor]:
+            _, logits, boxes = self.best(matched, count)
+            repeats = (bbox_overlaps(boxes, boxes).triu(1).amax(1) / repeat_iou).clamp(max=1)
+            return boxes, logits.sigmoid() * (1 - 0.98 * repeats**4)
+
+        # Few classes are crowded, and comparing all cells with each other for every class would be slow.
+        is_likely = self.calibrated(matched.logits).sigmoid() >= LEAST_CLASS_SCORE
+        counts = is_likely.sum(1) * is_class
+        rows = rows_or_first(counts > self.count)
+        crowded = Matched(matched.logits.masked_fill(~is_likely, HIDDEN)[rows], matched.boxes[rows])
+        pairs = zip(scored(matched, self.count), scored(crowded, counts.max().clamp(min=self.count)), strict=True)
+        boxes, scores = (merged(few, many, rows, counts > self.count) for few, many in pairs)
+        return boxes, scores
+
+    def forward(self, matched: Matched, found: FoundPhrases) -> Proposals:
+        """`matched` has a row for each phrase of `found`, text by text."""
+        count, is_end = self.count, found.is_end
+        cells, logits, boxes = self.best(matched, count)
+        # A doubtful phrase gets its turn less often. Adding the token's place settles ties alike on every runtime.
+        likely = found.end_logits.detach().float().sigmoid() * is_end
+        certainty = is_end.float() if self.training else likely / likely.amax(1, keepdim=True)
+        pace = torch.where(certainty > 0.5, 1.0, 3.0) + 1e6 * ~is_end
+        places = torch.ones_like(pace).cumsum(1)
+        turns = pace[..., None] * torch.arange(1, count + 1, device=pace.device) + places[..., None] / 1024
+        chosen = (-turns).flatten(1).topk(count).indices
+        ends, ranks = chosen // count, chosen % count
+        phrases = (is_end.flatten().long().cumsum(0) - 1).reshape(is_end.shape).gather(1, ends)
+        is_sure = is_end if self.training else is_end & (found.end_logits > 0)
+        return Proposals(
+            boxes=boxes[phrases, ranks],
+            logits=logits[phrases, ranks],
+            best_logits=logits[phrases, 0],
+            ranks=ranks,
+            cells=cells[phrases, ranks],
+            ends=ends,
+            order=is_sure.long().cumsum(1).gather(1, ends),
+            in_phrase=span_masks(ends, found.lengths.gather(1, ends), is_end),
+            certainty=certainty.gather(1, ends),
+        )

@@ -1,0 +1,146 @@
+"""`dq-detr-open`: DQ-DETR's dual queries over the candidates of a frozen open-vocabulary detector."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from mmdet.registry import MODELS
+from mmdet.structures import DetDataSample
+from mmdet.structures.bbox import bbox_xyxy_to_cxcywh
+from torch import Tensor
+from torch.nn import functional as F
+
+from dq_detr.memory import Memory
+from dq_detr.targets import build_targets
+from mmground.decoding import Reading
+from mmground.errors import GroundingError
+from mmground.models import GroundingDetector, ImageFeatures, TextFeatures, Tokens
+from mmground.models.batches import TextBatch
+from mmground.models.detector import FineTuning
+from mmground.models.extraction import extraction_outputs
+from mmground.models.samples import training_rows
+from open_vocab.candidates import Cells, Matched, Proposals, match, merged, rows_or_first
+from open_vocab.class_adapter import KnownClasses, cell_losses
+from open_vocab.phrase_finder import FoundPhrases, PhraseFinder
+
+
+@MODELS.register_module()
+class OpenDQDETR(GroundingDetector):
+    """A phrase finder names the things of a text, the frozen detector proposes their boxes, and dual queries correct
+    those in the light of the whole text. A class gets the frozen detector's own boxes.
+
+    Args:
+        text_neck: A `PhraseFinder`.
+        encoder: A `ProposalEncoder`.
+        classes: The prompts of the classes of the neck's `ClassAdapter`.
+        adapter_only: Train nothing but that adapter.
+        kwargs: As in `GroundingDetector`, with an `OwlProposer`, a `ProposalNeck` and a `ProposalHead`.
+    """
+
+    takes_padding = False
+
+    def __init__(
+        self,
+        text_neck: dict[str, Any],
+        encoder: dict[str, Any],
+        classes: Sequence[str] = (),
+        adapter_only: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.text_neck: PhraseFinder = MODELS.build(text_neck)
+        self.encoder = MODELS.build(encoder)
+        self.classes = KnownClasses(classes, self.text_neck) if classes else None
+        if adapter_only:
+            self.requires_grad_(False)
+            self.neck.adapter.requires_grad_(True)
+
+    @property
+    def reading(self) -> Reading:
+        limits = {"max_class_tokens": self.text_neck.phrase_encoder.max_tokens, "max_boxes": self.encoder.num_proposals}
+        return replace(super().reading, **limits)
+
+    @property
+    def phrase_vectors(self) -> PhraseFinder:
+        return self.text_neck
+
+    def fine_tuning(self, classes: Sequence[str], most_boxes: int) -> FineTuning:
+        """Classes get an adapter, and captions train the phrase finder and the decoder."""
+        if not classes:
+            return FineTuning({"model.adapter_only": False, "optim_wrapper.optimizer.lr": 7e-4})
+        if self.classes is not None and self.classes.prompts != list(classes):
+            raise GroundingError(
+                "the model was fine-tuned on other classes; start from dq-detr-open, with all the data"
+            )
+        adapter = dict(key_channels=self.text_neck.phrase_encoder.out_channels, num_classes=len(classes), dropout=0.25)
+        options = {
+            "model.classes": list(classes),
+            "model.neck.adapter": adapter,
+            "model.adapter_only": True,
+            # The adapter soon knows a few hundred images by heart, and its score jumps from one epoch to the next.
+            "optim_wrapper.optimizer.weight_decay": 0.2,
+            "custom_hooks": [dict(type="TrainedWeightsHook"), dict(type="StepEMAHook", decay=0.995)],
+        }
+        return FineTuning(options, ["neck.adapter."])
+
+    def apply_text_neck(self, tokens: Tokens, features: Tensor) -> FoundPhrases:
+        return self.text_neck(tokens.encoded(features))
+
+    def ground(self, images: ImageFeatures, texts: TextFeatures) -> tuple[Tensor, Tensor]:
+        """(B, Q, 4) xyxy boxes, and their (B, Q, T) scores shared among their words. A crowded class raises Q."""
+        assert texts.is_class is not None
+        found, rows = FoundPhrases(texts.features, *texts.extras), rows_or_first(~texts.is_class)
+        every = torch.ones_like(texts.is_class, dtype=torch.long).cumsum(0) - 1
+        with torch.autocast(rows.device.type, enabled=False):
+            matched = self.match(images.of_texts(every), found.vectors[every, found.lengths.argmax(1)])
+            boxes, scores = self.encoder.of_classes(matched, texts.is_class, self.bbox_head.repeat_iou)
+        words = scores[..., None] * F.normalize(texts.is_word.float(), p=1, dim=-1)[:, None]
+        sentences = self.bbox_head(
+            *self.propose(images.of_texts(rows), texts[rows], FoundPhrases(*(part[rows] for part in found)))
+        )
+        boxes, words = (merged(*pair, rows, ~texts.is_class) for pair in zip((boxes, words), sentences, strict=True))
+        return boxes, words
+
+    def match(self, images: ImageFeatures, vectors: Tensor) -> Matched:
+        """The frozen detector's answer for one vector of each text."""
+        assert images.index is not None
+        known = None if self.classes is None else self.classes.index_of(vectors)
+        return match(Cells(*images.maps), images.is_padding and images.is_padding[0], images.index, vectors, known)
+
+    def propose(self, images: ImageFeatures, texts: TextFeatures, found: FoundPhrases) -> tuple[Memory, Proposals]:
+        """What the decoder reads, and the boxes that its queries start from."""
+        rows, ends = found.is_end.nonzero().unbind(1)
+        with torch.autocast(rows.device.type, enabled=False):
+            proposals = self.encoder(self.match(images.of_texts(rows), found.vectors[rows, ends]), found)
+        return Memory.build(_features_only(images), replace(texts, features=found.tokens)), proposals
+
+    def named_outputs(self, outputs: tuple[Tensor, ...], texts: TextFeatures) -> dict[str, Tensor]:
+        boxes, words = outputs
+        probabilities = torch.cat([words, 1 - words.sum(-1, keepdim=True).clamp(max=1)], -1)
+        return extraction_outputs(bbox_xyxy_to_cxcywh(boxes), probabilities, texts.is_word, self.bbox_head.mask_ratio)
+
+    def loss(self, batch_inputs: Tensor, batch_data_samples: list[DetDataSample]) -> dict[str, Tensor]:
+        batch = TextBatch.of(self, batch_data_samples)
+        images = self.encode_images(batch_inputs, batch_data_samples).repeat(batch.counts)
+        rows = training_rows(self, batch_data_samples)
+        if self.classes is not None and batch.tokens.is_class.all():
+            return self._adapter_loss(images, batch, rows, self.classes.vectors_of([row.text for row in rows]))
+        texts = batch.spread(batch.language_features(self))
+        found, boundary_loss = self.text_neck.loss(texts, rows)
+        losses = self.bbox_head.loss(*self.propose(images, texts, found), rows)
+        return {name: value / found.is_end.sum() for name, value in losses.items()} | {"loss_boundary": boundary_loss}
+
+    def _adapter_loss(
+        self, images: ImageFeatures, batch: TextBatch, rows: list[DetDataSample], vectors: Tensor
+    ) -> dict[str, Tensor]:
+        texts = (batch.tokens if batch.index is None else batch.tokens[batch.index]).encoded(vectors[:, None])
+        memory = Memory.build(_features_only(images), texts)
+        with torch.autocast(vectors.device.type, enabled=False):
+            logits, boxes = self.match(images.of_texts(torch.arange(len(rows), device=vectors.device)), vectors)
+            centres = memory.layout_per_text(memory.centres)
+            return cell_losses(self.encoder.calibrated(logits), boxes, centres, build_targets(rows, texts))
+
+
+def _features_only(images: ImageFeatures) -> ImageFeatures:
+    return ImageFeatures(images.maps[:1], images.is_padding and images.is_padding[:1], images.index)
