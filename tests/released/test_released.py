@@ -48,6 +48,8 @@ def test_a_released_checkpoint_and_its_dumped_config_answer_and_resume(run, tmp_
     if cfg.get("feature_cache"):
         shutil.unpack_archive(RELEASE / run / "cache.tar.xz", tmp_path)
     entries = set(tmp_path.glob("cache/*/*"))
-    RUNNERS.build(cfg).train()
+    runner = RUNNERS.build(cfg)
+    assert "text_queries" not in runner.cfg.model.bbox_head  # the runner upgrades what mim has read
+    runner.train()
     assert set(tmp_path.glob("cache/*/*")) == entries  # the released cache had every entry
     assert_same_answers(record.answers(config, tmp_path / run / "epoch_2.pth"), expected["epoch_2"])

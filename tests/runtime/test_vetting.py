@@ -171,9 +171,9 @@ def test_the_scripts_do_not_run_a_folders_config(script, name, folder, mark, rep
     ],
 )
 def test_a_folders_training_settings_are_held_to_the_same(changes, folder):
-    change(folder, {"visualizer.vis_backends": [{"type": "WandbVisBackend"}], "work_dir": "/elsewhere"})
+    change(folder, {"visualizer.vis_backends": [{"type": "WandbVisBackend"}], "work_dir": "/elsewhere", "resume": True})
     cfg = load_config(folder, for_training=True)
-    assert "work_dir" not in cfg and cfg.visualizer.vis_backends == [{"type": "LocalVisBackend"}]
+    assert not {"work_dir", "resume"} & set(cfg) and cfg.visualizer.vis_backends == [{"type": "LocalVisBackend"}]
     change(folder, changes)
     with pytest.raises(GroundingError, match="--trust"):
         load_config(folder, for_training=True)
@@ -231,6 +231,25 @@ def test_a_wrong_setting_is_named(file, changes, cause, released_folder):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes), encoding="utf-8-sig")
     with pytest.raises(GroundingError, match=f"{name}.*{cause}"):
         (ExportedInferencer if "export" in model else GroundingInferencer)(path.parent)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        *({"model": value} for value in (None, [], {})),
+        *(steps(step) for step in (3, {}, {"type": "Letterbox", "other": 1})),
+        {"weight_keys": 3},
+        {"weight_keys": {"missing": 3}},
+        {"custom_imports": ["dq_detr"]},
+        {"test_dataloader": {"dataset": {"datasets": []}}},
+        {"model.bbox_head.num_queries": -1},
+        {"model.backbone.config.model_type": "none"},
+    ],
+)
+def test_a_damaged_config_gets_a_message(changes, folder):
+    change(folder, changes)
+    with pytest.raises(GroundingError, match="packed-paper"):
+        GroundingInferencer(folder)
 
 
 def test_the_model_of_every_shipped_config_may_stand_in_a_folder(tmp_path):

@@ -93,7 +93,10 @@ class GroundingInferencer(Inferencer, BaseInferencer):
         self._answerer = Answerer(model, self.pipeline, self.stages, cache_bytes)
 
     def _init_pipeline(self, cfg: Config) -> ImagePreprocessor:
-        return ImagePreprocessor(cfg, self.model)
+        try:
+            return ImagePreprocessor(cfg, self.model)
+        except (AssertionError, AttributeError, LookupError, TypeError) as error:
+            raise GroundingError(f"{cfg.filename or 'the config'}: cannot build the test pipeline: {error}") from error
 
     def forward(self, inputs: list[Query]) -> list[DetDataSample]:
         """A sample with `pred_instances` for each query of a batch."""

@@ -73,7 +73,7 @@ def build_model(cfg: Config) -> torch.nn.Module:
             return revert_sync_batchnorm(MODELS.build(cfg.model)).eval()
     except GroundingError:
         raise
-    except (AssertionError, AttributeError, KeyError, TypeError, ValueError) as error:
+    except (AssertionError, AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise GroundingError(f"{name}: cannot build the model: {error}") from error
 
 

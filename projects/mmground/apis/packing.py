@@ -48,8 +48,11 @@ def write_model_folder(
                 copies[value] = f"{ENCODERS}/{len(copies)}"
                 _copy_encoder(Path(value), folder / copies[value])
             return OwnFile(OWN_FOLDER + copies[value])
-        if isinstance(value, str) and not isinstance(value, OwnFile) and os.path.isabs(value):
-            raise GroundingError(f"`{key}` is {value}, a path of this machine, and a model folder must work on any")
+        listed = [item for item in value if os.path.isfile(str(item))] if isinstance(value, (list, tuple)) else [value]
+        if paths := [item for item in listed if isinstance(item, str) and os.path.isabs(item)]:
+            raise GroundingError(
+                f"`{key}` names {paths[0]}, but a model folder must work on any machine; make it relative"
+            )
         return value
 
     settings = map_settings({**model_settings(cfg.to_dict()), **(recipe or {})}, portable)
@@ -72,7 +75,7 @@ def write_model_folder(
         mmground=__version__, classes=classes, threshold=threshold, encoders=encoders, scores={**scores}
     )
 
-    (folder / WEIGHTS).write_bytes(trained_weights(model, {"cfg": config_text(model_settings(settings))}))
+    (folder / WEIGHTS).write_bytes(_trained_weights(model, {"cfg": config_text(model_settings(settings))}))
     (folder / CONFIG).write_bytes(text.encode())
     (folder / MANIFEST).write_bytes(f"{json.dumps(manifest.model_dump(), indent=2)}\n".encode())
     needs_trust = _needs_trust(folder)
@@ -87,7 +90,7 @@ def write_model_folder(
     return needs_trust
 
 
-def trained_weights(model: Any, header: dict[str, str] | None = None) -> bytes:
+def _trained_weights(model: Any, header: dict[str, str]) -> bytes:
     """A .safetensors file of everything but the frozen encoders."""
     left_out = tuple(f"{place}." for place in frozen_encoders(model))
     state = {key: value for key, value in model.state_dict().items() if not key.startswith(left_out)}

@@ -37,7 +37,8 @@ def _source(before: str, value: Any, indent: str | None) -> str:
     if indent is None or len(indent + line) < _WIDTH:
         return line
     inner = f"{indent}    "
-    return f"{before}{start}\n{''.join(f'{inner}{_source(*item, inner)},{chr(10)}' for item in items)}{indent}{end}"
+    lines = "".join(f"{inner}{_source(*item, inner)},\n" for item in items)
+    return f"{before}{start}\n{lines}{indent}{end}"
 
 
 def _is_name(key: object) -> bool:

@@ -17,11 +17,12 @@ from mmground.files import PathLike, cache_folder
 from mmground.runtime.preprocessing import innermost_dataset
 from mmground.runtime.vetting import vet_imports, vet_settings
 
-# A folder does not choose who reads its weights, or where the logs go.
 RUNTIME = {
     "runner_type": "mmdet.GroundingRunner",
     "visualizer": {"type": "GroundingVisualizer", "vis_backends": [{"type": "LocalVisBackend"}]},
 }
+# A folder does not choose who reads its weights or where files go. Resuming deletes files that a checkpoint names.
+_NOT_ITS_CHOICE = (*RUNTIME, "work_dir", "feature_cache", "resume")
 _OF_THE_MODEL = (
     "_base_",
     "custom_imports",
@@ -74,10 +75,13 @@ def _folder_config(folder: Path, trust: bool, for_training: bool) -> Config:
         imports = (settings.get("custom_imports") or {}).get("imports") or []
         imports = [imports] if isinstance(imports, str) else list(imports)
         has_cache = bool(settings.get("feature_cache"))
+        prefixes = (settings.get("weight_keys") or {}).values()
+        if not isinstance(settings["model"], dict) or not all(type(item) is str for each in prefixes for item in each):
+            raise TypeError("`model` is a dict, and `weight_keys` has lists of prefixes")
     except (AttributeError, KeyError, IndexError, TypeError) as error:
         raise GroundingError(f"{path}: not the config of a model: {type(error).__name__}: {error}") from None
     if not trust:
-        settings = {key: value for key, value in settings.items() if key not in (*RUNTIME, "work_dir", "feature_cache")}
+        settings = {key: value for key, value in settings.items() if key not in _NOT_ITS_CHOICE}
         settings["model"] = without_start(settings.get("model"))
         vet_imports(imports, folder)
         import_parts({"custom_imports": {"imports": imports}}, path)

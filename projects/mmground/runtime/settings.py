@@ -52,7 +52,7 @@ def answering_settings(cfg: Config) -> dict[str, Any]:
     """What decides a model's answers beside its weights, by dotted name."""
     try:
         steps = image_transforms(cfg)
-    except GroundingError:
+    except (GroundingError, AttributeError, LookupError, TypeError):  # using the pipeline says what is wrong with it
         steps = []
     return _flat(cfg.get("model"), "model") | _flat(steps, "test_pipeline")
 
@@ -72,7 +72,7 @@ def check_settings(checkpoint: Mapping[str, Any], cfg: Config, source: object) -
         stored = Config(plain_config(checkpoint["meta"]["cfg"], source))
         upgrade_config(stored)
         theirs = answering_settings(stored)
-    except (AttributeError, KeyError, TypeError, GroundingError):
+    except (AttributeError, LookupError, TypeError, ValueError):
         return
     ours = answering_settings(cfg)
     keys = sorted(key for key in theirs.keys() | ours.keys() if _differs(key, theirs.get(key), ours.get(key)))

@@ -18,10 +18,10 @@ from mmground.apis.finetuning.card import Outcome, card
 from mmground.apis.finetuning.data import read_splits
 from mmground.apis.finetuning.recipe import leading_metric, make_config, set_length
 from mmground.apis.loading import choose_device, load_model
-from mmground.apis.packing import trained_weights, write_model_folder
+from mmground.apis.packing import write_model_folder
 from mmground.bundled.catalog import DEFAULT_MODEL, resolve_model
 from mmground.bundled.config_text import OWN_FOLDER, OwnFile
-from mmground.bundled.folders import PARTS, PLOT, RUN
+from mmground.bundled.folders import PARTS, PLOT, RUN, WEIGHTS
 from mmground.compat.chosen_device import running_on
 from mmground.errors import GroundingError, warn
 from mmground.files import PathLike, cache_folder
@@ -85,11 +85,13 @@ def finetune(
     # The stage lies as deep as `run` will, so the lists' relative paths to the images hold in both.
     with output.replacing() as stage, running_on(target):
         cfg = make_config(network, start, stage / _START, splits, classes, stage, cache_folder("features"))
-        cfg.merge_from_dict({"randomness.seed": seed, "work_dir": str(stage / _WORK)})
+        cfg.merge_from_dict({"randomness.seed": seed, "work_dir": str(stage / _WORK / "timing")})
         if not classes:  # a class is learned from its boxes, in any script
             check = LanguageCheck(network.tokenizer.reader or network.tokenizer.backend)
             check.check_texts(record["text"] for record in (*splits.train, *splits.val))
-        (stage / _START).write_bytes(trained_weights(network))
+        (stage / _WORK).mkdir()
+        write_model_folder(stage / _WORK, network, start, {}, "")  # a model that cannot be handed over shows now
+        (stage / _WORK / WEIGHTS).rename(stage / _START)
         del network
         splits.write(stage)
         trained, before, after, epochs = _train(cfg, start, stage, started + 60 * minutes)
