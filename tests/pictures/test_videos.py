@@ -38,7 +38,7 @@ def test_a_variable_rate_is_read_whole_and_a_cut_file_is_refused(tmp_path, suffi
         list(frames(path, 20))
 
 
-@pytest.mark.parametrize("rate", [120000 / 1001, 119.88, 239.76, 1.0])
+@pytest.mark.parametrize("rate", [120000 / 1001, 119.8765, 119.883, 1.0])  # a measured mean is seldom round
 def test_any_rate_is_written(tmp_path, rate):
     write_video(path := tmp_path / "out.mp4", [np.full((47, 63, 3), (200, 30, 30), np.uint8)] * 5, rate)
     video = cv2.VideoCapture(str(path))
