@@ -11,6 +11,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from mmengine.config import Config
+from mmengine.hooks import Hook
+from mmengine.runner import set_random_seed
 
 import dq_detr  # noqa: F401
 import resc  # noqa: F401
@@ -25,6 +27,11 @@ def test_every_dotted_name_in_the_manual_exists(repo):
     names = {name for page in pages for name in re.findall(r"`((?:mmground|dq_detr|resc)(?:\.\w+)+)", page.read_text())}
     for name in sorted(names - {"mmground.pth", "resc.jsonl"}):
         assert pkgutil.resolve_name(name) is not None
+
+
+class SeedEachEpoch(Hook):
+    def before_train_epoch(self, runner):
+        set_random_seed(runner.seed + runner.epoch)
 
 
 def assert_same_answers(found, expected):
@@ -47,9 +54,12 @@ def test_a_released_checkpoint_and_its_dumped_config_answer_and_resume(run, tmp_
     cfg.merge_from_dict(dict(resume=True, load_from=str(RELEASE / run / "epoch_1.pth"), experiment_name=run))
     if cfg.get("feature_cache"):
         shutil.unpack_archive(RELEASE / run / "cache.tar.xz", tmp_path)
-    entries = set(tmp_path.glob("cache/*/*"))
+    entries = set(tmp_path.glob("cache/*/*.safetensors"))
     runner = RUNNERS.build(cfg)
     assert "text_queries" not in runner.cfg.model.bbox_head  # the runner upgrades what mim has read
+    # For the same random draws: the release seeded once an epoch, and not each step.
+    monkeypatch.setattr("mmground.engine.training._seed_generators", lambda *_, **__: None)
+    runner.register_hook(SeedEachEpoch())
     runner.train()
-    assert set(tmp_path.glob("cache/*/*")) == entries  # the released cache had every entry
+    assert set(tmp_path.glob("cache/*/*.safetensors")) == entries  # the released cache had every entry
     assert_same_answers(record.answers(config, tmp_path / run / "epoch_2.pth"), expected["epoch_2"])

@@ -29,7 +29,8 @@ def _source(before: str, value: Any, indent: str | None) -> str:
     elif isinstance(value, Mapping):
         start, end, items = "{", "}", [(f"{_source('', key, None)}: ", item) for key, item in value.items()]
     elif isinstance(value, (list, tuple)):
-        start, end, items = *("[]" if isinstance(value, list) else "()"), [("", item) for item in value]
+        start, end = ("[", "]") if isinstance(value, list) else ("(", ")")
+        items = [("", item) for item in value]
     else:
         return before + repr(value)
     comma = "," * (isinstance(value, tuple) and len(value) == 1)

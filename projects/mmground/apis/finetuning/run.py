@@ -85,7 +85,7 @@ def finetune(
     # The stage lies as deep as `run` will, so the lists' relative paths to the images hold in both.
     with output.replacing() as stage, running_on(target):
         cfg = make_config(network, start, stage / _START, splits, classes, stage, cache_folder("features"))
-        cfg.merge_from_dict({"randomness.seed": seed, "work_dir": str(stage / _WORK / "timing")})
+        cfg.merge_from_dict({"randomness.seed": seed, "work_dir": str(stage / _WORK)})
         if not classes:  # a class is learned from its boxes, in any script
             check = LanguageCheck(network.tokenizer.reader or network.tokenizer.backend)
             check.check_texts(record["text"] for record in (*splits.train, *splits.val))
@@ -151,7 +151,8 @@ def _runner(cfg: Config, options: dict[str, Any]) -> Any:
 
 def _started(cfg: Config) -> Any:
     """A runner whose model has the starting weights, and which saves and logs nothing."""
-    runner = _runner(cfg, {"default_hooks.checkpoint": None, "default_hooks.logger": None})
+    silent = {"default_hooks.checkpoint": None, "default_hooks.logger": None}
+    runner = _runner(cfg, {**silent, "work_dir": str(Path(cfg.work_dir, uuid.uuid4().hex))})
     load_weights(runner.bare_model, cfg.load_from, **cfg.weight_keys)
     return runner
 
