@@ -152,7 +152,7 @@ def own_metric():
 
 def resumed_with_amp():
     saving = {
-        "default_hooks.checkpoint": dict(_delete_=True, type="CheckpointHook"),
+        "default_hooks.checkpoint": dict(_delete_=True, type="CheckpointHook", interval=1),
         "custom_hooks": [dict(type="StepEMAHook")],
     }
     straight = build_runner("demo", AMP | saving)

@@ -46,7 +46,7 @@ class Handler(BaseHTTPRequestHandler):
             status = 404
         self.send_response(status)
         headers = {"Content-Length": len(body), "ETag": hashlib.sha1(body).hexdigest(), "X-Repo-Commit": COMMIT}
-        for key, value in headers.items():
+        for key, value in (headers | {"X-Error-Code": "EntryNotFound"} if status == 404 else headers).items():
             self.send_header(key, value)
         self.end_headers()
         return body
@@ -97,7 +97,15 @@ def test_a_model_is_downloaded_once_and_then_needs_no_request(server, revision):
     assert torch.equal(encoder.model.get_input_embeddings().weight, server.model.get_input_embeddings().weight)
 
 
-@pytest.mark.parametrize("lost", ["model-00002-*", "vocab.txt", "config.json"])
+def test_a_tokenizer_without_settings_is_cached_too(server):
+    (server.folder / "tokenizer_config.json").unlink()
+    HFTextEncoder(NAME)
+    server.requests.clear()
+    assert HFTextEncoder(NAME).tokenizer(["Red circle"]).ids.tolist() == [[2, 5, 7, 3]]
+    assert server.requests == []
+
+
+@pytest.mark.parametrize("lost", ["model-00002-*", "vocab.txt", "tokenizer_config.json", "config.json"])
 def test_an_interrupted_download_is_completed(server, lost):
     snapshot = hub.folder(NAME, None, hub.WEIGHTS, hub.TOKENIZER)
     (file,) = snapshot.glob(lost)

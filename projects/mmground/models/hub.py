@@ -9,6 +9,7 @@ import threading
 import urllib.request
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
@@ -18,7 +19,7 @@ from urllib.parse import urlparse
 import huggingface_hub
 import torch
 from filelock import FileLock
-from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
+from huggingface_hub.errors import EntryNotFoundError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
 
 from mmground.errors import GroundingError
 
@@ -43,11 +44,14 @@ class Part:
     Attributes:
         forms: Patterns of file names. Any one tuple is enough, and the first that the model has is taken.
         extras: Files that only some models have. They are fetched first, so a whole form shows that none is missing.
+        settings: One more such file, without which the part would load wrongly. Another program may have cached a
+            form alone, so the cache must hold this file, or the hub's word that the model has none.
     """
 
     name: str
     forms: tuple[tuple[str, ...], ...]
     extras: tuple[str, ...] = ()
+    settings: str | None = None
 
     def choose(self, files: list[str]) -> list[str]:
         """Which of these files it needs; none when they hold no whole form."""
@@ -71,7 +75,8 @@ WEIGHTS = Part(
 TOKENIZER = Part(
     "tokenizer",
     (("tokenizer.json",), ("vocab.json", "merges.txt"), ("vocab.txt",), ("*.model",)),
-    ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    extras=("special_tokens_map.json", "added_tokens.json"),
+    settings="tokenizer_config.json",
 )
 PROCESSOR = Part("image processor", (("preprocessor_config.json",), ("processor_config.json",)))
 
@@ -90,7 +95,7 @@ def folder(name: str, revision: str | None = None, *parts: Part) -> Path:
         config = huggingface_hub.try_to_load_from_cache(name, "config.json", revision=revision)
     except HFValidationError:
         raise GroundingError(f"{name}: this is neither a folder nor the name of a model on the hub") from None
-    is_cached = isinstance(config, str) and _holds(Path(config).parent, parts)
+    is_cached = isinstance(config, str) and _holds(name, Path(config).parent, parts)
     snapshot = Path(config).parent if is_cached else _download(name, revision, parts)
     used.add(snapshot.parents[1])
     return snapshot
@@ -132,9 +137,11 @@ def fetch_start_weights(model: torch.nn.Module) -> None:
                 local_file(str(start["checkpoint"]))
 
 
-def _holds(snapshot: Path, parts: Iterable[Part]) -> bool:
+def _holds(name: str, snapshot: Path, parts: Iterable[Part]) -> bool:
     files = [path.name for path in snapshot.iterdir() if path.is_file()]
     for part in parts:
+        if part.settings and not huggingface_hub.try_to_load_from_cache(name, part.settings, revision=snapshot.name):
+            return False
         chosen = part.choose(files)
         indexes = [json.loads((snapshot / file).read_bytes()) for file in chosen if file.endswith(".index.json")]
         if not chosen or any(shard not in files for index in indexes for shard in index["weight_map"].values()):
@@ -153,6 +160,9 @@ def _download(name: str, revision: str | None, parts: Iterable[Part]) -> Path:
         files = _promptly(list_files)
         if lacking := [part.name for part in parts if not part.choose(files)]:
             raise GroundingError(f"{name}: this model on the hub has no {lacking[0]} that transformers reads")
+        for settings in filter(None, (part.settings for part in parts)):
+            with nullcontext() if settings in files else suppress(EntryNotFoundError):  # its absence is cached too
+                huggingface_hub.hf_hub_download(name, settings, revision=revision)
         wanted = [file for part in parts for file in part.choose(files)]
         paths = [huggingface_hub.hf_hub_download(name, file, revision=revision) for file in wanted]
     except GroundingError:

@@ -1,0 +1,192 @@
+"""Train, test and ask both papers' models on generated scenes, on this machine's GPUs. Run it as check_gpu.sh."""
+
+import argparse
+import contextlib
+import json
+import math
+import os
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from mmground import GroundingError, GroundingInferencer
+from mmground.apis.downloading import download
+from mmground.apis.loading import load_config
+from mmground.errors import report_errors_briefly
+from mmground.pictures import scenes
+from mmground.runtime.preprocessing import innermost_dataset
+
+TOOLS = Path(__file__).resolve().parent
+PAPERS = {  # the paper's config, a small one for --cpu, and the kind of captions
+    "DQ-DETR": ("dq-detr_r50_4xb4-24e_flickr30k", "dq-detr_paper_shapes", "phrases"),
+    "ReSC": ("resc_base_refcoco", "resc_shapes", "referring"),
+}
+TEST_IMAGES, CAPTIONS_PER_SCENE, TOLERANCE = 4, 4, 0.05
+
+
+class OutOfTime(BaseException):
+    """Not an `Exception`, which the fast path would take for the failure of one of its back ends."""
+
+
+@dataclass
+class Trial:
+    """One paper's checks. Each returns its findings, or raises."""
+
+    name: str
+    kind: str
+    folder: Path
+    device: str
+    steps: int
+
+    @cached_property
+    def config(self) -> Path:
+        """The config on scenes, with random start weights for the backbone, and a log line for each step."""
+        options = {"model.init_cfg": None, "randomness.seed": 0, "train_cfg.max_epochs": 1}
+        hooks = {"logger.interval": 1, "checkpoint.save_optimizer": False, "checkpoint.save_best": None}
+        cfg = load_config(self.name, options | {f"default_hooks.{key}": value for key, value in hooks.items()})
+        cfg.model.backbone.pop("init_cfg", None)
+        cfg.log_processor.window_size = 1
+        training_images = math.ceil(self.steps * cfg.train_dataloader.batch_size / CAPTIONS_PER_SCENE)
+        for split, count in (("train", training_images), ("val", TEST_IMAGES), ("test", TEST_IMAGES)):
+            dataset = dict(type="ShapesDataset", data_root=str(self.folder), kind=self.kind, num_images=count)
+            dataset["pipeline"] = innermost_dataset(cfg, f"{split}_dataloader")["pipeline"]
+            cfg[f"{split}_dataloader"].dataset = dict(dataset, split=split, test_mode=split != "train")
+        self.folder.mkdir()
+        cfg.dump(str(path := self.folder / "config.py"))
+        return path
+
+    @property
+    def weights(self) -> Path:
+        return self.folder / "train-1/epoch_1.pth"
+
+    def train(self, ranks: int, amp: bool) -> str:
+        """An epoch and a validation. Only the first run keeps its weights."""
+        work = self.folder / f"train-{ranks}{'-amp' * amp}"
+        options = ["--amp", "--cfg-options", "default_hooks.checkpoint=None"] if amp else []
+        self._launch(work, "dist_train.sh", self.config, ranks, *options)
+        (log,) = work.glob("*/vis_data/scalars.json")
+        steps = [row for row in map(json.loads, log.read_text().splitlines()) if "loss" in row]
+        if not math.isfinite(steps[-1]["loss"]):
+            raise RuntimeError(f"the last loss is {steps[-1]['loss']}")
+        seconds = statistics.median(row["time"] for row in steps[len(steps) // 3 :])
+        memory = f", peak {max(row['memory'] for row in steps):,} MB a GPU" if self.device == "cuda" else ""
+        return f"{seconds:.3f} s a step, loss {steps[0]['loss']:.1f} to {steps[-1]['loss']:.1f}{memory}"
+
+    def test(self, ranks: int) -> str:
+        work = self.folder / "test"
+        self._launch(work, "dist_test.sh", self.config, self.weights, ranks)
+        (scores,) = work.glob("*/*.json")
+        return f"{len(json.loads(scores.read_text())) - 2} scores"  # beside two timings
+
+    def answer(self, fast: bool) -> str:
+        """The time of an answer on a new image, and how far the best scores lie from those of a CPU."""
+        if self.device == "cuda":
+            torch.cuda.reset_peak_memory_stats()
+        scores, seconds = self._best_scores(self.device, fast)
+        if not (difference := np.abs(scores - self._cpu_scores).max()) <= TOLERANCE:
+            raise RuntimeError(f"a score differs from the CPU's by {difference:.3f}")
+        memory = f", peak {torch.cuda.max_memory_allocated() >> 20:,} MB" if self.device == "cuda" else ""
+        return f"{1000 * seconds:.0f} ms an answer, scores within {difference:.4f} of the CPU's{memory}"
+
+    @cached_property
+    def _cpu_scores(self) -> np.ndarray:
+        return self._best_scores("cpu", fast=False)[0]
+
+    def _best_scores(self, device: str, fast: bool) -> tuple[np.ndarray, float]:
+        scores, times = [], []
+        scenes.generate(self.folder / "asked", 6, seed=3)
+        with (self.folder / "answers.log").open("a") as log, contextlib.redirect_stderr(log):
+            inferencer = GroundingInferencer(self.config, self.weights, device, fast=fast)
+            for image in sorted((self.folder / "asked").glob("*.png")):
+                start = time.perf_counter()
+                result = inferencer(image, "the red circle", threshold=0)
+                times.append(time.perf_counter() - start)
+                scores.append(result["predictions"][0]["predictions"][0]["score"])
+        return np.array(scores), statistics.median(times[2:])
+
+    def _launch(self, work: Path, script: str, *arguments: Any) -> None:
+        command = ["bash", TOOLS / script, *arguments, "--work-dir", work, "--device", self.device]
+        with (
+            work.with_suffix(".log").open("w") as log,
+            subprocess.Popen(list(map(str, command)), stdout=log, stderr=log) as process,
+        ):
+            try:
+                if process.wait():
+                    raise RuntimeError(f"see {log.name}")
+            finally:
+                process.terminate()  # the launcher then ends its ranks
+
+
+def checks(trial: Trial, ranks: int) -> dict[str, Callable[[], str]]:
+    several = {"train, 2 ranks, AMP": partial(trial.train, 2, amp=True)} if ranks > 1 else {}
+    return {
+        "train, 1 rank, fp32": partial(trial.train, 1, amp=False),
+        "train, 1 rank, AMP": partial(trial.train, 1, amp=True),
+        **several,
+        f"test, {ranks} rank{'s' * (ranks > 1)}": partial(trial.test, ranks),
+        "answer": partial(trial.answer, fast=False),
+        "answer, --fast": partial(trial.answer, fast=True),
+    }
+
+
+@contextlib.contextmanager
+def until(deadline: float) -> Iterator[None]:
+    def stop(*_: object) -> None:
+        raise OutOfTime
+
+    signal.signal(signal.SIGALRM, stop)
+    signal.setitimer(signal.ITIMER_REAL, max(deadline - time.monotonic(), 1e-3))
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="check_gpu.sh", description=__doc__.partition(" Run it")[0])
+    parser.add_argument("--cpu", action="store_true", help="try the checks themselves, with small models on the CPU")
+    parser.add_argument("--steps", type=int, default=30, help="of a one-rank training run (default: 30)")
+    parser.add_argument("--minutes", type=float, default=9, help="when to stop, after the downloads (default: 9)")
+    args = parser.parse_args()
+    report_errors_briefly()
+    if not args.cpu and not torch.cuda.is_available():
+        raise GroundingError(f"torch {torch.__version__} finds no CUDA GPU; --cpu tries the checks without one")
+    device, ranks = ("cpu", 2) if args.cpu else ("cuda", min(torch.cuda.device_count(), 2))
+    os.makedirs("work_dirs", exist_ok=True)
+    folder = Path(tempfile.mkdtemp(prefix="check_gpu_", dir="work_dirs")).absolute()
+    print(f"{'CPU' if args.cpu else torch.cuda.get_device_name()}, torch {torch.__version__}. The logs go to {folder}")
+    if ranks == 1:
+        print("There is one GPU, so two ranks are not checked.")
+
+    plan = []
+    for paper, (full, small, kind) in PAPERS.items():
+        trial = Trial(small if args.cpu else full, kind, folder / paper, device, args.steps)
+        download(trial.config)
+        plan += [(paper, name, check) for name, check in checks(trial, ranks).items()]
+    deadline, failures = time.monotonic() + 60 * args.minutes, 0
+    for paper, name, check in sorted(plan, key=lambda item: "--fast" in item[1]):  # compiling may take minutes
+        try:
+            with until(deadline):
+                outcome = check()
+        except OutOfTime:
+            outcome, failures = "NOT FINISHED: raise --minutes", failures + 1
+        except Exception as error:
+            outcome, failures = f"FAILED: {error}", failures + 1
+        print(f"{paper:<8} {name:<20} {outcome}", flush=True)
+    print(f"{failures} of {len(plan)} checks did not pass." if failures else f"All {len(plan)} checks passed.")
+    return int(failures > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
