@@ -18,12 +18,12 @@ BOX = [10, 10, 30, 30]
 
 @pytest.fixture
 def data(tmp_path):
-    """Writes a line for each list of boxes, with any other keys."""
-    Image.new("RGB", (64, 64), "red").save(tmp_path / "a.png")
+    """Writes a line for each list of boxes, on a new image. The last line gets any other keys."""
 
     def write(*samples, **keys):
+        Image.new("RGB", (64, 64), "red").save(tmp_path / (image := f"{uuid.uuid4().hex}.png"))
         lines = [
-            {"image": "a.png", "text": "the circle", "phrases": [{"text": "the circle", "boxes": boxes}]}
+            {"image": image, "text": "the circle", "phrases": [{"text": "the circle", "boxes": boxes}]}
             for boxes in samples
         ]
         lines[-1].update(keys)
@@ -70,6 +70,17 @@ def test_data_that_cannot_be_learnt_or_scored_shows_before_the_first_step(runner
         assert run.iter == 0
     (run := runner("dq-detr", data([BOX] * 9, [BOX]), **{"model.bbox_head.matcher.drop_extra_boxes": True})).train()
     assert run.iter > 0
+
+
+def test_a_validation_image_that_is_trained_on_is_refused_unless_the_data_is_the_same(runner, data, tmp_path):
+    Image.new("RGB", (64, 64)).save(tmp_path / "both.png")
+    (tmp_path / "link.png").symlink_to("both.png")
+    train, val = data([BOX], [BOX], image="both.png"), data([BOX], [BOX], image="link.png")
+    with pytest.raises(GroundingError, match=r"1 validation images are in the training data too, such as .*both\.png"):
+        runner("resc", train, val).train()
+    for other in (train, {**val, "exclude_images": ["link.png"]}):
+        (run := runner("resc", train, other)).train()
+        assert run.iter > 0
 
 
 def test_the_matcher_itself_refuses_more_boxes_than_queries(runner, data):

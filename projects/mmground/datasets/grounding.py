@@ -19,7 +19,7 @@ from mmground.files import PathLike
 from mmground.formats import Record, Records, read_records
 from mmground.formats.class_lists import class_prompts as prompts_of
 from mmground.formats.exclusion import ImageList
-from mmground.formats.records import ImageFolders, group_by_image
+from mmground.formats.records import ImageFolders, Source, group_by_image
 from mmground.images import check_stated_size, image_size
 
 
@@ -69,6 +69,7 @@ class GroundingDataset(BaseDetDataset):
         self.read_options.update(whole_caption=whole_caption, dataset_name=dataset_name, shuffle_images=shuffle_images)
         self.read_options.update(exclude_images=_under_root(exclude_images, root), skip_bad_samples=skip_bad_samples)
         self.class_prompts, self.skipped = class_prompts, set[str]()
+        self.source: Source | None = None
         kwargs["pipeline"] = with_own_loader(kwargs.get("pipeline", []))
         self._image_numbers = np.zeros(0, np.int64)
         super().__init__(ann_file=os.fspath(ann_file or ""), data_root=root, data_prefix={}, **kwargs)
@@ -78,6 +79,7 @@ class GroundingDataset(BaseDetDataset):
         if not (self.ann_file or self.data_root):
             raise GroundingError("GroundingDataset needs `ann_file` or `data_root`")
         records = read_records(self.ann_file or self.data_root, **self.read_options)
+        self.source = records.source
         for note in records.notes:
             print_log(note, "current")
         if self.read_options["skip_bad_samples"]:
@@ -142,6 +144,10 @@ class GroundingDataset(BaseDetDataset):
     def image_groups(self) -> list[list[int]]:
         """The indices of each image's samples."""
         return group_by_image(self._image_numbers)
+
+    def image_paths(self) -> list[str]:
+        """The path of each image, once."""
+        return [BaseDetDataset.get_data_info(self, rows[0])["img_path"] for rows in self.image_groups()]
 
     def get_subset_(self, indices: int | Sequence[int]) -> None:
         super().get_subset_(indices)

@@ -1,5 +1,6 @@
 """What a run should be told before its first step."""
 
+import os
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -8,9 +9,14 @@ from mmengine.dataset import BaseDataset
 from mmengine.logging import MMLogger
 from torch import nn
 
+from mmground.datasets import GroundingDataset
 from mmground.errors import GroundingError
+from mmground.formats.records import Source
 from mmground.models import GroundingDetector
 from mmground.spans import list_items
+
+# A public benchmark's splits are part of its protocol, and some share images: RefCOCOg-google divides by object.
+_BENCHMARK_FORMATS = ("mdetr", "refer", "resc-split")
 
 
 def dataset_parts(dataset: Any) -> Iterator[Any]:
@@ -34,7 +40,7 @@ def describe_parts(model: nn.Module) -> str:
 def _box_counts(dataset: Any, splits_lists: bool = False) -> Iterator[int]:
     """For each sample of ours, the boxes that one text must find. Other data sets are not looked at."""
     for part in dataset_parts(dataset):
-        if not hasattr(part, "read_options"):
+        if not isinstance(part, GroundingDataset):
             yield 1
             continue
         for index in range(len(part)):
@@ -42,6 +48,28 @@ def _box_counts(dataset: Any, splits_lists: bool = False) -> Iterator[int]:
             labels = Counter(item["bbox_label"] for item in record["instances"] if not item["ignore_flag"])
             is_list = part.class_prompts or (splits_lists and list_items(record["text"]))  # each item is a text
             yield max(labels.values(), default=0) if is_list else labels.total()
+
+
+def _refuse_shared_images(train: Any, val: Any) -> None:
+    """Naming the very same data for both is no accident, but the usual test that a model can learn it by heart."""
+    trained, scored = (
+        [part for part in dataset_parts(each) if isinstance(part, GroundingDataset)] for each in (train, val)
+    )
+    for part in scored:
+        if part.source is None or part.source.format in _BENCHMARK_FORMATS:
+            continue
+        if any(other.source and _place(other.source) == _place(part.source) for other in trained):
+            continue
+        own = set(map(os.path.realpath, part.image_paths()))
+        if shared := own.intersection(os.path.realpath(path) for other in trained for path in other.image_paths()):
+            raise GroundingError(
+                f"{part.source.path}: {len(shared):,} validation images are in the training data too, such as "
+                f"{min(shared)}; keep each image in one split, as `mmground split` does, or set `exclude_images`"
+            )
+
+
+def _place(source: Source) -> tuple[str, str | None]:
+    return os.path.realpath(source.path), source.split
 
 
 def check_run(model: Any, train: Any, val: Any, rates: Any, logger: MMLogger) -> None:
@@ -54,6 +82,8 @@ def check_run(model: Any, train: Any, val: Any, rates: Any, logger: MMLogger) ->
         raise GroundingError(
             "the validation data has no box, so no score would be defined; give it some, or turn it off"
         )
+    if val is not None:
+        _refuse_shared_images(train, val)
     is_ours = isinstance(model, GroundingDetector)
     counts = list(_box_counts(train, is_ours and model.reading.splits_lists))
     if not any(counts):
