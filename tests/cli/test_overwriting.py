@@ -84,6 +84,14 @@ def test_split_keeps_the_copies_of_a_photograph_together():
     assert (len(val), len(set(val))) == (4, 1)
 
 
+def test_split_takes_blank_placeholders_for_different_images():
+    for name in "abc":
+        Image.new("RGB", (32, 24)).save(f"{name}.jpg")
+    Path("d.jsonl").write_text("".join(json.dumps({"image": f"{name}.jpg", "text": "a dog"}) + "\n" for name in "abc"))
+    assert main(["split", "d.jsonl", "--out-dir", ".", "--val", "0.3"]) == 0
+    assert [len(Path(f"{name}.jsonl").read_text().splitlines()) for name in ("train", "val")] == [2, 1]
+
+
 def test_browse_leaves_no_picture_of_an_earlier_run(data):
     for limit in "31":
         assert main(["browse", data, "--limit", limit, "--out-dir", "data"]) == 0

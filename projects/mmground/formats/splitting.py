@@ -7,12 +7,14 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from mmground.errors import GroundingError
 from mmground.formats import jsonl
 from mmground.formats.reading import read_records
 from mmground.formats.records import Records
 from mmground.formats.text_files import json_lines, write_json_lines
-from mmground.images import image_digest
+from mmground.images import image_digest, read_rgb
 from mmground.outputs import Output
 
 
@@ -35,14 +37,19 @@ def assign_splits(records: Records, shares: Mapping[str, float], seed: int = 0) 
 
 
 def _first_copies(paths: set[str]) -> dict[str, str]:
-    """For each path, the first file by name that has the same bytes. Only files of equal size are read."""
+    """For each path, the first file by name that has the same bytes. Only files of equal size are read.
+
+    A picture of one colour is a placeholder, and no copy of a photograph.
+    """
     real = {path: os.path.realpath(path) for path in paths}
     sizes = {file: os.path.getsize(file) for file in sorted(set(real.values())) if os.path.isfile(file)}
     counts, first = Counter(sizes.values()), dict[str, str]()
     copies = {
         file: first.setdefault(image_digest(file), file) for file, size in sizes.items() if size and counts[size] > 1
     }
-    return {path: copies.get(file, file) for path, file in real.items()}
+    originals = {original for file, original in copies.items() if file != original}
+    blank = {file for file in originals if not np.ptp(read_rgb(file), axis=(0, 1)).any()}
+    return {path: file if copies.get(file) in blank else copies.get(file, file) for path, file in real.items()}
 
 
 def write_splits(records: Records, splits: list[str], folder: Path, overwrite: bool = False) -> dict[str, Path]:
