@@ -141,9 +141,8 @@ class Inferencer:
         """An answer as plain data, or the sample, without the boxes under the threshold."""
         if not return_datasample:
             return describe(sample, self.threshold(threshold))
-        sample.pred_instances = sample.pred_instances[
-            sample.pred_instances.scores.double() >= self.threshold(threshold)
-        ]
+        scores = sample.pred_instances.scores.cpu().double()  # Apple's GPUs have no float64
+        sample.pred_instances = sample.pred_instances[scores >= self.threshold(threshold)]
         return sample
 
     def checking(self, queries: Iterable[Query], output: Output) -> Iterator[Query]:

@@ -47,7 +47,8 @@ def load_config(
     name = cfg.filename or "the config"
     try:
         cfg.merge_from_dict(dict(cfg_options or {}))
-    except (TypeError, KeyError) as error:
+        upgrade_config(cfg)
+    except (AttributeError, KeyError, TypeError) as error:
         raise GroundingError(f"{name}: cannot apply the options {dict(cfg_options or {})}: {error}") from None
     import_parts(cfg, name)
     return cfg

@@ -37,7 +37,7 @@ def agreement(outputs: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
         return 0.0
     errors = []
     for output, wanted in zip(outputs, expected, strict=True):
-        output, wanted = (values.double().reshape(len(values), -1) for values in (output, wanted))
+        output, wanted = (values.cpu().double().reshape(len(values), -1) for values in (output, wanted))
         errors.append((output - wanted).norm(dim=1) / wanted.norm(dim=1).clamp(min=1e-30))
     return float((1 - torch.cat(errors)).nan_to_num(0).min().clamp(min=0))
 
