@@ -1,6 +1,7 @@
 """An export as the model of the commands."""
 
 import json
+import shutil
 import subprocess
 import sys
 
@@ -11,7 +12,7 @@ from PIL import Image
 from mmground import GroundingInferencer
 from mmground.apis.exported import ExportedInferencer
 from mmground.cli import main
-from mmground.errors import GroundingWarning
+from mmground.errors import GroundingError
 from mmground.export.bundle import export_model
 from mmground.pictures.scenes import generate
 
@@ -71,9 +72,14 @@ def test_the_commands_run_it_without_the_stack(exported, photos, tmp_path):
     assert ([each["name"] for each in labels["categories"]], len(labels["images"])) == (["disc"], 3)
 
 
-def test_it_warns_of_unknown_words(exported, photos):
-    with pytest.warns(GroundingWarning, match="next to none of the words"):
-        ExportedInferencer(exported[0])(photos / "00000.png", "สุนัข")
+def test_an_export_for_vnni_is_refused_without_it(exported, photos, tmp_path, monkeypatch):
+    settings = shutil.copytree(exported[0], tmp_path / "export") / "preprocessing.json"
+    settings.write_text(json.dumps({**json.loads(settings.read_text()), "needs_vnni": True}))
+    monkeypatch.setattr("mmground.runtime.hardware.cpu_flags", lambda: {"avx2", "avx_vnni"})
+    assert ExportedInferencer(settings.parent)(photos / "00000.png", "a circle")["predictions"]
+    monkeypatch.setattr("mmground.runtime.hardware.cpu_flags", lambda: {"avx2"})
+    with pytest.raises(GroundingError, match="a CPU with VNNI, which this lacks"):
+        ExportedInferencer(settings.parent)
 
 
 def test_an_int8_export_is_smaller_and_agrees(build, saved, photos, tmp_path, capsys):

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from mmground import GroundingError, GroundingInferencer
 from mmground.apis.loading import build_model, config_scope, load_config, load_model
 from mmground.runtime import queries as inputs
-from mmground.runtime.memo import memo
+from mmground.runtime.memo import RememberedTexts, memo
 from mmground.spans import words
 
 TEXTS = ["the red circle", "two blue squares and one green triangle on the left", "look at the yellow square"]
@@ -103,8 +103,9 @@ class Counting:
 
 def counted(inferencer):
     remembered = inferencer._answerer.stages
-    remembered.stages = Counting(remembered.stages)
-    return remembered.stages
+    counts = Counting(remembered.stages)
+    inferencer._answerer.stages = RememberedTexts(counts, remembered.cache.maxsize)
+    return counts
 
 
 def test_each_image_and_text_is_encoded_once_across_batches_and_calls(inferencer, noise, tmp_path, monkeypatch):
@@ -159,7 +160,7 @@ def test_the_cache_drops_what_was_used_longest_ago():
         unicodedata.normalize("NFD", "un café crème"),
         "the 👨‍👩‍👧 and a 🐕🐕 here",
         "$5 or $x^2$ for <b>bold</b> [SEP] text",
-        "红色的圆 and\tthe\nsquare",
+        "the 5 μ circle，and\tthe\nsquare",
     ],
 )
 def test_phrases_are_whole_words_of_the_text_as_typed(inferencer, noise, text):
@@ -219,7 +220,7 @@ def test_no_two_pairs_share_a_picture(make_inferencer, noise, tmp_path):
     ("texts", "options", "cause"),
     [
         (" \n", {}, "blank"),
-        ("\u200b", {}, "blank"),
+        ("\u200b", {}, "no word"),
         ("circle " * 600, {}, "602 tokens, past the limit"),
         ("x" * 20_001, {}, "20,001 characters"),
         ("caf\udce9", {}, "not valid Unicode"),

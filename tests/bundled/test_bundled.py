@@ -68,6 +68,7 @@ def test_a_bundled_model_is_an_ordinary_folder_with_its_recipes_model(name, tmp_
         return {"revision": PINNED[part["name"]], **part} if isinstance(part, dict) and "name" in part else part
 
     recipe["weight_keys"]["missing"].sort()
+    recipe["model"]["bbox_head"].get("matcher", {}).pop("drop_extra_boxes", None)  # fine-tuning must not inherit it
     assert own == map_settings(recipe, pinned)
     assert load_config(name, for_training=True).filename == str(config_path(name))
 

@@ -89,7 +89,9 @@ def test_a_config_trains_and_tests(repo, project, narrow, monkeypatch, name, siz
     if size == "narrow":
         monkeypatch.setattr(Config, "pretty_text", "")  # formatting the config for the log takes longer than the steps
         channels = [16, 32, 64][-len(cfg.model.neck.in_channels) :]
+        num_queries = cfg.model.bbox_head.num_queries  # real captions need more than the narrow model has
         cfg.merge_from_dict(dict(model=narrow))
+        cfg.model.bbox_head.num_queries = num_queries
         cfg.model.neck.in_channels = channels
         cfg.model.language_model.pretrained = False
     cfg.optim_wrapper.accumulative_counts = 1

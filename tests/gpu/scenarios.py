@@ -90,7 +90,7 @@ def build_runner(family, options=()):
     """The family's config on one batch of generated scenes."""
     name, smaller = FAMILIES[family]
     own = {"work_dir": (folder := uuid.uuid4().hex), "experiment_name": folder, "default_hooks.checkpoint": None}
-    cfg = load_config(name, {**smaller, **own, "randomness.seed": 0, "log_level": "ERROR"})
+    cfg = load_config(name, {**smaller, **own, "randomness.seed": 0, "log_level": "ERROR"}, for_training=True)
     for split in ("train", "val", "test"):
         if loader := cfg.get(f"{split}_dataloader"):
             pipeline = shrink_images(innermost_dataset(cfg, f"{split}_dataloader")["pipeline"])
@@ -146,7 +146,8 @@ def feature_cache_on(capability):
 
 
 def own_metric():
-    runner = build_runner("demo", {"val_evaluator": [BestOverlap()], "test_evaluator": [BestOverlap()]})
+    metrics = {"val_evaluator": [BestOverlap()], "test_evaluator": [BestOverlap()]}
+    runner = build_runner("demo", {**metrics, "test_dataloader.dataset.split": "val"})
     return {"val": runner.val(), "test": runner.test()}
 
 

@@ -77,6 +77,7 @@ def test_an_install_outside_the_checkout_trains_and_infers(source, wheel, tmp_pa
     [packages] = (tmp_path / "env").glob("lib/*/site-packages")
     (packages / "borrowed.pth").write_text("\n".join(path for path in sys.path if path.endswith("site-packages")))
     options = dict(cwd=tmp_path, env={**os.environ, "PATH": f"{tmp_path}/env/bin{os.pathsep}{os.environ['PATH']}"})
+    options["env"].pop("PYTHONPATH", None)  # it may lead to the checkout
     target = wheel if way == "wheel" else f"git+{source.as_uri()}"
     run("python", "-m", "pip", "install", *PIP_OPTIONS, "--ignore-installed", target, **options)
 

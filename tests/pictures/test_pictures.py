@@ -145,6 +145,7 @@ def test_rounds_add_up_word_pieces_and_undo_the_letterbox():
         bboxes=torch.tensor([[0.0, 50, 20, 90]]),
         labels=torch.tensor([0]),
         label_names=["red zither"],
+        spans=[[[0, 10]]],
         word_attention=torch.tensor([[[0, 0.5, 0.25, 0.25, 0], [0, 0.125, 0.5, 0.375, 0]]]),
         token_offsets=torch.tensor([[[0, 0], [0, 3], [4, 7], [7, 10], [0, 0]]]),
         heat_maps=heat,

@@ -51,7 +51,7 @@ def test_every_variant_trains_all_weights_and_predicts(name, small_model, make_s
     assert given.scores[0] >= given.scores[1]
     assert given.phrase_scores.argmax(1).tolist() == given.labels.tolist()
     torch.testing.assert_close(given.heat_maps.sum((2, 3)), torch.ones(given.word_attention.shape[:2]))
-    assert bare.spans == [[(0, 6)]]
+    assert bare.spans == [[[0, 6]]]
     assert "phrase_scores" not in bare
     torch.testing.assert_close(bare.bboxes, alone.bboxes, atol=0.01, rtol=0)
 
