@@ -49,13 +49,17 @@ nav:
       - First steps: first-steps.md
       - Your own model: own-model.md
       - Reproduce a row: reproduce.md
+      - Extend DQ-DETR: extending.md
   - Guides:
       - Run a model: inference.md
       - Serve a model: serving.md
+      - Hand over a model: model-folders.md
       - Export to ONNX: export.md
       - Make it faster: performance.md
       - Prepare your own data: own-data.md
       - Train and test: training.md
+      - Use GPUs: gpus.md
+      - Work with no network: offline.md
       - Use the parts in your project: reuse.md
       - An example project: examples/own_project/README.md
       - Contribute: contributing.md
