@@ -106,7 +106,8 @@ class OpenDQDETR(GroundingDetector):
         """The frozen detector's answer for one vector of each text."""
         assert images.index is not None
         known = None if self.classes is None else self.classes.index_of(vectors)
-        return match(Cells(*images.maps), images.is_padding and images.is_padding[0], images.index, vectors, known)
+        is_padding = images.is_padding[0] if images.is_padding else None
+        return match(Cells(*images.maps), is_padding, images.index, vectors, known)
 
     def propose(self, images: ImageFeatures, texts: TextFeatures, found: FoundPhrases) -> tuple[Memory, Proposals]:
         """What the decoder reads, and the boxes that its queries start from."""

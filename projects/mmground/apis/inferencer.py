@@ -28,9 +28,11 @@ from mmground.runtime.queries import Query
 class GroundingInferencer(Inferencer, BaseInferencer):
     """Find the phrases of a text in an image, or ground the phrases that are given.
 
-    >>> inferencer = GroundingInferencer()
-    >>> result = inferencer("dogs.jpg", "two dogs chase a ball", out_dir="outputs")
-    >>> result["predictions"][0]["predictions"][0]  # the best box, its score, spans and phrase
+    ```python
+    inferencer = GroundingInferencer()
+    result = inferencer("dogs.jpg", "two dogs chase a ball", out_dir="outputs")
+    result["predictions"][0]["predictions"][0]  # the best box, its score, spans and phrase
+    ```
 
     An image is decoded and encoded once for all of its texts, and a repeated text once, also from call to call.
     One thread at a time may use an inferencer, and its model must not be changed.

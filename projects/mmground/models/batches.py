@@ -98,7 +98,8 @@ def encode_images(model: "GroundingDetector", pixels: Tensor, samples: Sequence[
             return images
     if augments:
         images = model.feature_augment(images, samples)
-    return _masked(replace(images, maps=model.apply_neck(images.maps)), images.is_padding and images.is_padding[0])
+    is_padding = images.is_padding[0] if images.is_padding else None
+    return _masked(replace(images, maps=model.apply_neck(images.maps)), is_padding)
 
 
 def _distinct_images(pixels: Tensor, shapes: Sequence[tuple[int, ...]]) -> tuple[list[int], Tensor | None]:
