@@ -35,6 +35,7 @@ def run(args: argparse.Namespace) -> int:
             "phrase_types": dict(report.phrase_types.most_common()),
             "format": report.format,
             "classes": list(report.classes),
+            "by_class": {n: {"boxes": report.class_boxes[n], "images": report.class_images[n]} for n in report.classes},
             "notes": report.notes,
             "images_checked": report.images_checked,
             "compared_with": report.compared_with,
@@ -52,7 +53,9 @@ def _describe(report: Audit, args: argparse.Namespace) -> list[str]:
     lines += [""] * bool(lines) + [f"{args.data} ({report.format})"]
     lines += [f"  {name.replace('_', ' '):<28}{count:>10,}" for name, count in report.counts.items()]
     lines += [f"  {'type ' + name:<28}{count:>10,}" for name, count in report.phrase_types.most_common()]
-    lines += [f"  classes: {', '.join(report.classes)}"] * bool(report.classes) + report.notes
+    lines += ["", f"  {'class':<28}{'boxes':>10}{'images':>10}"] * bool(report.classes)
+    lines += [f"  {n:<28}{report.class_boxes[n]:>10,}{report.class_images[n]:>10,}" for n in report.classes]
+    lines += report.notes
     if not report.images_checked:
         lines.append("The images were not checked" + ("." if args.no_images else "; give their folder with --images."))
     if report.compared_with:

@@ -9,6 +9,7 @@ from mmground.formats.splitting import assign_splits, write_splits
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Each class gets its share in each split. When DATA has grown, the images in --out-dir keep theirs."
     add_source_arguments(parser)
     parser.add_argument("--out-dir", type=Path, required=True, help="receives train.jsonl, val.jsonl and test.jsonl")
     parser.add_argument("--val", type=float, default=0.2, help="the share of the images in val (default: 0.2)")
@@ -20,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     records = read_noting(args.data, args.split, image_folders(args))
     shares = {"val": args.val, "test": args.test}
-    splits = assign_splits(records, shares, args.seed)
+    splits = assign_splits(records, shares, args.seed, args.out_dir)
     written = write_splits(records, splits, args.out_dir, args.overwrite)
     for name, path in written.items():
         images = {image for image, own in zip(records.image_numbers.tolist(), splits, strict=True) if own == name}

@@ -32,6 +32,8 @@ class Audit:
     compared_with: list[str] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     classes: tuple[str, ...] = ()
+    class_boxes: Counter[str] = field(default_factory=Counter)
+    class_images: Counter[str] = field(default_factory=Counter)
     notes: list[str] = field(default_factory=list)
 
 
@@ -64,6 +66,10 @@ def audit(source: Source, others: Mapping[str, ImageList] | None = None, check_i
             report.problems += entry_problems(entry, seen_ids)
             report.problems += [Problem(kind, entry.where, record["img_id"], cause) for kind, cause in faults]
             _count(report, entry)
+            if source.classes:
+                names = [source.classes[item["bbox_label"]] for item in record["instances"]]
+                report.class_boxes.update(names)
+                report.class_images.update(set(names))
     report.problems += [Problem(kind, where, None, cause) for kind, where, cause in source.doubts]
     report.classes, report.notes = source.classes, source.notes
     if not sizes and not report.problems:
