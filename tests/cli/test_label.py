@@ -1,6 +1,8 @@
 """`mmground label`, and what other tools make of its files."""
 
 import json
+import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,6 +14,7 @@ import cv2
 import numpy as np
 import pytest
 import supervision
+import yaml
 from PIL import Image
 from pycocotools.coco import COCO
 from skimage import data
@@ -66,7 +69,8 @@ def test_supervision_and_pycocotools_accept_it(label, form, photos, wanted, asse
         assert all(0 <= item["score"] <= 1 for item in COCO(out).anns.values())
         dataset = kind.from_coco(str(photos), str(out))
     elif form == "yolo":
-        dataset = kind.from_yolo(str(out / "images"), str(out / "labels"), str(out / "data.yaml"))
+        parts = ([str(out / folder / split) for folder in ("images", "labels")] for split in ("train", "val"))
+        dataset = kind.merge([kind.from_yolo(*part, str(out / "data.yaml")) for part in parts])
     else:
         dataset = kind.from_pascal_voc(str(out / "JPEGImages"), str(out / "Annotations"))
     found = [
@@ -77,6 +81,37 @@ def test_supervision_and_pycocotools_accept_it(label, form, photos, wanted, asse
     assert_same(found, wanted, 1.51 if form == "voc" else 0.02)  # it takes 1 off VOC's coordinates
 
 
+_DATUMARO = """
+import datumaro, json, sys
+data = datumaro.Dataset.import_from(*sys.argv[1:])
+names = [label.name for label in data.categories()[datumaro.AnnotationType.label]]
+boxes = [(item.media.size[::-1], [a for a in item.annotations if a.type.name == "bbox"]) for item in data]
+print(json.dumps([[(*size, names[a.label], *map(float, a.points)) for a in own] for size, own in boxes]))
+"""
+
+
+@pytest.mark.skipif(not os.environ.get("MMGROUND_DATUMARO"), reason="tools/check_tools.sh installs Datumaro for this")
+@pytest.mark.parametrize("form", ["yolo", "voc", "cvat"])
+def test_datumaro_imports_each_image_once_with_its_boxes(label, form, photos, wanted, assert_same):
+    (photos / "a.png").rename(photos / "b.png")  # it knows an image by its name without the suffix
+    out = label(form, "--all-labels")[1]
+    if form == "cvat":  # as in CVAT's own export
+        shutil.copytree(photos, out.with_name("images"))
+    done = subprocess.run([os.environ["MMGROUND_DATUMARO"], "-c", _DATUMARO, out, form], capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+    images = json.loads(done.stdout)
+    assert len(images) == 4
+    assert_same([tuple(box) for boxes in images for box in boxes], wanted, 1.51 if form == "voc" else 0.02)
+
+
+def test_yolo_has_a_val_split_of_its_own_and_no_key_that_cvat_takes_for_a_subset(label):
+    out = label("yolo")[1]
+    settings = yaml.safe_load((out / "data.yaml").read_text())
+    assert settings == {"train": "images/train", "val": "images/val", "names": dict(enumerate(CLASSES))}
+    train, val, whole = ({r["img_path"] for r in read_records(out, split)} for split in ("train", "val", None))
+    assert train and val and not train & val and train | val == whole and len(whole) == 4
+
+
 def test_label_studio_gets_pre_annotations_that_fit_their_interface(label):
     """The fields of https://labelstud.io/guide/predictions."""
     out = label("label-studio")[1]
@@ -84,7 +119,7 @@ def test_label_studio_gets_pre_annotations_that_fit_their_interface(label):
     control, names = view.find("RectangleLabels"), [item.get("value") for item in view.iter("Label")]
     assert names == CLASSES and control.get("toName") == view.find("Image").get("name")
     tasks = json.loads(out.read_text())
-    assert tasks[2]["data"] == {view.find("Image").get("value")[1:]: "/data/local-files/?d=sub%20folder/a.jpg"}
+    assert tasks[2]["data"] == {view.find("Image").get("value")[1:]: "/data/local-files/?d=photos/sub%20folder/a.jpg"}
     for region in (region for task in tasks for region in task["predictions"][0]["result"]):
         value = region["value"]
         assert (region["type"], region["from_name"], region["to_name"]) == (
@@ -125,6 +160,8 @@ def test_a_video_gives_frames_and_an_annotated_video(label, tmp_path, blocks, bo
         f"clip_avi_{n:06}.jpg" for n in (0, 4, 8)
     ]
     assert cv2.VideoCapture(str(tmp_path / "seen/clip.avi.mp4")).get(cv2.CAP_PROP_FRAME_COUNT) == 3
+    out = label("cvat", "--every", "4", source=tmp_path / "clip.avi")[1]
+    assert [item.get("id") for item in ElementTree.parse(out).iter("image")] == ["0", "4", "8"]  # CVAT's frames
 
 
 @pytest.mark.parametrize("count", [120, pytest.param(1000, marks=pytest.mark.slow)])

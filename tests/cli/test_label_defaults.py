@@ -108,7 +108,7 @@ def test_corrections_outlive_an_interruption_and_a_restart(model, form, capsys):
     model.is_interrupted, model.asked = True, 0
     assert label("--batch-size", "1", form=form) == 130
     model.is_interrupted, model.asked = False, 0
-    edited = Path({"yolo": "yolo/labels/IMG_2.txt", "voc": "voc/Annotations/IMG_2.xml"}.get(form, OUT[form]))
+    edited = next(Path(OUT[form]).rglob("IMG_2.[tx]*")) if form in ("yolo", "voc") else Path(OUT[form])
     edited.write_text("corrected")
     before = files()
     assert label(form=form) == label("--restart", form=form) == 2
@@ -119,7 +119,7 @@ def test_corrections_outlive_an_interruption_and_a_restart(model, form, capsys):
 
 def test_deleting_wrong_labels_is_a_correction_too(capsys):
     assert label(form="yolo") == 0
-    Path("yolo/labels/IMG_2.txt").unlink()
+    next(Path("yolo").rglob("IMG_2.txt")).unlink()
     assert label(form="yolo") == 2 and "IMG_2.txt: this file was deleted" in capsys.readouterr().err
     for path in Path("yolo").rglob("[!.]*.*"):
         path.unlink()
@@ -149,7 +149,11 @@ def test_drawings_and_copies_among_the_photographs_are_not_labelled(capsys):
     for _ in range(2):
         assert label("--pictures", "pd/seen", "--out", "pd/yolo", form="yolo") == 0
     assert label() == 0 and len(annotations()) == 3
-    assert names("pd/seen") == names("pd/yolo/images") == ["IMG_1.jpg", "IMG_2.jpg", "IMG_3.jpg"]
+    assert (
+        names("pd/seen")
+        == sorted(path.name for path in Path("pd/yolo").rglob("*.jpg"))
+        == ["IMG_1.jpg", "IMG_2.jpg", "IMG_3.jpg"]
+    )
 
 
 @pytest.mark.parametrize(
@@ -192,7 +196,7 @@ def test_a_removed_photograph_leaves_nothing_behind(form):
 
 def test_another_format_in_the_same_place_leaves_nothing_behind():
     assert label(form="yolo") == label("--out", "yolo", form="voc") == 0
-    assert names("yolo") == ["Annotations", "JPEGImages", "classes.txt"]
+    assert names("yolo") == ["Annotations", "ImageSets", "JPEGImages", "classes.txt", "dataset_meta.json"]
     assert label(form="label-studio") == label("--out", "s.json") == 0
     assert names(".") == ["pd", "s.json", "yolo"]
 
@@ -219,7 +223,7 @@ def test_files_of_like_names_keep_their_own_frames_and_pictures(blocks):
     blocks(7).save("pd/x.png")
     blocks(8).save("pd/x.png.jpg")
     assert label("--pictures", "seen", form="yolo") == 0
-    assert (len(names("yolo_frames")), len(names("seen")), len(names("yolo/labels"))) == (12, 7, 17)
+    assert (len(names("yolo_frames")), len(names("seen")), len([*Path("yolo").rglob("*.txt")])) == (12, 7, 17)
 
 
 def test_if_no_file_can_be_read_the_old_labels_stay(capsys):
@@ -231,15 +235,15 @@ def test_if_no_file_can_be_read_the_old_labels_stay(capsys):
     assert "IMG_3.jpg" in capsys.readouterr().err and files() == before
 
 
-@pytest.mark.parametrize("copy", ["yolo/images/turned.jpg", "voc/JPEGImages/turned.jpg"])
-def test_a_copy_is_upright_for_a_tool_that_ignores_exif(copy):
+@pytest.mark.parametrize("form", ["yolo", "voc"])
+def test_a_copy_is_upright_for_a_tool_that_ignores_exif(form):
     exif = Image.Exif()
     exif[0x0112] = 6
     Image.new("RGB", (60, 90)).save("pd/turned.jpg", exif=exif)
-    assert label(form=copy.partition("/")[0]) == 0
-    with Image.open(copy) as image:
+    assert label(form=form) == 0
+    with Image.open(next(Path(form).rglob("turned.jpg"))) as image:
         assert image.size == (90, 60) and 0x0112 not in image.getexif()
-    assert Path(copy).with_name("IMG_1.jpg").read_bytes() == Path("pd/IMG_1.jpg").read_bytes()
+    assert next(Path(form).rglob("IMG_1.jpg")).read_bytes() == Path("pd/IMG_1.jpg").read_bytes()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other file systems refuse such names")

@@ -1,6 +1,6 @@
 """What an inferencer does around its network: batches, bad files, pictures and plain results. It needs no torch."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,13 @@ from tqdm import tqdm
 from mmground.apis.results import describe, draw_answer
 from mmground.errors import GroundingError
 from mmground.files import PathLike
-from mmground.formats.class_lists import Classes
+from mmground.formats.class_lists import Classes, read_classes
 from mmground.outputs import Output
 from mmground.pictures import draw_rounds, picture_name, save_picture
-from mmground.pictures.findings import rounds_of
-from mmground.runtime.queries import Query, check_threshold, make_queries
+from mmground.pictures.findings import predicted_spans, rounds_of
+from mmground.runtime.queries import Query, make_queries
+from mmground.runtime.thresholds import Threshold, Thresholds, by_name, check_threshold, settle
+from mmground.spans import given_phrases, phrase_text
 
 
 class Inferencer:
@@ -23,6 +25,7 @@ class Inferencer:
 
     score_threshold: float
     classes: dict[str, str] | None
+    class_thresholds: Mapping[str, float] = {}
     rounds = show_progress = False
     forward: Any
     _identity: Any  # tells its pictures from another model's
@@ -34,7 +37,7 @@ class Inferencer:
         phrases: Any = None,
         *,
         classes: Classes | None = None,
-        threshold: float | None = None,
+        threshold: Threshold = None,
         batch_size: int = 8,
         channel_order: str = "rgb",
         out_dir: PathLike | None = None,
@@ -51,8 +54,9 @@ class Inferencer:
                 of (start, end) characters, or `dict(text=..., occurrence=2)`.
             classes: In place of texts: names, a mapping from names to prompts, or a file of names. Each is asked by
                 itself. A model folder's own classes are the default.
-            threshold: Leave out the boxes that score lower. The default is the model's `score_threshold`, and 0 gives
-                every box.
+            threshold: Leave out the boxes that score lower. 0 gives every box. A mapping sets those of some classes,
+                and under "*" that of all others. The default is the model's `class_thresholds` for its tuned classes,
+                and its `score_threshold` for every other word.
             batch_size: How many pairs run together. It changes no result.
             channel_order: Of arrays: "rgb", or "bgr" for those of OpenCV and mmcv.
             out_dir: Write a picture for each pair there.
@@ -65,11 +69,12 @@ class Inferencer:
             `visualization` holds the pictures and `files` their paths, when asked for; with `rounds`, so do
             `rounds_visualization` and `rounds_files`.
         """
-        check_threshold(threshold)
         results: dict[str, list[Any]] = {"predictions": [], "visualization": [], "files": []}
         if self.rounds:
             results.update(rounds_visualization=[], rounds_files=[])
         classes = self.classes if texts is None and classes is None else classes
+        classes = None if classes is None else read_classes(classes)
+        check_threshold(threshold, classes)
         queries, output = (
             make_queries(inputs, texts, phrases, channel_order, classes),
             picture_folder(out_dir, overwrite),
@@ -126,23 +131,35 @@ class Inferencer:
         while batch := list(islice(remaining, batch_size)):
             yield batch
 
-    def threshold(self, given: float | None = None) -> float:
-        """The least score of an answer's boxes: the one that was given, or else the model's own."""
-        return self.score_threshold if given is None else given
+    def thresholds(self, given: Threshold, asked: Mapping[str, str]) -> Thresholds:
+        """The least scores of the `asked` names, each with its prompt: those that were given, or the model's own."""
+        own = {(self.classes or {}).get(name, name): value for name, value in self.class_thresholds.items()}
+        return settle(given, self.score_threshold, own, asked)
 
-    def visualize(self, query: Query, sample: Any, threshold: float | None = None) -> dict[str, np.ndarray]:
+    def thresholds_of(self, sample: Any, given: Threshold = None) -> Thresholds:
+        """The least scores of an answer's classes or phrases."""
+        names = [phrase_text(sample.text, spans) for spans in given_phrases(sample)]
+        if prompts := sample.get("class_prompts"):
+            return self.thresholds(given, dict(zip(names, prompts, strict=True)))
+        if self.class_thresholds or by_name(given):
+            names += [phrase_text(sample.text, spans) for spans in predicted_spans(sample)]
+        return self.thresholds(given, {name: name for name in names})
+
+    def visualize(self, query: Query, sample: Any, threshold: Threshold = None) -> dict[str, np.ndarray]:
         """RGB pictures by their kind: `answer`, and `rounds` where the inferencer keeps them."""
-        pictures = {"answer": draw_answer(query.photo.rgb, sample, self.threshold(threshold))}
+        pictures = {"answer": draw_answer(query.photo.rgb, sample, self.thresholds_of(sample, threshold))}
         if self.rounds:
             pictures["rounds"] = draw_rounds(query.photo.rgb, rounds_of(sample))
         return pictures
 
-    def postprocess(self, sample: Any, threshold: float | None = None, return_datasample: bool = False) -> Any:
+    def postprocess(self, sample: Any, threshold: Threshold = None, return_datasample: bool = False) -> Any:
         """An answer as plain data, or the sample, without the boxes under the threshold."""
+        thresholds = self.thresholds_of(sample, threshold)
         if not return_datasample:
-            return describe(sample, self.threshold(threshold))
+            return describe(sample, thresholds)
         scores = sample.pred_instances.scores.cpu().double()  # Apple's GPUs have no float64
-        sample.pred_instances = sample.pred_instances[scores >= self.threshold(threshold)]
+        least = [thresholds.of(phrase_text(sample.text, spans)) for spans in predicted_spans(sample)]
+        sample.pred_instances = sample.pred_instances[scores >= scores.new_tensor(least)]
         return sample
 
     def checking(self, queries: Iterable[Query], output: Output) -> Iterator[Query]:

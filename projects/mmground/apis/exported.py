@@ -37,6 +37,7 @@ class ExportedInferencer(Inferencer):
         self.network = ExportedNetwork(self.folder)
         self.settings = self.network.settings
         self.score_threshold, self.classes = self.settings["score_threshold"], self.settings.get("classes")
+        self.class_thresholds = self.settings["class_thresholds"]
         self._check_words = LanguageCheck(self.network.reader, self.classes)
         status = (self.folder / "model.onnx").stat()
         self._identity = ascii((self.settings, status.st_size, status.st_mtime_ns))

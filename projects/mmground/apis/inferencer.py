@@ -82,6 +82,7 @@ class GroundingInferencer(Inferencer, BaseInferencer):
         self.fast, self.rounds, self.show_progress = fast, rounds, show_progress
         self.score_threshold: float = cfg.get("score_threshold", DEFAULT_THRESHOLD)
         self.classes: dict[str, str] | None = cfg.get("class_prompts")
+        self.class_thresholds = dict(cfg.get("class_thresholds") or {})
         self.pipeline = self._init_pipeline(cfg)
         self.stages: Stages | None = None
         if isinstance(model, GroundingDetector):

@@ -23,6 +23,7 @@ class Still:
     source: Path  # the photograph or the video
     path: Path  # where it is once the labels are written
     readable: Path  # where it is until then
+    frame: int | None = None
 
 
 class LabelJob:
@@ -77,9 +78,15 @@ class LabelJob:
             try:
                 for number, frame in frames(path, self.every):
                     name = f"{self._frame_stems[path]}_{number:06}.jpg"
-                    yield Still(path, self.frame_folder / name, save_picture(frame, frame_stage / name))
+                    yield Still(path, self.frame_folder / name, save_picture(frame, frame_stage / name), number)
             except GroundingError as error:
                 self.faults.append(str(error))
+
+    @property
+    def storage(self) -> Path:
+        """The folder that holds every labelled photograph and frame."""
+        places = {(self.frame_folder if is_video(path) else self.root).resolve() for path in self.files}
+        return Path(os.path.commonpath(places))
 
     def unlabelled_copies(self) -> list[Path]:
         """The user's own photographs that lie among the copies in a YOLO or VOC folder."""

@@ -23,6 +23,7 @@ from mmground.images import read_rgb
 from mmground.pictures import Finding, Panel, draw_panels, save_picture
 from mmground.pictures.videos import frame_rate, write_video
 from mmground.runtime.queries import Photo, Query, class_query
+from mmground.runtime.thresholds import Threshold, Thresholds, check_threshold
 from mmground.steps.best_class import with_best_class
 
 BOXES_AT_ZERO = 300  # of an image, at threshold 0; more only where more reach the model's own threshold
@@ -42,7 +43,7 @@ def label(
     inferencer: Any,
     job: LabelJob,
     classes: Mapping[str, str],
-    threshold: float | None = None,
+    threshold: Threshold = None,
     batch_size: int = 4,
     restart: bool = False,
     model_name: str = "mmground",
@@ -53,13 +54,15 @@ def label(
     Answers collect in OUT.partial. A run with the same model, classes and options takes from there those of the
     images whose bytes are the same, and the file is removed once the labels are written.
     """
-    threshold = inferencer.threshold(threshold)
-    settings = (inferencer.key(), dict(classes), float(threshold), all_labels)
+    check_threshold(threshold, classes)
+    settings = (inferencer.key(), dict(classes), inferencer.thresholds(threshold, classes), all_labels)
     key = hashlib.sha256(ascii(settings).encode()).hexdigest()
     with partial_file(job.out, key, restart, "label", job.overwrite) as partial, ExitStack() as stack:
         line_of = {key: number for number, key in enumerate(partial.resume())}
         earlier, stills = len(partial), list[tuple[Still, str]]()
         frame_stage = stack.enter_context(job.frames.replacing()) if job.frames else job.frame_folder
+
+        own = inferencer.thresholds(None, classes)
 
         def unanswered() -> Iterator[Query]:
             total = None if any(map(is_video, job.files)) else len(job.files)
@@ -82,7 +85,7 @@ def label(
         for query, sample in inferencer.stream(unanswered(), batch_size, skip):
             line_of[query.photo.key] = len(partial)
             result = inferencer.postprocess(sample, threshold)
-            partial.append(query.photo.key, _answer(result, inferencer.score_threshold, all_labels))
+            partial.append(query.photo.key, _answer(result, own, all_labels))
 
         answered = [(still, line_of[key]) for still, key in stills if key in line_of]
         if not answered:
@@ -95,13 +98,13 @@ def label(
         return _report(partial, [number for _, number in answered], earlier)
 
 
-def _answer(result: Mapping[str, Any], own_threshold: float, all_labels: bool) -> dict[str, Any]:
+def _answer(result: Mapping[str, Any], own: Thresholds, all_labels: bool) -> dict[str, Any]:
     """An image's line in the unfinished file."""
     found = result["predictions"]
     kept = found if all_labels else list(with_best_class(found))
     count = len(kept)
     if result["threshold"] == 0:
-        count = max(BOXES_AT_ZERO, sum(item["score"] >= own_threshold > 0 for item in kept))
+        count = max(BOXES_AT_ZERO, sum(item["score"] >= own.of(item["label"]) > 0 for item in kept))
     return {
         "size": [result["width"], result["height"]],
         "found": [(i["label"], [round(side, 2) for side in i["box"]], round(i["score"], 5)) for i in kept[:count]],
@@ -133,7 +136,8 @@ def _labels(
         return LabelledImage(str(path), relative_path(path, folder), str(still.readable), tuple(line["size"]), shapes)
 
     way = relative_path(folder, job.out.parent.resolve())
-    return Labels(lambda: itertools.starmap(image, answered), names, way, model)
+    numbers = [still.frame for still, _ in answered if still.frame is not None and len(job.files) == 1]
+    return Labels(lambda: itertools.starmap(image, answered), names, way, model, job.storage, numbers)
 
 
 def _draw(job: LabelJob, folder: Path, stills: Sequence[Still], labels: Labels) -> None:

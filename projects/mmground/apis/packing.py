@@ -64,7 +64,8 @@ def write_model_folder(
     keys = settings.get("weight_keys") or {}
     missing = {*(f"{place}." for place in encoders), *_listed(keys.get("missing", ()))}
     settings["weight_keys"] = {**keys, "missing": sorted(missing)}
-    settings.pop("score_threshold", None)  # the manifest has it
+    settings.pop("score_threshold", None)  # the manifest has these
+    own_thresholds = dict(settings.pop("class_thresholds", None) or {})
     text = config_text(settings)
     plain_config(text, cfg.filename or "the config")  # or the folder could not be opened
     threshold = float(cfg.get("score_threshold", DEFAULT_THRESHOLD))
@@ -72,7 +73,12 @@ def write_model_folder(
         raise GroundingError(f"`score_threshold` is a score from 0 to 1, not {threshold}")
     classes = dict(cfg.get("class_prompts") or {}) or None
     manifest = Manifest(
-        mmground=__version__, classes=classes, threshold=threshold, encoders=encoders, scores={**scores}
+        mmground=__version__,
+        classes=classes,
+        threshold=threshold,
+        class_thresholds=own_thresholds,
+        encoders=encoders,
+        scores={**scores},
     )
 
     (folder / WEIGHTS).write_bytes(_trained_weights(model, {"cfg": config_text(model_settings(settings))}))
@@ -80,7 +86,7 @@ def write_model_folder(
     (folder / MANIFEST).write_bytes(f"{json.dumps(manifest.model_dump(), indent=2)}\n".encode())
     needs_trust = _needs_trust(folder)
     card += "\n## Use\n\n```bash\n" + _USE[bool(classes)].format(" --trust" * needs_trust) + "```\n\n"
-    card += f"`{MANIFEST}` holds the default threshold, {threshold:g}, and any classes and prompts.\n"
+    card += f"`{MANIFEST}` holds the default threshold, {threshold:g}, and any classes, prompts and class thresholds.\n"
     card += "".join(
         f"\n- `{place}` comes from `{each.name}` on the Hugging Face hub, at `{each.revision}`."
         for place, each in encoders.items()

@@ -44,12 +44,16 @@ class Encoder(_Stored):
 
 
 class Manifest(_Stored):
-    """A model folder's model.json. `classes` maps each name to its prompt."""
+    """A model folder's model.json. `classes` maps each name to its prompt.
+
+    `threshold` is for every word but the classes that have one of their own.
+    """
 
     format_version: int = FORMAT_VERSION
     mmground: str = ""
     classes: dict[str, str] | None
     threshold: _Score
+    class_thresholds: dict[str, _Score] = {}
     encoders: dict[str, Encoder] = {}
     scores: dict[str, Any] = {}
 
@@ -69,6 +73,7 @@ class _ExportSettings(_Stored):
     max_tokens: PositiveInt
     score_threshold: _Score
     classes: dict[str, str] | None = None
+    class_thresholds: dict[str, _Score] = {}
 
 
 _Kind = TypeVar("_Kind", bound=_Stored)

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import re
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -18,7 +19,7 @@ COMMANDS = {
     "pack": "make a model folder from a config and a checkpoint",
     "serve": "answer over HTTP",
     "predict": "run a model over a data set",
-    "eval": "score a predictions file",
+    "eval": "score a model or a predictions file",
     "check-data": "count a data set and list its problems",
     "browse": "draw the samples of a data set",
     "split": "divide a data set by image",
@@ -41,6 +42,16 @@ def _show_warning(usual: Callable[..., None], command: str, message: object, kin
         usual(message, kind, *details)
 
 
+def _with_each_threshold_named(words: list[str]) -> list[str]:
+    """`--threshold 0.4 cup=0.6` gives two. argparse's own lists would also take the IMAGE or TEXT that follows."""
+    spelt: list[str] = []
+    for word in words:
+        if spelt[-2:-1] == ["--threshold"] and re.fullmatch(r"[^-].*=[\d.]+", word):
+            spelt.append("--threshold")
+        spelt.append(word)
+    return spelt
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a subcommand. Only its own module is imported, so that light commands start at once."""
     if argv is None:
@@ -55,7 +66,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             module = importlib.import_module(f"mmground.cli.{name.replace('-', '_')}")
             module.add_arguments(command)
             command.set_defaults(run=module.run)
-    args = parser.parse_args(words)
+    args = parser.parse_args(_with_each_threshold_named(words))
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("default", GroundingWarning)

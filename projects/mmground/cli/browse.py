@@ -26,7 +26,8 @@ from mmground.pictures import (
     prediction_panel,
     save_picture,
 )
-from mmground.runtime.queries import Photo, check_threshold
+from mmground.runtime.queries import Photo
+from mmground.runtime.thresholds import check_threshold
 
 DEFAULT_LIMIT = 50
 

@@ -1,28 +1,48 @@
-"""`mmground eval`: score a predictions file, with no model and no images."""
+"""`mmground eval`: score a model, or a predictions file with no model and no images."""
 
 import argparse
 import json
 import math
 import sys
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from mmground.cli import data_options
+from mmground.cli.class_scores import class_details, class_lines
 from mmground.cli.data_options import positive_integer
+from mmground.cli.model_options import (
+    add_batch_size,
+    add_model_arguments,
+    add_threshold,
+    given_threshold,
+    load_any_inferencer,
+    logs_on_stderr,
+)
 from mmground.cli.output_options import add_overwrite
-from mmground.errors import GroundingError
+from mmground.cli.tables import aligned
+from mmground.errors import GroundingError, warn
+from mmground.formats import Records
+from mmground.formats.class_lists import class_prompts
 from mmground.outputs import Output
+from mmground.runtime.thresholds import OTHERS, Threshold, Thresholds, by_name, check_threshold, settle
 from mmground.scoring import intervals, recall, referring
 from mmground.scoring.diagnosis import Curve, error_report
 from mmground.scoring.evaluation import Evaluation, evaluate
 
+CONFUSION = Path("outputs", "confusion.png")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     data_options.add_source_arguments(parser)
-    parser.add_argument(
-        "predictions", metavar="PRED", type=Path, help="from predict or label, or results of MDETR or GLIP"
-    )
+    meaning = "from predict or label, or results of MDETR or GLIP; or give --model"
+    # With nargs="?", argparse would not find PRED behind an option.
+    parser.add_argument("predictions", metavar="PRED", type=Path, help=meaning).required = False
     data_options.add_view_arguments(parser)
     parser.add_argument("--partial", action="store_true", help="score only the samples that PRED has")
     parser.add_argument("--topk", type=_counts, default=recall.TOP_K, metavar="K,K", help="default: 1,5,10")
@@ -38,10 +58,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--compare", type=Path, metavar="BASELINE", help="a paired comparison with another file")
     parser.add_argument("--resamples", type=positive_integer, default=intervals.RESAMPLES, help="default: 1000")
     parser.add_argument("--seed", type=int, default=0, help="of the resampling (default: 0)")
-    parser.add_argument("--threshold", type=float, help="count errors from this score up (default: the best F1's)")
+    add_threshold(parser, "count from this score up (default: that of --model, or else the best F1's)")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw precision against recall (.png, .pdf, .svg)")
+    drawn = f"draw the classes' confusion matrix (default: {CONFUSION}, for --model without --json)"
+    parser.add_argument("--confusion", type=Path, metavar="FILE", help=drawn)
     add_overwrite(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+    add_batch_size(parser)
+    add_model_arguments(parser, None)
 
 
 def _counts(text: str) -> tuple[int, ...]:
@@ -49,30 +73,92 @@ def _counts(text: str) -> tuple[int, ...]:
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.seed < 0 or not math.isfinite(args.threshold or 0):
-        raise GroundingError("--seed must not be negative, and --threshold must be finite")
-    plot = args.plot and Output.file(args.plot, "eval", args.overwrite, (args.data, args.predictions, args.compare))
+    if args.seed < 0:
+        raise GroundingError("--seed must not be negative")
+    if (args.predictions is None) == (args.model is None):
+        raise GroundingError("say what to score: give either a file of predictions or --model")
+    threshold, inputs = _threshold(args), (args.data, args.predictions, args.compare)
+    plot = args.plot and Output.file(args.plot, "eval", args.overwrite, inputs)
     records = data_options.read_viewed(args)
+    is_plain = args.view == "caption" and not args.whole_caption
+    classes = records.source.classes if records.source and is_plain else ()
+    if not classes and (args.confusion or isinstance(threshold, dict)):
+        raise GroundingError(f"{args.data}: --confusion and --threshold NAME=T are for data that has classes")
+    check_threshold(threshold if isinstance(threshold, dict) else None, classes)
+    picture = args.confusion or (CONFUSION if classes and args.model and not args.json else None)
+    confusion = picture and Output.file(picture, "eval", args.overwrite, inputs)
     options = (args.partial, args.iou_type, args.topk, args.length_bins)
-    ours = evaluate(records, args.predictions, *options)
+    if args.model:
+        ours, least = _of_model(args, records, classes, threshold, options)
+    else:
+        ours = evaluate(records, args.predictions, *options)
+        best = ours.box_table and Curve.of(ours.box_table.pooled()).best_f1()
+        least = settle(threshold, best["threshold"] if best else 0, {}, {name: name for name in classes})
     baseline = None if args.compare is None else evaluate(records, args.compare, *options)
     if baseline is not None and baseline.rows != ours.rows:
         lone = records[min(set(baseline.rows) ^ set(ours.rows))]["img_id"]
-        raise GroundingError(f"{args.predictions} and {args.compare} cannot be paired: only one has sample {lone!r}")
+        raise GroundingError(
+            f"{args.predictions or args.model} and {args.compare} cannot be paired: only one has sample {lone!r}"
+        )
     sys.stderr.writelines(f"{data_options.printable(note)}\n" for note in ours.notes)
     scores = ours.scores()
-    details = _details(args, ours, baseline, len(records))
+    details = _details(
+        args, ours, baseline, len(records), least.default if args.model else by_name(threshold).get(OTHERS)
+    )
+    if classes and ours.detections:
+        details |= class_details(ours, classes, [least.of(name) for name in classes])
     if plot:
         _plot(args, plot, ours, baseline)
     if args.json:
         print(json.dumps(scores | details, allow_nan=False))
     else:
-        lines = [*_heading(details, ours), "", *_score_table(scores, details), *_error_table(details)]
-        print("\n".join(map(data_options.printable, lines)))
+        print("\n".join(map(data_options.printable, _lines(scores, details, ours))))
+    if confusion and "confusion" in details:
+        _draw_confusion(confusion, details)
     return 0
 
 
-def _details(args: argparse.Namespace, ours: Evaluation, baseline: Evaluation | None, total: int) -> dict[str, Any]:
+def _threshold(args: argparse.Namespace) -> Threshold:
+    """A file's scores may be on any scale, so a plain number need not lie from 0 to 1."""
+    with suppress(ValueError):
+        if args.predictions and len(args.threshold or ()) == 1 and math.isfinite(value := float(args.threshold[0])):
+            return value
+    return given_threshold(args)
+
+
+def _of_model(
+    args: argparse.Namespace, records: Records, classes: Sequence[str], threshold: Threshold, options: tuple[Any, ...]
+) -> tuple[Evaluation, Thresholds]:
+    with logs_on_stderr(), tempfile.TemporaryDirectory() as folder:
+        inferencer, path = load_any_inferencer(args, show_progress=True), Path(folder, "predictions.jsonl")
+
+        from mmground.apis.predicting import predict_records
+
+        on_bad = (lambda _, error: warn(f"{error}; the sample counts as a miss")) if args.skip_bad_samples else None
+        predict_records(inferencer, records, path, args.batch_size, on_bad=on_bad)
+        asked = dict(zip(classes, class_prompts(records[0], inferencer.classes or {}), strict=False))
+        return evaluate(records, path, *options), inferencer.thresholds(threshold, asked)
+
+
+def _lines(scores: dict[str, float], details: dict[str, Any], ours: Evaluation) -> list[str]:
+    if "by_class" not in details:
+        return [*_heading(details, ours), "", *_score_table(scores, details), *_error_table(details)]
+    has_more = "intervals" in details or "comparison" in details  # than the table of classes shows
+    shown = {name: value for name, value in scores.items() if "bbox/" in name and (has_more or name.count("/") == 1)}
+    return [_heading(details, ours)[0], "", *_score_table(shown, details), *class_lines(scores, details)]
+
+
+def _draw_confusion(output: Output, details: dict[str, Any]) -> None:
+    from mmground.scoring.plot import plot_confusion  # matplotlib takes a second to import
+
+    with output.replacing() as path:
+        plot_confusion(np.array(details["confusion"]), list(details["by_class"]), path)
+    print(data_options.printable(f"Wrote {output.path}"), file=sys.stderr)
+
+
+def _details(
+    args: argparse.Namespace, ours: Evaluation, baseline: Evaluation | None, total: int, threshold: float | None
+) -> dict[str, Any]:
     details: dict[str, Any] = {
         "samples": len(ours.rows),
         "dataset_samples": total,
@@ -83,7 +169,7 @@ def _details(args: argparse.Namespace, ours: Evaluation, baseline: Evaluation | 
     if ours.sets:
         details["sets"] = {name: int(is_member.sum()) for name, is_member in ours.sets.items()}
     if ours.cmap_table:
-        details |= error_report(ours.cmap_table.pairs, ours.diagnoses, args.threshold)
+        details |= error_report(ours.cmap_table.pairs, ours.diagnoses, threshold)
     resampling = (ours.image_numbers, args.resamples, args.seed)
     if args.intervals:
         details["intervals"] = intervals.confidence_intervals(ours.scores, *resampling)
@@ -98,7 +184,7 @@ def _plot(args: argparse.Namespace, output: Output, ours: Evaluation, baseline: 
 
     if ours.cmap_table is None:
         raise GroundingError(f"{args.predictions}: the plot is of CMAP50, which needs spans, and this file has none")
-    curves = {str(args.predictions): Curve.of(ours.cmap_table.pairs)}
+    curves = {str(args.predictions or args.model): Curve.of(ours.cmap_table.pairs)}
     if baseline is not None and baseline.cmap_table is not None:
         curves[str(args.compare)] = Curve.of(baseline.cmap_table.pairs)
     with output.replacing() as path:
@@ -121,7 +207,10 @@ def _heading(details: dict[str, Any], ours: Evaluation) -> list[str]:
 
 
 def _score_table(scores: dict[str, float], details: dict[str, Any]) -> list[str]:
-    rows = [["", "%", "hits"] + ["95% interval"] * ("intervals" in details)]
+    rows = [
+        ["", "%", "hits" * any(name in details["counts"] for name in scores)]
+        + ["95% interval"] * ("intervals" in details)
+    ]
     rows[0] += ["baseline", "difference", "its 95% interval", "relative gain"] * ("comparison" in details)
     for name, value in scores.items():
         row = [name, f"{value:.2f}", "/".join(map(str, details["counts"].get(name, ())))]
@@ -132,7 +221,7 @@ def _score_table(scores: dict[str, float], details: dict[str, Any]) -> list[str]
             row += [f"{paired['baseline']:.2f}", f"{paired['difference']:+.2f}"]
             row += [_interval(paired["interval"], "+.2f"), gain]
         rows.append(row)
-    return _aligned(rows)
+    return aligned(rows)
 
 
 def _error_table(details: dict[str, Any]) -> list[str]:
@@ -144,7 +233,7 @@ def _error_table(details: dict[str, Any]) -> list[str]:
         rows.append(
             [name.replace("_", " "), f"{error['count']:,}", f"{error['at_threshold']:,}", f"{error['gain']:+.2f}"]
         )
-    lines = ["", *_aligned(rows), ""]
+    lines = ["", *aligned(rows), ""]
     if best := details["best_f1"]:
         lines.append(
             f"Best F1: {best['f1']:.2f} at threshold {best['threshold']:.4g} "
@@ -160,8 +249,3 @@ def _error_table(details: dict[str, Any]) -> list[str]:
 
 def _interval(bounds: intervals.Interval | None, style: str) -> str:
     return f"{bounds[0]:{style}} to {bounds[1]:{style}}" if bounds else ""
-
-
-def _aligned(rows: list[list[str]]) -> list[str]:
-    widths = [max(len(row[column]) for row in rows if column < len(row)) for column in range(len(rows[0]))]
-    return ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in rows]

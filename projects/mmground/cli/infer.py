@@ -15,6 +15,8 @@ from mmground.cli.model_options import (
     add_batch_size,
     add_classes,
     add_model_arguments,
+    add_threshold,
+    given_threshold,
     load_any_inferencer,
     logs_on_stderr,
     own_classes,
@@ -22,7 +24,9 @@ from mmground.cli.model_options import (
 from mmground.cli.output_options import add_overwrite
 from mmground.cli.summary import report_bad_files, summarise
 from mmground.errors import GroundingError
-from mmground.runtime.queries import Photo, check_threshold, is_image_file, list_images, make_queries
+from mmground.formats.class_lists import read_classes
+from mmground.runtime.queries import Photo, is_image_file, list_images, make_queries
+from mmground.runtime.thresholds import check_threshold
 
 DEFAULT_FOLDER = "outputs"
 
@@ -48,12 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--occurrence", **phrase, type=int, metavar="N", help="where the last --phrase repeats: which one, from 1"
     )
-    parser.add_argument(
-        "--threshold",
-        type=float,
-        metavar="T",
-        help="leave out boxes that score lower (default: the model's own; 0 gives every box)",
-    )
+    add_threshold(parser, "leave out boxes that score lower (default: the model's own; 0 gives every box)")
     parser.add_argument("--rounds", action="store_true", help="also draw ReSC's word weights and heat maps")
     parser.add_argument(
         "--out-dir", metavar="D", help=f"the folder for pictures (default: {DEFAULT_FOLDER}, and none with --json)"
@@ -72,7 +71,7 @@ def _names_an_image(word: str, first: str) -> bool:
 
 
 def run(args: argparse.Namespace) -> int:
-    check_threshold(args.threshold)
+    threshold = given_threshold(args)
     last_text = len(args.texts) - 1 if not args.classes and args.texts and os.path.isdir(args.texts[-1]) else None
     more = [word for row, word in enumerate(args.texts) if row != last_text and _names_an_image(word, args.image)]
     images = [image for source in (args.image, *more) for image in list_images(source)]
@@ -80,6 +79,7 @@ def run(args: argparse.Namespace) -> int:
     classes = args.classes or (None if words else own_classes(args.model))
     if not words and not classes:
         raise GroundingError("say what to find: give a TEXT in quotes after the images, or --classes")
+    check_threshold(threshold, classes and read_classes(classes))
     queries = make_queries(images, [words] * len(images) if words else None, args.phrases, classes=classes)
     if len(images) == 1:
         _ = Photo(images[0]).key  # bad input shows before the model is loaded
@@ -93,8 +93,8 @@ def run(args: argparse.Namespace) -> int:
         answers = inferencer.stream(queries, args.batch_size, lambda _, error: faults.setdefault(str(error)))
         total = len(images) * max(len(words), 1)
         for query, sample in tqdm(answers, total=total, unit=" texts", disable=len(images) == 1 or None):
-            pictures = {} if output is None else inferencer.visualize(query, sample, args.threshold)
-            result: Any = inferencer.postprocess(sample, args.threshold)
+            pictures = {} if output is None else inferencer.visualize(query, sample, threshold)
+            result: Any = inferencer.postprocess(sample, threshold)
             heading = f"{result['image']}: {result['text'][:200] if classes else result['text']}"
             best = max(sample.pred_instances.scores.tolist(), default=None)
             lines = [heading, *(f"  {line}" for line in summarise(result, best))]

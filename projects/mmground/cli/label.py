@@ -4,13 +4,15 @@ import argparse
 import sys
 from pathlib import Path
 
-from mmground.apis.label_job import LabelJob
+from mmground.apis.label_job import LabelJob, is_video
 from mmground.apis.labelling import BOXES_AT_ZERO, label
 from mmground.cli.data_options import positive_integer, printable
 from mmground.cli.model_options import (
     add_batch_size,
     add_classes,
     add_model_arguments,
+    add_threshold,
+    given_threshold,
     load_any_inferencer,
     logs_on_stderr,
     own_classes,
@@ -20,7 +22,7 @@ from mmground.cli.summary import report_bad_files
 from mmground.errors import GroundingError, warn
 from mmground.formats.class_lists import read_classes
 from mmground.formats.labelling.writers import WRITERS
-from mmground.runtime.queries import check_threshold
+from mmground.runtime.thresholds import check_threshold
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, required=True, help="a file; for yolo and voc, a folder")
     parser.add_argument("--format", choices=WRITERS, default="coco", help="default: coco")
     least = f"the least score (default: the model's own); at 0, an image keeps its best {BOXES_AT_ZERO} boxes"
-    parser.add_argument("--threshold", type=float, metavar="T", help=least)
+    add_threshold(parser, least)
     parser.add_argument("--all-labels", action="store_true", help="keep every class of an object, not just its best")
     parser.add_argument("--every", type=positive_integer, default=1, metavar="N", help="label one of N video frames")
     parser.add_argument("--pictures", type=Path, metavar="D", help="draw the boxes on each image and video, into D")
@@ -43,17 +45,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    check_threshold(args.threshold)
+    threshold = given_threshold(args)
     classes = read_classes(args.classes) if args.classes else own_classes(args.model)
     if not classes:
         raise GroundingError("say what to label with --classes, or give a --model folder that has classes")
+    check_threshold(threshold, classes)
     job = LabelJob(args.folder, args.out, args.format, args.every, args.pictures, args.overwrite)
     with logs_on_stderr():
         inferencer, name = load_any_inferencer(args, show_progress=True), Path(args.model).name
         try:
-            report = label(
-                inferencer, job, classes, args.threshold, args.batch_size, args.restart, name, args.all_labels
-            )
+            report = label(inferencer, job, classes, threshold, args.batch_size, args.restart, name, args.all_labels)
         except KeyboardInterrupt:
             print(f"Interrupted. The same command goes on from {job.out}.partial", file=sys.stderr)
             raise
@@ -63,6 +64,11 @@ def run(args: argparse.Namespace) -> int:
         print(f"Left out {report.repeats:,} boxes whose object has a better class; --all-labels keeps them")
     if report.capped:
         print(f"At threshold 0 an image keeps its best {BOXES_AT_ZERO} boxes; {report.capped:,} images had more")
+    if job.format == "label-studio":
+        root = f"LABEL_STUDIO_LOCAL_FILES_DOCUMENT_ROOT={job.storage.parent}"
+        print(printable(f"Start Label Studio with {root}, and add {job.storage} as a storage of local files"))
+    if job.format == "cvat" and len(job.files) > 1 and any(map(is_video, job.files)):
+        warn(f"in CVAT, make the task from the images in {job.frame_folder}; for a video's own task, label it alone")
     if others := job.unlabelled_copies():
         warn(f"{len(others):,} other photographs stay in {others[0].parent} without labels, such as {others[0].name}")
     return report_bad_files(job.faults)

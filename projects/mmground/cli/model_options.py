@@ -11,7 +11,9 @@ from mmground.bundled.folders import is_export, is_model_folder, read_export_set
 from mmground.cli.data_options import positive_integer
 from mmground.compat import allocator
 from mmground.errors import GroundingError, warn
+from mmground.files import os_to_text
 from mmground.runtime import require_onnx
+from mmground.runtime.thresholds import Threshold, parse_threshold
 
 if TYPE_CHECKING:
     from mmground.apis.inferencer import GroundingInferencer
@@ -44,6 +46,15 @@ def add_batch_size(parser: argparse.ArgumentParser, default: int = 8) -> None:
 def add_classes(parser: argparse.ArgumentParser) -> None:
     meaning = "class names, or a text file with one a line; NAME=PROMPT asks for other words than the name"
     parser.add_argument("--classes", nargs="+", metavar="NAME", help=f"{meaning} (default: a model folder's own)")
+
+
+def add_threshold(parser: argparse.ArgumentParser, meaning: str) -> None:
+    """`given_threshold` reads it."""
+    parser.add_argument("--threshold", action="append", metavar="T", help=f"{meaning}; NAME=T sets one class's")
+
+
+def given_threshold(args: argparse.Namespace) -> Threshold:
+    return parse_threshold(map(os_to_text, args.threshold or ()))
 
 
 def own_classes(model: str) -> dict[str, str] | None:

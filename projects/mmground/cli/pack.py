@@ -10,7 +10,7 @@ from mmground.cli.model_options import add_classes, add_trust, logs_on_stderr, p
 from mmground.cli.output_options import add_overwrite
 from mmground.formats.class_lists import read_classes
 from mmground.outputs import Output
-from mmground.runtime.queries import check_threshold
+from mmground.runtime.thresholds import check_threshold
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> int:
         model, cfg = load_model(args.config, args.checkpoint, "cpu", parse_cfg_options(args.cfg_options), args.trust)
         cfg.class_prompts = classes or cfg.get("class_prompts")
         if args.threshold is not None:
-            cfg.score_threshold = args.threshold
+            cfg.score_threshold, cfg.class_thresholds = args.threshold, {}
         card = f"# A {type(model).__name__} for mmground\n\nIt was packed from a checkpoint, and has not been scored.\n"
         with output.replacing() as stage:
             needs_trust = write_model_folder(stage, model, cfg, {}, card)

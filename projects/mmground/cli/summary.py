@@ -11,23 +11,24 @@ _NAMED = 20  # of the classes that were not found
 
 def summarise(result: Mapping[str, Any], best: float | None = None) -> list[str]:
     """The score, box and phrase of each answer, then what was not found. `best` is the best score of any box."""
-    threshold = result["threshold"]
+    threshold, own = result["threshold"], result.get("class_thresholds", {})
     if "phrases" in result:
         lines = []
         for given in result["phrases"]:
             found = zip(given["scores"], given["boxes"], strict=True)
             lines += [_line(score, box, given["phrase"]) for score, box in found]
             if not given["boxes"]:
-                lines.append(f"no box reaches {threshold:g} for: {given['phrase']}")
+                lines.append(f"no box reaches {own.get(given['phrase'], threshold):g} for: {given['phrase']}")
         return lines
     lines = [_line(item["score"], item["box"], item.get("phrase", "")) for item in result["predictions"]]
     if not lines:
         nearest = "" if best is None else f"; the best score is {best:.2f}"
-        return [f"no box reaches the threshold of {threshold:g}{nearest}"]
+        return [f"no box reaches {'its threshold' if own else f'the threshold of {threshold:g}'}{nearest}"]
     labels = {item.get("label") for item in result["predictions"]}
     if absent := [name for name in result.get("classes", ()) if name not in labels]:
         more = f" and {len(absent) - _NAMED:,} more" if len(absent) > _NAMED else ""
-        lines.append(f"no box reaches {threshold:g} for: {', '.join(absent[:_NAMED])}{more}")
+        least = "its threshold" if own else f"{threshold:g}"
+        lines.append(f"no box reaches {least} for: {', '.join(absent[:_NAMED])}{more}")
     return lines
 
 

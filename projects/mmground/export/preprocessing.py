@@ -33,6 +33,7 @@ def describe_preprocessing(model: GroundingDetector, cfg: Config) -> dict[str, A
         "max_tokens": model.tokenizer.max_tokens,
         "score_threshold": cfg.get("score_threshold", DEFAULT_THRESHOLD),
         "classes": cfg.get("class_prompts"),
+        "class_thresholds": dict(cfg.get("class_thresholds") or {}),
         "class_prefix": model.reading.class_template.removesuffix("{}"),
         "max_class_tokens": model.reading.max_class_tokens,
         "class_score": model.reading.class_score,

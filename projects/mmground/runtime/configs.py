@@ -30,6 +30,7 @@ _OF_THE_MODEL = (
     "model",
     "weight_keys",
     "score_threshold",
+    "class_thresholds",
     "export_weights_apart",
 )
 
@@ -93,6 +94,7 @@ def _folder_config(folder: Path, trust: bool, for_training: bool) -> Config:
         return str(folder.absolute() / value.removeprefix(OWN_FOLDER)) if is_own else value
 
     own = {"class_prompts": manifest.classes, "score_threshold": manifest.threshold}
+    own |= {"class_thresholds": manifest.class_thresholds} if manifest.class_thresholds else {}
     try:
         return PlainConfig({**copy.deepcopy(RUNTIME), **map_settings(settings, located), **own}, filename=str(path))
     except (KeyError, ValueError) as error:  # a name that mmengine reserves, or a file that is not UTF-8

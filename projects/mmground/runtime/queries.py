@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import cycle
-from numbers import Integral, Real
+from numbers import Integral
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -111,11 +111,6 @@ def check_text(text: object) -> str:
     except UnicodeEncodeError:
         raise GroundingError(f"the text {text[:60]!r} is not valid Unicode; is the terminal set to UTF-8?") from None
     return text
-
-
-def check_threshold(threshold: object) -> None:
-    if threshold is not None and not (isinstance(threshold, Real) and 0 <= float(threshold) <= 1):
-        raise GroundingError(f"the threshold is a score from 0 to 1, not {threshold!r}")
 
 
 def phrase_spans(text: str, phrase: Any) -> list[Span]:

@@ -15,14 +15,17 @@ MAX_DETECTIONS = 100  # of one class in one image
 ClassMatches = dict[str, list[Matches]]  # for each threshold; a prediction on a crowd is left out at some
 
 
-def box_ap_result(sample: Sample) -> ClassMatches:
-    """Match each class's predictions with its boxes. A prediction's class is the phrase that fits it best."""
-    truth, result = sample.truth, {}
+def predicted_labels(sample: Sample) -> np.ndarray:
+    """(N,): each prediction's class, which is the phrase that fits it best, or -1."""
     if sample.predictions.spans is not None:
-        labels = sample.by_blocks(lambda part: np.where(part.phrase_iou.any(1), part.phrase_iou.argmax(1), -1))
-    else:
-        scores = sample.predictions.phrase_scores
-        labels = sample.labels if scores is None else scores[sample.order].argmax(1)
+        return sample.by_blocks(lambda part: np.where(part.phrase_iou.any(1), part.phrase_iou.argmax(1), -1))
+    scores = sample.predictions.phrase_scores
+    return sample.labels if scores is None else scores[sample.order].argmax(1)
+
+
+def box_ap_result(sample: Sample) -> ClassMatches:
+    """Match each class's predictions with its boxes."""
+    truth, labels, result = sample.truth, predicted_labels(sample), {}
     ignored, ignored_labels = np.reshape(truth.ignored_boxes, (-1, 4)), np.array(truth.ignored_labels)
     for label in sorted({*labels.tolist(), *truth.labels.tolist()} - {-1}):
         rows, own = np.flatnonzero(labels == label)[:MAX_DETECTIONS], truth.boxes[truth.labels == label]

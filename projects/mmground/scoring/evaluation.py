@@ -16,7 +16,7 @@ from mmground.formats.problems import UNIT_SCALE
 from mmground.formats.ranked_results import is_ranked_results, read_rankings
 from mmground.formats.reading import paused_collector
 from mmground.formats.records import Record, Records
-from mmground.scoring import box_ap, cmap, diagnosis, recall, referring
+from mmground.scoring import box_ap, cmap, confusion, diagnosis, recall, referring
 from mmground.scoring.hit_rates import HitRates
 from mmground.scoring.samples import Sample, Truth, id_order
 
@@ -32,7 +32,7 @@ class Evaluation:
         rows: Where those samples are in the data set.
         image_numbers: The image of each.
         cmap_table: None when the file has no spans.
-        box_table: For data whose phrases are class names.
+        box_table, detections: For data whose phrases are class names.
         sets: Where the samples are of several sets, which of them are in each.
         notes: What the file holds and was not scored.
     """
@@ -46,6 +46,7 @@ class Evaluation:
     box_table: box_ap.BoxAPTable | None = None
     sets: Mapping[str, np.ndarray] = field(default_factory=dict)
     notes: Sequence[str] = ()
+    detections: Sequence[confusion.Detections] = ()
 
     def scores(self, weights: np.ndarray | None = None) -> dict[str, float]:
         """Every score in percent, with each sample counted `weights` times. Each set's own are under `NAME/`."""
@@ -80,6 +81,7 @@ class _Result:
     diagnosed: diagnosis.Diagnosis | None = None
     uses_given_phrases: bool = True
     detected: box_ap.ClassMatches | None = None
+    detections: confusion.Detections | None = None
 
 
 def evaluate(
@@ -139,6 +141,7 @@ def evaluate(
         box_ap.BoxAPTable(detected) if detected else None,
         {name: names == name for name in sorted(set(names.tolist()))} if len(set(set_names)) > 1 else {},
         notes,
+        [result.detections for result in results if result.detections],
     )
 
 
@@ -167,7 +170,9 @@ def _predicted(
             sample = Sample(Truth.from_record(record), predictions)
             result = _reduce(sample, iou_type)
             if records.source and records.source.classes:
-                result = replace(result, detected=box_ap.box_ap_result(sample))
+                result = replace(
+                    result, detected=box_ap.box_ap_result(sample), detections=confusion.Detections.of(sample)
+                )
         if len(sample.boxes) and sample.truth.boxes.max(initial=0) > 2:
             scales[0 < np.abs(sample.boxes).max() <= 1.5].append(where)
         yield where, row, result

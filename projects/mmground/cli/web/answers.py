@@ -37,7 +37,8 @@ def show(inferencer: Any, path: str, sentence: str, classes: str, phrases: str, 
         if not _TOO_MANY_TOKENS.search(str(error)):
             raise
         raise GroundingError(f"{'a class' if classes else 'the sentence'} is too long for this model") from None
-    result = {"about": _ABOUT, **inferencer.postprocess(sample, threshold)}
+    least = None if threshold == inferencer.score_threshold else threshold  # tuned classes then have their own
+    result = {"about": _ABOUT, **inferencer.postprocess(sample, least)}
     asked = result.get("classes", [])
     if given := result.pop("phrases", None):  # the model's boxes for other words are not shown
         asked = [each["phrase"] for each in given]
@@ -50,7 +51,7 @@ def show(inferencer: Any, path: str, sentence: str, classes: str, phrases: str, 
     lines = [_line(item) for item in result["predictions"]]
     lines += [f"Not found: {name}" for name in dict.fromkeys(asked) if name not in found]
     rounds = draw_rounds(query.photo.rgb, rounds_of(sample)) if "word_attention" in sample.pred_instances else None
-    picture = draw_answer(query.photo.rgb, sample, threshold)
+    picture = draw_answer(query.photo.rgb, sample, inferencer.thresholds_of(sample, least))
     return Shown(picture, lines or ["Nothing was found. A lower threshold shows less certain boxes."], result, rounds)
 
 

@@ -26,6 +26,7 @@ class Result(BaseModel):
     height: int
     text: str = Field(description="The text, or the names of the classes joined into one")
     threshold: float = Field(description="The one that was applied")
+    class_thresholds: dict[str, float] = Field({}, description="Of the classes or phrases that had another")
     classes: list[str] = Field([], description="With classes: their names")
     uses_given_phrases: bool = Field(False, description="True where the model was told the phrases, as with classes")
     predictions: list[Prediction] = Field(description="The boxes that reach the threshold, best first")
@@ -39,6 +40,7 @@ class Health(BaseModel):
     status: str
     model: str
     threshold: float = Field(description="Applied where a request gives none")
+    class_thresholds: dict[str, float] = Field({}, description="Of the tuned classes, in place of that one")
     classes: list[str] = Field(description="Asked where a request gives neither texts nor classes")
 
 

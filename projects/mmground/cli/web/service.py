@@ -12,7 +12,8 @@ from mmground.cli.web.schemas import Answer, Health, Refusal
 from mmground.errors import GroundingError
 from mmground.formats.class_lists import parse_classes
 from mmground.images import read_rgb
-from mmground.runtime.queries import check_threshold, make_queries
+from mmground.runtime.queries import make_queries
+from mmground.runtime.thresholds import check_threshold
 
 MAX_TEXTS = 64
 _FIELDS = {"image": False, "texts": True, "classes": True, "threshold": False}  # and whether each may be repeated
@@ -64,11 +65,13 @@ def build_service(inferencer: Any, name: str, max_bytes: int) -> FastAPI:
     app.add_middleware(_BodyLimit, limit=max_bytes)
     one_at_a_time = threading.Lock()
 
-    @app.get("/health")
+    @app.get("/health", response_model_exclude_defaults=True)
     async def health() -> Health:
         """That the model is loaded, with its default threshold and classes."""
-        classes = list(inferencer.classes or ())
-        return Health(status="ok", model=name, threshold=inferencer.score_threshold, classes=classes)
+        classes, own = list(inferencer.classes or ()), inferencer.class_thresholds
+        return Health(
+            status="ok", model=name, threshold=inferencer.score_threshold, class_thresholds=own, classes=classes
+        )
 
     @app.post(
         "/predict", dependencies=[Depends(_refuse_unread_parts)], responses=_REFUSALS, response_model_exclude_unset=True

@@ -38,7 +38,7 @@ def read(source: Source) -> Iterator[Entry]:
                 fields.as_object(item, "a result") for item in fields.as_list(best.get("result") or [], '"result"')
             ]
             sizes = [size for item in results if None not in (size := _size(item))]
-            path = finders[folder](name, re.sub(r"^[0-9a-f]{8}-", "", Path(name).name))  # an upload gets such a prefix
+            path = finders[folder](*_names(name, meta))
             shapes = [shape for item in results for shape in _shapes(item)]
             images.append(LabelledImage(where, name, path, next(iter(sizes), (None, None)), shapes))
     left_out = f"{source.path}: {unlabelled:,} tasks that nobody annotated are left out"
@@ -47,6 +47,12 @@ def read(source: Source) -> Iterator[Entry]:
     source.notes += [left_out] * bool(unlabelled)
     source.notes += [f"{source.path}: {several:,} tasks have several annotations; the latest is read"] * bool(several)
     return entries(source, images, declared)
+
+
+def _names(name: str, meta: Any) -> list[str]:
+    """What an image may be called in its folder. An address starts at the document root, and an upload has a prefix."""
+    own = [meta["image"]] if isinstance(meta.get("image"), str) else []
+    return [*own, name, name.partition("/")[2], re.sub(r"^[0-9a-f]{8}-", "", Path(name).name)]
 
 
 def _tasks(source: Source) -> list[tuple[str, str, Any, list[Any]]]:

@@ -1,5 +1,6 @@
 """Writing labelled images for a labelling tool or a trainer, one image in memory at a time."""
 
+import itertools
 import json
 import os
 import shutil
@@ -13,14 +14,18 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 import yaml
 from PIL import Image
 
-from mmground.files import distinct_names
+from mmground.files import distinct_names, relative_path
 from mmground.formats.class_lists import class_caption
+from mmground.formats.dividing import TRAIN, VAL_SHARE, divide
+from mmground.formats.image_groups import image_groups
 from mmground.formats.labelling.common import LabelledImage
+from mmground.formats.labelling.yolo_layout import LABELLED_HERE
 from mmground.formats.text_files import write_json_lines
 from mmground.images import read_rgb
 
 _COMMON_SUFFIXES = (".jpg", ".jpeg", ".png")
 _ORIENTATION = 0x0112  # the EXIF tag
+_VOC_LIST, _VOC_NAMES = "ImageSets/Main/default.txt", "dataset_meta.json"  # CVAT finds the images and classes by these
 
 
 @dataclass
@@ -28,12 +33,15 @@ class Labels:
     """What to write. `images()` may be called again.
 
     An image's id is its path from the image folder, and `image_folder` is that folder's path from the labels' own.
+    `storage` is the folder that holds every image, and `frames` has their numbers where they are all of one video.
     """
 
     images: Callable[[], Iterable[LabelledImage]]
     classes: Sequence[str]
     image_folder: str
     model: str
+    storage: Path
+    frames: Sequence[int] | None = None
 
 
 @dataclass(frozen=True)
@@ -44,15 +52,16 @@ class Layout:
     annotations: str
     suffix: str
     classes: str
+    lists: tuple[str, ...] = ()
 
     @property
     def patterns(self) -> list[str]:
-        return [self.classes, f"{self.annotations}/**/*{self.suffix}"]
+        return [self.classes, *self.lists, f"{self.annotations}/**/*{self.suffix}"]
 
 
 FOLDER_LAYOUTS = {
     "yolo": Layout("images", "labels", ".txt", "data.yaml"),
-    "voc": Layout("JPEGImages", "Annotations", ".xml", "classes.txt"),
+    "voc": Layout("JPEGImages", "Annotations", ".xml", "classes.txt", (_VOC_LIST, _VOC_NAMES)),
 }
 
 
@@ -119,7 +128,11 @@ def write_jsonl(labels: Labels, out: Path) -> None:
 
 
 def write_label_studio(labels: Labels, out: Path) -> None:
-    """The tasks, and beside them the labelling interface that they need."""
+    """The tasks, and beside them the labelling interface that they need.
+
+    Label Studio serves only the files of a storage, which must lie below its document root. So an address starts
+    with the name of the images' folder.
+    """
 
     def task(number: int, image: Any) -> dict[str, Any]:
         width, height = image.size
@@ -143,8 +156,9 @@ def write_label_studio(labels: Labels, out: Path) -> None:
             sizes = {"original_width": width, "original_height": height, "image_rotation": 0}
             regions.append({**own, **sizes, "value": value, "score": shape.score})
         score = min((shape.score for shape in image.shapes), default=0.0)  # sorting by it shows the doubtful first
-        meta = {"image_folder": labels.image_folder, **({} if number else {"classes": list(labels.classes)})}
-        data = {"image": f"/data/local-files/?d={quote(image.id)}"}
+        meta = {"image_folder": labels.image_folder, "image": image.id}
+        meta |= {} if number else {"classes": list(labels.classes)}
+        data = {"image": f"/data/local-files/?d={quote(relative_path(Path(image.where), labels.storage.parent))}"}
         return {
             "data": data,
             "meta": meta,
@@ -175,11 +189,12 @@ def write_cvat(labels: Labels, out: Path) -> None:
     head = (
         f'<?xml version="1.0" encoding="utf-8"?>\n<annotations>\n<version>1.1</version>\n{tostring(meta, "unicode")}\n'
     )
-    _write(out, head, (element(*item) for item in enumerate(labels.images())), "</annotations>\n")
+    numbers = labels.frames or itertools.count()  # in a video's task, CVAT takes the id for the frame
+    _write(out, head, map(element, numbers, labels.images()), "</annotations>\n")
 
 
-def _copied(labels: Labels, folder: Path) -> Iterator[tuple[Path, LabelledImage]]:
-    """Copy each image into one flat folder, under a stem that no other has.
+def _copied(labels: Labels, folder_of: Callable[[LabelledImage], Path]) -> Iterator[tuple[Path, LabelledImage]]:
+    """Copy each image into its flat folder, under a stem that no other has.
 
     Other tools get JPEG or PNG, and upright pixels, since only some of them turn a photograph by its EXIF tag.
     """
@@ -189,8 +204,8 @@ def _copied(labels: Labels, folder: Path) -> Iterator[tuple[Path, LabelledImage]
         stem = "__".join(part for part in name.with_suffix("").parts if part not in ("..", name.anchor))
         return stem, name.suffix.lower() if name.suffix.lower() in _COMMON_SUFFIXES else ".png"
 
-    folder.mkdir()
     for name, image in zip(distinct_names(map(flat_name, labels.images())), labels.images(), strict=True):
+        (folder := folder_of(image)).mkdir(parents=True, exist_ok=True)
         if _is_plain(image.path):
             shutil.copyfile(image.path, folder / name)
         else:
@@ -212,15 +227,21 @@ def write_yolo(labels: Labels, out: Path) -> None:
         x, y, right, bottom = (side / length for side, length in zip(shape.box, size * 2, strict=True))
         return f"{ids[shape.name]} {(x + right) / 2:.7f} {(y + bottom) / 2:.7f} {right - x:.7f} {bottom - y:.7f}\n"
 
-    for copy, image in _copied(labels, out / "images"):
-        _write(out / "labels" / f"{copy.stem}.txt", (line(shape, image.size) for shape in image.shapes))
-    settings = {"train": "images", "val": "images", "nc": len(ids), "names": dict(enumerate(ids))}
-    note = "# Ultralytics needs a val entry. Point it at held-out images before you trust a score.\n"
-    _write(out / "data.yaml", note, yaml.safe_dump(settings, allow_unicode=True, sort_keys=False))
+    shown = {image.path: {shape.name for shape in image.shapes} for image in labels.images()}
+    is_divisible = len(set(image_groups(shown, 2).values())) > 1
+    split_of = divide(shown, {"val": VAL_SHARE}, exact=False) if is_divisible else dict.fromkeys(shown, TRAIN)
+    for copy, image in _copied(labels, lambda image: out / "images" / split_of[image.path]):
+        lines = (line(shape, image.size) for shape in image.shapes)
+        _write(out / "labels" / copy.parent.name / f"{copy.stem}.txt", lines)
+    # CVAT takes every other key, such as `nc`, for a subset.
+    settings = {**{name: f"images/{name}" for name in sorted(set(split_of.values()))}, "names": dict(enumerate(ids))}
+    _write(out / "data.yaml", LABELLED_HERE, yaml.safe_dump(settings, allow_unicode=True, sort_keys=False))
 
 
 def write_voc(labels: Labels, out: Path) -> None:
-    for copy, image in _copied(labels, out / "JPEGImages"):
+    stems = []
+    for copy, image in _copied(labels, lambda _: out / "JPEGImages"):
+        stems.append(copy.stem)
         _add(root := Element("annotation"), filename=copy.name)
         _add(SubElement(root, "size"), width=image.size[0], height=image.size[1], depth=3)
         for shape in image.shapes:
@@ -228,6 +249,8 @@ def write_voc(labels: Labels, out: Path) -> None:
             sides = map(round, shape.box or ())  # most readers take whole numbers only
             _add(SubElement(item, "bndbox"), **dict(zip(("xmin", "ymin", "xmax", "ymax"), sides, strict=True)))
         _write(out / "Annotations" / f"{copy.stem}.xml", tostring(root, "unicode"), "\n")
+    _write(out / _VOC_LIST, (f"{stem}\n" for stem in stems))
+    _write(out / _VOC_NAMES, json.dumps({"labels": list(labels.classes)}), "\n")
     _write(out / "classes.txt", (f"{name}\n" for name in labels.classes))
 
 

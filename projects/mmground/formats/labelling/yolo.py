@@ -10,9 +10,9 @@ from mmground.formats import fields
 from mmground.formats.class_files import YAML_SUFFIXES, names_in
 from mmground.formats.labelling.common import LabelledImage, Shape, bounds, entries
 from mmground.formats.labelling.splits import chosen
-from mmground.formats.labelling.yolo_layout import Layout, Pair, locate, names_file, settings_in
+from mmground.formats.labelling.yolo_layout import LABELLED_HERE, Layout, Pair, locate, names_file, settings_in
 from mmground.formats.records import Entry, Source
-from mmground.formats.text_files import byte_lines, text_lines
+from mmground.formats.text_files import byte_lines, start_of, text_lines
 from mmground.images import image_size
 
 _MOST_FRACTION = 1.5  # a box may reach a little outside its image
@@ -27,7 +27,10 @@ def read(source: Source) -> Iterator[Entry]:
             f"{root}: these are YOLO labels, but no data.yaml, *.names or classes.txt names the classes"
         )
     names, keypoints, layout = _names(listing), _keypoint_numbers(listing), Layout(source, root, listing)
-    pairs = chosen(source, layout.splits(), lambda pair: pair.image)
+    splits = layout.splits()
+    if source.split is None and start_of(listing).startswith(LABELLED_HERE.strip().encode()):
+        source.splits, splits = tuple(splits), {"": [pair for pairs in splits.values() for pair in pairs]}
+    pairs = chosen(source, splits, lambda pair: pair.image)
     images = []
     for pair in _with_images(source, list(pairs)):
         with fields.located(f"{pair.label} (its boxes are fractions of the image's size; --images names the folder)"):

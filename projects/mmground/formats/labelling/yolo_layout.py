@@ -18,6 +18,7 @@ from mmground.formats.split_names import split_kind
 from mmground.formats.text_files import start_of, text_lines
 from mmground.images import IMAGE_SUFFIXES
 
+LABELLED_HERE = "# Written by `mmground label`. mmground reads all of its images, unless --split names a part.\n"
 _NAME_FILES = ("data.yaml", "[!.]*.yaml", "[!.]*.yml", "[!.]*.names", "classes.txt", "[!.]*.labels")
 _NOT_LABELS = ("classes", "notes", "readme")
 _IMAGE_ENDS = tuple(suffix.encode() for suffix in IMAGE_SUFFIXES)

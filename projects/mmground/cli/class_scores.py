@@ -1,0 +1,48 @@
+"""What `mmground eval` says of data that has classes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from mmground.cli.tables import aligned
+from mmground.scoring.confusion import class_report, confusion_matrix
+from mmground.scoring.evaluation import Evaluation
+
+_WIDEST_MATRIX, _LISTED_CONFUSIONS, _NOTHING = 12, 10, "(nothing)"
+
+
+def class_details(ours: Evaluation, names: Sequence[str], thresholds: Sequence[float]) -> dict[str, Any]:
+    matrix = confusion_matrix(ours.detections, thresholds)
+    return {"by_class": class_report(matrix, names, thresholds), "confusion": matrix.tolist()}
+
+
+def class_lines(scores: Mapping[str, float], details: Mapping[str, Any]) -> list[str]:
+    """A row for each class that has a box or a prediction, and then their confusion."""
+    shown = {name: own for name, own in details["by_class"].items() if own["boxes"] or own["predicted"]}
+    rows = [["class", "boxes", "AP50", "AP", "threshold", "precision", "recall"]]
+    for name, own in shown.items():
+        precisions = (_percent(scores.get(f"bbox/{kind}/{name}")) for kind in ("AP50", "AP"))
+        at_threshold = (f"{own['threshold']:.4g}", _percent(own["precision"]), _percent(own["recall"]))
+        rows.append([name, f"{own['boxes']:,}", *precisions, *at_threshold])
+    kept = [number for number, name in enumerate(details["by_class"]) if name in shown]
+    matrix = np.array(details["confusion"])[np.ix_([*kept, -1], [*kept, -1])]
+    return ["", *aligned(rows), "", *(_matrix if len(kept) <= _WIDEST_MATRIX else _confusions)(matrix, list(shown))]
+
+
+def _percent(value: float | None) -> str:
+    return "-" if value is None else f"{value:.1f}"
+
+
+def _matrix(matrix: np.ndarray, names: list[str]) -> list[str]:
+    rows = [["true \\ predicted", *(name[:10] for name in names), _NOTHING]]
+    rows += [
+        [name, *(f"{n:,}" if n else "." for n in row)] for name, row in zip([*names, _NOTHING], matrix, strict=True)
+    ]
+    return ["Confusion matrix, at an IoU of 0.5:", *aligned(rows)]
+
+
+def _confusions(matrix: np.ndarray, names: list[str]) -> list[str]:
+    pairs = [(matrix[a, b], names[a], names[b]) for a, b in zip(*matrix[:-1, :-1].nonzero(), strict=True) if a != b]
+    rows = [[f"{true} taken for {other}", f"{count:,}"] for count, true, other in sorted(pairs, reverse=True)]
+    return aligned([["Most frequent confusions", "boxes"], *rows[:_LISTED_CONFUSIONS]]) if rows else []
