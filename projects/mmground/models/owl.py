@@ -42,6 +42,7 @@ class OwlProposer(_OwlHalf):
     def __init__(self, name: str, revision: str | None = None) -> None:
         super().__init__(name, revision, ("vision_model", "layer_norm", "box_head", "class_head"))
         config = self.model.vision_model.config
+        self.model.vision_model.encoder.config = config  # transformers 4 reads this, and never sets it
         self.size, self.side = config.image_size, config.image_size // config.patch_size
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
