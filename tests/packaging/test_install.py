@@ -91,4 +91,4 @@ def test_an_install_outside_the_checkout_trains_and_infers(source, wheel, tmp_pa
     trained = ("--model", config, "--weights", "work_dirs/resc_shapes/epoch_1.pth")
     run("mmground", "infer", "red.png", "the red one", *trained, **options)
     run("mmground", "infer", "red.png", "a red wall", **options)
-    assert len(list(tmp_path.glob("outputs/*"))) == 2
+    assert len(list(tmp_path.glob("outputs/*.jpg"))) == 2

@@ -16,7 +16,7 @@ from mmground.outputs import Output
 from mmground.pictures import draw_rounds, picture_name, save_picture
 from mmground.pictures.findings import predicted_spans, rounds_of
 from mmground.runtime.queries import Query, make_queries
-from mmground.runtime.thresholds import Threshold, Thresholds, by_name, check_threshold, settle
+from mmground.runtime.thresholds import Threshold, Thresholds, check_threshold, settle
 from mmground.spans import given_phrases, phrase_text
 
 
@@ -141,7 +141,7 @@ class Inferencer:
         names = [phrase_text(sample.text, spans) for spans in given_phrases(sample)]
         if prompts := sample.get("class_prompts"):
             return self.thresholds(given, dict(zip(names, prompts, strict=True)))
-        if self.class_thresholds or by_name(given):
+        if self.class_thresholds or isinstance(given, Mapping):
             names += [phrase_text(sample.text, spans) for spans in predicted_spans(sample)]
         return self.thresholds(given, {name: name for name in names})
 
@@ -158,7 +158,9 @@ class Inferencer:
         if not return_datasample:
             return describe(sample, thresholds)
         scores = sample.pred_instances.scores.cpu().double()  # Apple's GPUs have no float64
-        least = [thresholds.of(phrase_text(sample.text, spans)) for spans in predicted_spans(sample)]
+        least = [thresholds.default]
+        if thresholds.named:  # a detector of one's own may give boxes and scores alone
+            least = [thresholds.of(phrase_text(sample.text, spans)) for spans in predicted_spans(sample)]
         sample.pred_instances = sample.pred_instances[scores >= scores.new_tensor(least)]
         return sample
 
