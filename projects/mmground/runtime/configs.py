@@ -93,7 +93,7 @@ def _folder_config(folder: Path, trust: bool, for_training: bool) -> Config:
         is_own = key != "class_template" and isinstance(value, str) and value.startswith(OWN_FOLDER)
         return str(folder.absolute() / value.removeprefix(OWN_FOLDER)) if is_own else value
 
-    own = {"class_prompts": manifest.classes, "score_threshold": manifest.threshold}
+    own: dict[str, Any] = {"class_prompts": manifest.classes, "score_threshold": manifest.threshold}
     own |= {"class_thresholds": manifest.class_thresholds} if manifest.class_thresholds else {}
     try:
         return PlainConfig({**copy.deepcopy(RUNTIME), **map_settings(settings, located), **own}, filename=str(path))

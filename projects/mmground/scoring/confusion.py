@@ -47,7 +47,7 @@ def confusion_matrix(images: Iterable[Detections], thresholds: Sequence[float]) 
         is_free = (counts & (taken < 0))[:, None] & ~np.isin(np.arange(len(truth.boxes)), taken)
         taken = np.maximum(taken, greedy_match(overlaps * is_free, [_IOU])[0])
         np.add.at(matrix, (np.append(truth.labels, nothing)[taken[counts]], labels[counts]), 1)
-        np.add.at(matrix, (np.delete(truth.labels, taken[taken >= 0]), nothing), 1)
+        np.add.at(matrix[:, nothing], np.delete(truth.labels, taken[taken >= 0]), 1)
     return matrix
 
 
