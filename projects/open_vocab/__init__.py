@@ -4,6 +4,7 @@ import dq_detr  # noqa: F401
 
 # isort: split
 from open_vocab.candidates import ProposalEncoder, ProposalNeck
+from open_vocab.descriptors import DescribedProposer
 from open_vocab.detector import OpenDQDETR
 from open_vocab.head import ProposalHead
 from open_vocab.phrase_finder import PhraseFinder
@@ -11,6 +12,7 @@ from open_vocab.queries import ProposalQueries, TextAttention
 from open_vocab.text_encoder import RetokenisedTextEncoder
 
 __all__ = [
+    "DescribedProposer",
     "OpenDQDETR",
     "PhraseFinder",
     "ProposalEncoder",

@@ -13,17 +13,18 @@ from torch.nn import functional as F
 from dq_detr.extensions.text_queries import HIDDEN, pick
 from mmground.formats.limits import LEAST_CLASS_SCORE
 from open_vocab.class_adapter import ClassAdapter
+from open_vocab.class_heads import ClassHeads, moved_boxes
 from open_vocab.phrase_finder import FoundPhrases, span_masks
 
 
 class Cells(NamedTuple):
-    """The image stage's maps. The last two are there only with a `ClassAdapter`."""
+    """The image stage's maps. The last two are there only for a model that was taught K classes."""
 
     features: Tensor  # (N, C, H, W)
     keys: Tensor  # (N, D, H, W); a key's product with a phrase's vector is the cell's logit
     boxes: Tensor  # (N, 4, H, W) cx, cy, w, h as fractions
-    class_logits: Tensor | None = None  # (N, K, H, W) added to the logits of the adapter's classes
-    class_boxes: Tensor | None = None  # (N, 4, H, W) for those classes
+    class_logits: Tensor | None = None  # (N, K, H, W) added to their logits
+    class_boxes: Tensor | None = None  # (N, 4K, H, W) their boxes
 
 
 class Matched(NamedTuple):
@@ -86,28 +87,54 @@ class ProposalNeck(nn.Module):
     """From a frozen detector's three maps to `Cells`, whose features have the decoder's width.
 
     Args:
-        adapter: Arguments of a `ClassAdapter`.
+        heads: Arguments of `ClassHeads`, which need the fourth map of a `DescribedProposer`.
+        adapter: Arguments of a `ClassAdapter`, whose classes come first.
     """
 
     def __init__(
-        self, in_channels: int, out_channels: int, dropout: float = 0.0, adapter: dict[str, Any] | None = None
+        self,
+        in_channels: int,
+        out_channels: int,
+        dropout: float = 0.0,
+        adapter: dict[str, Any] | None = None,
+        heads: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
+        self.in_channels, self.heads = in_channels, ClassHeads(**heads) if heads else None
         self.adapter = ClassAdapter(in_channels, **adapter) if adapter else None
         self.project = nn.Sequential(
             nn.Linear(in_channels, out_channels), nn.LayerNorm(out_channels), nn.Dropout(dropout)
         )
 
     def forward(self, maps: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        features, keys, boxes = maps
+        features, keys, boxes = maps[:3]
         narrow = self.project(features.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
-        return (narrow, keys, boxes, *(self.adapter(features, keys, boxes) if self.adapter else ()))
+        if self.heads:
+            outputs = self.heads(maps)
+            logits, own = self.before_heads(maps, int(self.heads.weight.shape[1]))
+            logits, own = logits + outputs[..., 0], moved_boxes(own, outputs[..., 1:])
+        elif self.adapter:
+            logits, own = self.before_heads(maps, self.adapter.logits.out_features)
+        else:
+            return narrow, keys, boxes
+        return narrow, keys, boxes, logits.permute(0, 3, 1, 2), own.flatten(3).permute(0, 3, 1, 2)
+
+    def before_heads(self, maps: Sequence[Tensor], count: int) -> tuple[Tensor, Tensor]:
+        """The (N, H, W, K) corrections and (N, H, W, K, 4) boxes of `count` classes, to which their heads add."""
+        boxes = maps[2].float().permute(0, 2, 3, 1)[:, :, :, None].repeat(1, 1, 1, count, 1)
+        logits = torch.zeros_like(boxes[..., 0])
+        if not self.adapter:
+            return logits, boxes
+        own_logits, own = (part.float().permute(0, 2, 3, 1) for part in self.adapter(*maps[:3]))
+        first = self.adapter.logits.out_features
+        own = own[:, :, :, None].repeat(1, 1, 1, first, 1)
+        return torch.cat([own_logits, logits[..., first:]], 3), torch.cat([own, boxes[:, :, :, first:]], 3)
 
 
 def match(cells: Cells, is_padding: Tensor | None, images: Tensor, vectors: Tensor, known: Tensor | None) -> Matched:
     """Join image and text as the frozen detector does: by the product of each cell's key and each phrase's vector.
 
-    `images` (M,) is the image of each of the (M, D) `vectors`, and `known` its class in the adapter, or -1.
+    `images` (M,) is the image of each of the (M, D) `vectors`, and `known` its place among the taught classes, or -1.
     """
     keys = cells.keys.float().flatten(2).transpose(1, 2)
     products = (vectors.float() @ keys.flatten(0, 1).T).reshape(-1, *keys.shape[:2])
@@ -115,7 +142,9 @@ def match(cells: Cells, is_padding: Tensor | None, images: Tensor, vectors: Tens
     boxes = cells.boxes.float().flatten(2)[images]
     if known is not None and cells.class_logits is not None and cells.class_boxes is not None:
         logits = logits + cells.class_logits.float().flatten(2)[images, known.clamp(min=0)] * (known >= 0)[:, None]
-        boxes = torch.where((known >= 0)[:, None, None], cells.class_boxes.float().flatten(2)[images], boxes)
+        sides = 4 * known.clamp(min=0)[:, None] + torch.arange(4, device=known.device)
+        own = cells.class_boxes.float().flatten(2)[images[:, None], sides]
+        boxes = torch.where((known >= 0)[:, None, None], own, boxes)
     if is_padding is not None:
         logits = logits.masked_fill(is_padding.flatten(1)[images], HIDDEN)
     return Matched(logits, bbox_cxcywh_to_xyxy(boxes.transpose(1, 2)))

@@ -12,16 +12,15 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from dq_detr.memory import Memory
-from dq_detr.targets import build_targets
 from mmground.decoding import Reading
-from mmground.errors import GroundingError
 from mmground.models import GroundingDetector, ImageFeatures, TextFeatures, Tokens
 from mmground.models.batches import TextBatch
 from mmground.models.detector import FineTuning
 from mmground.models.extraction import extraction_outputs
 from mmground.models.samples import training_rows
 from open_vocab.candidates import Cells, Matched, Proposals, match, merged, rows_or_first
-from open_vocab.class_adapter import KnownClasses, cell_losses
+from open_vocab.class_heads import KnownClasses
+from open_vocab.class_learner import HeadLearner
 from open_vocab.phrase_finder import FoundPhrases, PhraseFinder
 
 
@@ -33,8 +32,7 @@ class OpenDQDETR(GroundingDetector):
     Args:
         text_neck: A `PhraseFinder`.
         encoder: A `ProposalEncoder`.
-        classes: The prompts of the classes of the neck's `ClassAdapter`.
-        adapter_only: Train nothing but that adapter.
+        classes: The prompts of the classes that the neck has been taught.
         kwargs: As in `GroundingDetector`, with an `OwlProposer`, a `ProposalNeck` and a `ProposalHead`.
     """
 
@@ -45,16 +43,12 @@ class OpenDQDETR(GroundingDetector):
         text_neck: dict[str, Any],
         encoder: dict[str, Any],
         classes: Sequence[str] = (),
-        adapter_only: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.text_neck: PhraseFinder = MODELS.build(text_neck)
         self.encoder = MODELS.build(encoder)
         self.classes = KnownClasses(classes, self.text_neck) if classes else None
-        if adapter_only:
-            self.requires_grad_(False)
-            self.neck.adapter.requires_grad_(True)
 
     @property
     def reading(self) -> Reading:
@@ -66,23 +60,11 @@ class OpenDQDETR(GroundingDetector):
         return self.text_neck
 
     def fine_tuning(self, classes: Sequence[str], most_boxes: int) -> FineTuning:
-        """Classes get an adapter, and captions train the phrase finder and the decoder."""
-        if not classes:
-            return FineTuning({"model.adapter_only": False, "optim_wrapper.optimizer.lr": 7e-4})
-        if self.classes is not None and self.classes.prompts != list(classes):
-            raise GroundingError(
-                "the model was fine-tuned on other classes; start from dq-detr-open, with all the data"
-            )
-        adapter = dict(key_channels=self.text_neck.phrase_encoder.out_channels, num_classes=len(classes), dropout=0.25)
-        options = {
-            "model.classes": list(classes),
-            "model.neck.adapter": adapter,
-            "model.adapter_only": True,
-            # The adapter soon knows a few hundred images by heart, and its score jumps from one epoch to the next.
-            "optim_wrapper.optimizer.weight_decay": 0.2,
-            "custom_hooks": [dict(type="TrainedWeightsHook"), dict(type="StepEMAHook", decay=0.995)],
-        }
-        return FineTuning(options, ["neck.adapter."])
+        """Captions train the phrase finder and the decoder."""
+        return FineTuning({"optim_wrapper.optimizer.lr": 7e-4})
+
+    def class_learner(self, prompts: Sequence[str]) -> HeadLearner:
+        return HeadLearner(self, prompts)
 
     def apply_text_neck(self, tokens: Tokens, features: Tensor) -> FoundPhrases:
         return self.text_neck(tokens.encoded(features))
@@ -125,22 +107,10 @@ class OpenDQDETR(GroundingDetector):
         batch = TextBatch.of(self, batch_data_samples)
         images = self.encode_images(batch_inputs, batch_data_samples).repeat(batch.counts)
         rows = training_rows(self, batch_data_samples)
-        if self.classes is not None and batch.tokens.is_class.all():
-            return self._adapter_loss(images, batch, rows, self.classes.vectors_of([row.text for row in rows]))
         texts = batch.spread(batch.language_features(self))
         found, boundary_loss = self.text_neck.loss(texts, rows)
         losses = self.bbox_head.loss(*self.propose(images, texts, found), rows)
         return {name: value / found.is_end.sum() for name, value in losses.items()} | {"loss_boundary": boundary_loss}
-
-    def _adapter_loss(
-        self, images: ImageFeatures, batch: TextBatch, rows: list[DetDataSample], vectors: Tensor
-    ) -> dict[str, Tensor]:
-        texts = (batch.tokens if batch.index is None else batch.tokens[batch.index]).encoded(vectors[:, None])
-        memory = Memory.build(_features_only(images), texts)
-        with torch.autocast(vectors.device.type, enabled=False):
-            logits, boxes = self.match(images.of_texts(torch.arange(len(rows), device=vectors.device)), vectors)
-            centres = memory.layout_per_text(memory.centres)
-            return cell_losses(self.encoder.calibrated(logits), boxes, centres, build_targets(rows, texts))
 
 
 def _features_only(images: ImageFeatures) -> ImageFeatures:

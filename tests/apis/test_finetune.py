@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -62,31 +63,6 @@ def best_boxes(result):
     return {item["label"]: item["box"] for item in reversed(result["predictions"][0]["predictions"])}
 
 
-def test_the_open_model_learns_classes_in_any_order_and_keeps_every_other_word(finetune, class_data, open_model):
-    folder, manifest = finetune(class_data, "dq-detr-open", 20)
-    score = manifest["scores"]["bbox/AP50"]
-    assert score["after"] > 90 > score["before"] and manifest["classes"] == {name: name for name in COLOURS}
-    assert {path.name for path in folder.iterdir()} == {
-        "README.md",
-        "config.py",
-        "curve.png",
-        "model.json",
-        "weights.safetensors",
-    }
-    assert (folder / "weights.safetensors").stat().st_size < 15e6 and len(manifest["encoders"]) == 3
-
-    tuned, image = GroundingInferencer(folder, device="cpu"), class_data / "0.png"
-    own = best_boxes(tuned(image, threshold=0))
-    assert own["kip"][2] < 66 and own["zorb"][0] > 62
-    for classes in (["zorb", "kip"], ["zorb"], ["dog", "zorb"]):
-        assert best_boxes(tuned(image, classes=classes, threshold=0))["zorb"] == pytest.approx(own["zorb"], abs=1e-2)
-    before, after = (
-        each(image, "a ball on the left", threshold=0)["predictions"][0]["predictions"][0]
-        for each in (open_model, tuned)
-    )
-    assert [*after["box"], after["score"]] == pytest.approx([*before["box"], before["score"]], abs=1e-3)
-
-
 @pytest.mark.parametrize("model", ["dq-detr-tiny", "resc-tiny"])
 def test_a_small_model_learns_classes(finetune, class_data, model):
     folder, manifest = finetune(class_data, model, 20)
@@ -106,7 +82,7 @@ def test_each_model_trains_on_captions(finetune, tmp_path, model, metric, monkey
 
 
 def test_the_datas_own_splits_are_used_and_its_test_split_is_not(real_data):
-    splits = read_splits(real_data / "BCCD", None, None, None, 0)
+    splits = read_splits([real_data / "BCCD"])
     assert (len(splits.train), len(splits.val), splits.classes) == (205, 87, ("Platelets", "RBC", "WBC"))
 
 
@@ -122,10 +98,13 @@ def demo_run(class_data, model_folder, tmp_path, monkeypatch):
 def with_gain(monkeypatch, gain):
     """Whatever two epochs do to random weights, have them count as this gain."""
 
-    def compared(*arguments, compare=finetuning.run.paired_comparison, **options):
-        return {name: replace(each, difference=gain) for name, each in compare(*arguments, **options).items()}
+    def compared(*arguments, compare=finetuning.training.paired_comparison, **options):
+        return {
+            name: replace(each, difference=gain, interval=(gain, gain))
+            for name, each in compare(*arguments, **options).items()
+        }
 
-    monkeypatch.setattr(finetuning.run, "paired_comparison", compared)
+    monkeypatch.setattr(finetuning.training, "paired_comparison", compared)
 
 
 def test_class_names_stay_text_and_the_moved_folder_names_no_path_and_trains_again(demo_run, tmp_path, monkeypatch):
@@ -160,7 +139,10 @@ def test_the_score_before_is_the_starting_models(more_boxes, demo_run, model_fol
 
 def test_a_run_that_lowers_the_score_keeps_the_starting_weights(demo_run, model_folder, monkeypatch, capsys):
     with_gain(monkeypatch, -1)
-    assert main(demo_run) == 0 and "starting weights are kept" in capsys.readouterr().out
+    assert main(demo_run) == 0
+    said = capsys.readouterr()
+    assert "starting weights are kept" in said.out and "Training" in said.err and "Epoch" not in said.err + said.out
+    assert "Epoch(val)" in Path("tuned/run/log.txt").read_text()
     start, kept = (load_file(weights_path(name)) for name in (model_folder, "tuned"))
     assert all(value.equal(kept[key]) for key, value in start.items())
     assert list(GroundingInferencer("tuned").classes) == list(COLOURS)

@@ -44,7 +44,7 @@ def test_a_shipped_config_needs_no_upgrade():
 def test_the_open_model_gets_its_own_class_and_keeps_its_classes(released_folder):
     cfg = load_config(released_folder("tuned-open"))
     assert (cfg.model.type, cfg.custom_imports.imports) == ("OpenDQDETR", ["open_vocab"])
-    assert cfg.model.classes == list(cfg.class_prompts.values()) and cfg.model.adapter_only
+    assert cfg.model.classes == list(cfg.class_prompts.values())
     assert cfg.export_weights_apart and "export_weights_apart" not in cfg.model.test_cfg
 
 

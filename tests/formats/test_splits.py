@@ -57,8 +57,9 @@ def stems(records):
 
 def finetuning_splits(data, val=None):
     from mmground.apis.finetuning.data import read_splits
+    from mmground.bundled.folders import History
 
-    splits = read_splits(data, val, None, None, 0)
+    (splits := read_splits([data], val)).hold_out(History(), 0, needs_val=True)
     return stems(splits.train), stems(splits.val)
 
 

@@ -37,6 +37,7 @@ class Inferencer:
         phrases: Any = None,
         *,
         classes: Classes | None = None,
+        examples: Any = None,
         threshold: Threshold = None,
         batch_size: int = 8,
         channel_order: str = "rgb",
@@ -54,6 +55,7 @@ class Inferencer:
                 of (start, end) characters, or `dict(text=..., occurrence=2)`.
             classes: In place of texts: names, a mapping from names to prompts, or a file of names. Each is asked by
                 itself. A model folder's own classes are the default.
+            examples: Labelled images whose things are to be found. The last ones are remembered from call to call.
             threshold: Leave out the boxes that score lower. 0 gives every box. A mapping sets those of some classes,
                 and under "*" that of all others. The default is the model's `class_thresholds` for its tuned classes,
                 and its `score_threshold` for every other word.
@@ -69,6 +71,12 @@ class Inferencer:
             `visualization` holds the pictures and `files` their paths, when asked for; with `rounds`, so do
             `rounds_visualization` and `rounds_files`.
         """
+        if examples is not None:
+            options: Any = {"classes": classes, "threshold": threshold, "batch_size": batch_size, "out_dir": out_dir}
+            options |= {"channel_order": channel_order, "overwrite": overwrite, "return_vis": return_vis}
+            return self._with_examples(examples)(
+                inputs, texts, phrases, return_datasamples=return_datasamples, **options
+            )
         results: dict[str, list[Any]] = {"predictions": [], "visualization": [], "files": []}
         if self.rounds:
             results.update(rounds_visualization=[], rounds_files=[])
@@ -90,6 +98,9 @@ class Inferencer:
                         results[f"{prefix}files"].append(str(self.save(picture, output, query, kind)))
             results["predictions"].append(self.postprocess(sample, threshold, return_datasamples))
         return results
+
+    def _with_examples(self, examples: Any) -> "Inferencer":
+        raise GroundingError("an export cannot learn from examples; teach its model, save that, and export it")
 
     def stream(
         self,

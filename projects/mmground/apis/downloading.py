@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from mmground.apis.loading import PathLike, build_model, load_config
+from mmground.apis.teaching import learner_of
 from mmground.models import hub
 from mmground.runtime.preprocessing import ImagePreprocessor, config_scope
 
@@ -18,6 +19,7 @@ def download(model: PathLike, cfg_options: Mapping[str, Any] | None = None, trus
     cfg = load_config(model, cfg_options, trust)
     network: Any = build_model(cfg)
     ImagePreprocessor(cfg, network)
+    learner_of(network, cfg, {"thing": "thing"})  # which has an encoder of its own
     if cfg.get("train_cfg"):
         hub.fetch_start_weights(network)
         if getattr(network, "warm_start", None):

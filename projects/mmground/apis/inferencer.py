@@ -1,5 +1,7 @@
 """The Python entry for inference."""
 
+import copy
+import os
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -11,11 +13,17 @@ from mmengine.infer import BaseInferencer
 
 from mmground.apis.base import Inferencer
 from mmground.apis.loading import load_model
+from mmground.apis.packing import write_model_folder
+from mmground.apis.teaching import learn_examples
 from mmground.bundled.catalog import DEFAULT_MODEL
+from mmground.bundled.folders import PARTS
 from mmground.errors import GroundingError, is_out_of_memory
 from mmground.files import PathLike
+from mmground.formats.class_data import Examples, read_examples
+from mmground.images import image_digest
 from mmground.models import GroundingDetector, Stages
 from mmground.models.weights import weights_digest
+from mmground.outputs import Output
 from mmground.pictures import DEFAULT_THRESHOLD
 from mmground.runtime.answering import MEMO_BYTES, Answerer
 from mmground.runtime.fast import build_stages
@@ -39,6 +47,9 @@ class GroundingInferencer(Inferencer, BaseInferencer):
 
     Args:
         model, weights, device, cfg_options, trust: As in `mmground.apis.loading.load_model`.
+        examples: A few labelled images in any supported format, or `read_examples` of them. The model learns to find
+            what they mark, and their classes become its own. Things that they leave unmarked do no harm.
+        prompts: Other words than their names for some of those classes.
         fast: Take the fastest path for this hardware, which may lower the precision.
         rounds: Keep ReSC's word weights and heat maps, and draw them with each picture.
         cache_bytes: The limit of each of the two caches, of image features and of text features.
@@ -51,6 +62,8 @@ class GroundingInferencer(Inferencer, BaseInferencer):
         weights: PathLike | None = None,
         device: str | torch.device | None = None,
         *,
+        examples: PathLike | Examples | None = None,
+        prompts: Mapping[str, str] | None = None,
         fast: bool = False,
         rounds: bool = False,
         cfg_options: Mapping[str, Any] | None = None,
@@ -59,7 +72,11 @@ class GroundingInferencer(Inferencer, BaseInferencer):
         show_progress: bool = False,
     ) -> None:
         # The base class's constructor is left out: it unpickles the checkpoint, and makes do with random weights.
-        self._set_up(*load_model(model, weights, device, cfg_options, trust), fast, rounds, cache_bytes, show_progress)
+        given = None if examples is None else _read(examples)  # bad data shows before the model is loaded
+        network, cfg = load_model(model, weights, device, cfg_options, trust)
+        if given is not None:
+            network, cfg = learn_examples(network, cfg, given, prompts)
+        self._set_up(network, cfg, fast, rounds, cache_bytes, show_progress)
 
     @classmethod
     def from_model(
@@ -77,12 +94,36 @@ class GroundingInferencer(Inferencer, BaseInferencer):
         inferencer._set_up(model.eval(), cfg, fast, rounds, cache_bytes, show_progress)
         return inferencer
 
+    def like(self, examples: PathLike | Examples, prompts: Mapping[str, str] | None = None) -> "GroundingInferencer":
+        """An inferencer that has also learned these examples. It shares this one's weights, and changes none."""
+        options = {"fast": self.fast, "rounds": self.rounds, "show_progress": self.show_progress}
+        model, cfg = learn_examples(self.model, self.cfg, _read(examples), prompts)
+        return self.from_model(model, cfg, cache_bytes=self._cache_bytes, **options)
+
+    def _with_examples(self, examples: Any) -> "GroundingInferencer":
+        given = _read(examples)
+        key = given, [image_digest(record["img_path"]) for record in given.records]
+        if self._last_examples is None or self._last_examples[0] != key:
+            self._last_examples = copy.deepcopy(key), self.like(given)
+        return self._last_examples[1]
+
+    def save_model(self, folder: PathLike | Output, overwrite: bool = False) -> None:
+        """Write the model, with what it has learned from examples, as a model folder."""
+        output = folder if isinstance(folder, Output) else Output.folder(folder, "examples", overwrite, parts=PARTS)
+        card = (
+            "# A model that has learned from examples\n\nNo image has judged it. `mmground eval DATA --model` does.\n"
+        )
+        with output.replacing() as stage:
+            write_model_folder(stage, self.model, self.cfg, {}, card)
+
     def _set_up(self, model: Any, cfg: Config, fast: bool, rounds: bool, cache_bytes: int, show_progress: bool) -> None:
         self.model, self.cfg, self.scope = model, cfg, cfg.get("default_scope") or "mmdet"
         self.fast, self.rounds, self.show_progress = fast, rounds, show_progress
         self.score_threshold: float = cfg.get("score_threshold", DEFAULT_THRESHOLD)
         self.classes: dict[str, str] | None = cfg.get("class_prompts")
         self.class_thresholds = dict(cfg.get("class_thresholds") or {})
+        self._cache_bytes = cache_bytes
+        self._last_examples: tuple[Any, GroundingInferencer] | None = None
         self.pipeline = self._init_pipeline(cfg)
         self.stages: Stages | None = None
         if isinstance(model, GroundingDetector):
@@ -125,3 +166,9 @@ class GroundingInferencer(Inferencer, BaseInferencer):
     def clear_caches(self) -> None:
         """Forget every image and text."""
         self._answerer.clear()
+
+
+def _read(examples: PathLike | Examples) -> Examples:
+    if not isinstance(examples, (Examples, str, os.PathLike)):
+        raise GroundingError(f"the examples are the path of a file or folder of labels, not {type(examples).__name__}")
+    return examples if isinstance(examples, Examples) else read_examples(examples)

@@ -66,6 +66,7 @@ def write_model_folder(
     settings["weight_keys"] = {**keys, "missing": sorted(missing)}
     settings.pop("score_threshold", None)  # the manifest has these
     own_thresholds = dict(settings.pop("class_thresholds", None) or {})
+    history = settings.pop("history", None)
     text = config_text(settings)
     plain_config(text, cfg.filename or "the config")  # or the folder could not be opened
     threshold = float(cfg.get("score_threshold", DEFAULT_THRESHOLD))
@@ -79,6 +80,7 @@ def write_model_folder(
         class_thresholds=own_thresholds,
         encoders=encoders,
         scores={**scores},
+        history=history,
     )
 
     (folder / WEIGHTS).write_bytes(_trained_weights(model, {"cfg": config_text(model_settings(settings))}))

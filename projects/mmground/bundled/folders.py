@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -13,7 +14,7 @@ from mmground.files import PathLike
 FORMAT_VERSION = 1
 MANIFEST, CONFIG, WEIGHTS, CARD, PLOT = "model.json", "config.py", "weights.safetensors", "README.md", "curve.png"
 ENCODERS = "encoders"  # the subfolder for encoders that are not on the hub
-RUN = "run"  # the subfolder for what repeats a run of `finetune`
+RUN, LOG = "run", "log.txt"  # the subfolder for the record of a run of `finetune`, and its log
 # What would be read as a part of a model folder, whoever wrote it.
 PARTS = (
     MANIFEST,
@@ -43,6 +44,44 @@ class Encoder(_Stored):
     checksum: str
 
 
+class Lesson(_Stored):
+    classes: list[str]
+    images: str
+
+
+class History(_Stored):
+    """The images that a model was trained on, with the classes that they taught, and those that were held out.
+
+    Images are marks with spaces between them. A mark is the start of the hash of the image's file.
+    """
+
+    train: list[Lesson] = []
+    val: str = ""
+
+    @staticmethod
+    def mark(digest: str) -> str:
+        return digest[:12]
+
+    def images_of(self, name: str) -> set[str]:
+        return {mark for lesson in self.train if name in lesson.classes for mark in lesson.images.split()}
+
+    def sides(self) -> dict[str, str]:
+        trained = (mark for lesson in self.train for mark in lesson.images.split())
+        return dict.fromkeys(self.val.split(), "val") | dict.fromkeys(trained, "train")
+
+    def after(self, train: Iterable[tuple[str, Iterable[str]]] = (), val: Iterable[str] = ()) -> "History":
+        """With more images, by their digests: those of `train` each with the classes that it taught."""
+        taught: dict[str, set[str]] = {}
+        earlier = ((mark, lesson.classes) for lesson in self.train for mark in lesson.images.split())
+        for digest, classes in (*earlier, *train):
+            taught.setdefault(self.mark(digest), set()).update(classes)
+        images: dict[tuple[str, ...], list[str]] = {}
+        for mark, names in sorted(taught.items()):
+            images.setdefault(tuple(sorted(names)), []).append(mark)
+        lessons = [Lesson(classes=list(names), images=" ".join(marks)) for names, marks in images.items()]
+        return History(train=lessons, val=" ".join(sorted({*self.val.split(), *map(self.mark, val)} - set(taught))))
+
+
 class Manifest(_Stored):
     """A model folder's model.json. `classes` maps each name to its prompt.
 
@@ -56,6 +95,7 @@ class Manifest(_Stored):
     class_thresholds: dict[str, _Score] = {}
     encoders: dict[str, Encoder] = {}
     scores: dict[str, Any] = {}
+    history: History | None = None
 
 
 class _Resize(_Stored):

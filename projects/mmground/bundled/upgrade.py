@@ -44,8 +44,8 @@ def _give_the_open_model_its_class(cfg: Any) -> None:
         model["encoder"].pop("num_classes", None)
         if classes := model["text_neck"].pop("classes", None):
             model["classes"] = classes
-        if model.pop("trained_parts", None):
-            model["adapter_only"] = True
+        model.pop("trained_parts", None)
+        (model["neck"].get("adapter") or {}).pop("dropout", None)  # it is no longer trained
         imports = cfg.setdefault("custom_imports", {"imports": []})["imports"]
         imports = [imports] if isinstance(imports, str) else list(imports)
         if "open_vocab" not in imports:

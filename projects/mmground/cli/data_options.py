@@ -13,6 +13,10 @@ from mmground.formats.records import ImageFolders
 
 def add_source_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("data", metavar="DATA", type=Path, help="an annotation file or folder, in any supported format")
+    add_split_and_images(parser)
+
+
+def add_split_and_images(parser: Any) -> None:
     parser.add_argument("--split", help="which split to read, where DATA has several")
     parser.add_argument(
         "--images",

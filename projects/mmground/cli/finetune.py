@@ -4,22 +4,27 @@ import argparse
 from pathlib import Path
 
 from mmground.bundled.catalog import DEFAULT_MODEL, resolve_model
-from mmground.cli.data_options import add_source_arguments, image_folders, printable
+from mmground.bundled.folders import LOG, RUN
+from mmground.cli.data_options import add_split_and_images, image_folders, printable
 from mmground.cli.model_options import add_trust, logs_on_stderr
 from mmground.cli.output_options import add_overwrite
+from mmground.cli.tables import aligned
 from mmground.compat import allocator
 from mmground.errors import GroundingError
 from mmground.formats.class_lists import read_classes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "DATA's own train and val splits are used where it has them. A test split is never read."
-    add_source_arguments(parser)
+    parser.epilog = "DATA's own train and val splits are used where it has them. A test split is never read. "
+    parser.epilog += "--images names one folder for all DATA, or is repeated for each."
+    meaning = "annotation files or folders, in any supported formats; they are merged by class name"
+    parser.add_argument("data", metavar="DATA", type=Path, nargs="+", help=meaning)
+    add_split_and_images(parser)
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="the model folder to write")
-    parser.add_argument("--val", type=Path, metavar="DATA", help="what chooses the epoch and the threshold")
+    parser.add_argument("--val", type=Path, metavar="DATA", help="what judges the result")
     parser.add_argument("--model", default=DEFAULT_MODEL, metavar="M", help="where to start (default: %(default)s)")
     parser.add_argument("--weights", metavar="F", help="a .pth or .safetensors file; a config needs one")
-    parser.add_argument("--minutes", type=float, default=15, metavar="N", help="for the whole command (default: 15)")
+    parser.add_argument("--minutes", type=float, default=15, metavar="N", help="the most to train for (default: 15)")
     parser.add_argument(
         "--classes", nargs="+", metavar="NAME=PROMPT", help="other words for some of the data's classes"
     )
@@ -35,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
     resolve_model(args.model, args.weights)  # a wrong path shows before the slow imports
     options = {
         **{name: getattr(args, name) for name in ("split", "seed", "device", "trust", "overwrite")},
-        "images": image_folders(args),
+        "images": args.images if len(args.images or ()) == len(args.data) > 1 else image_folders(args),
         "prompts": args.classes and read_classes(args.classes),
     }
     allocator.keep_large_blocks()
@@ -43,11 +48,9 @@ def run(args: argparse.Namespace) -> int:
         from mmground.apis.finetuning import finetune
 
         outcome = finetune(args.data, args.out, args.val, args.model, args.weights, args.minutes, **options)
-    score = outcome.scores[outcome.metric]
-    interval = " (95% interval of the gain: {:+.1f} to {:+.1f})".format(*score.interval) if score.interval else ""
-    print(f"{outcome.metric} on val: {score.baseline:.1f} before, {score.score:.1f} after{interval}")
+    print("\n".join(map(printable, [outcome.method, "", *aligned(outcome.table(), (0, 5)), ""])))
     if outcome.keeps_start:
-        print("Training lowered the score, so the starting weights are kept. More data, or checking it, may help.")
+        print("Nothing came out better, so the starting weights are kept. More data, or checking it, may help.")
     use = f"--model {args.out}{' --trust' * outcome.needs_trust}"
-    print(printable(f"Wrote the model folder {args.out} after {outcome.epochs} epochs; use it with {use}"))
+    print(printable(f"Wrote the model folder {args.out}, with its log in {RUN}/{LOG}; use it with {use}"))
     return 0

@@ -14,17 +14,18 @@ from mmground.apis.base import picture_folder
 from mmground.cli.model_options import (
     add_batch_size,
     add_classes,
+    add_examples,
     add_model_arguments,
     add_threshold,
+    asked_classes,
+    given_examples,
     given_threshold,
     load_any_inferencer,
     logs_on_stderr,
-    own_classes,
 )
 from mmground.cli.output_options import add_overwrite
 from mmground.cli.summary import report_bad_files, summarise
 from mmground.errors import GroundingError
-from mmground.formats.class_lists import read_classes
 from mmground.runtime.queries import Photo, is_image_file, list_images, make_queries
 from mmground.runtime.thresholds import check_threshold
 
@@ -47,6 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("image", metavar="IMAGE", help="a photograph, or a folder of them; more may follow")
     parser.add_argument("texts", metavar="TEXT", nargs="*", help="a sentence in quotes; several are answered in turn")
     add_classes(parser)
+    add_examples(parser)
     phrase: dict[str, Any] = {"action": _AddPhrase, "dest": "phrases", "default": []}
     parser.add_argument("--phrase", **phrase, metavar="WORDS", help="ground these words of the text; may be repeated")
     parser.add_argument(
@@ -72,14 +74,16 @@ def _names_an_image(word: str, first: str) -> bool:
 
 def run(args: argparse.Namespace) -> int:
     threshold = given_threshold(args)
-    last_text = len(args.texts) - 1 if not args.classes and args.texts and os.path.isdir(args.texts[-1]) else None
+    needs_text = not args.classes and args.like is None
+    last_text = len(args.texts) - 1 if needs_text and args.texts and os.path.isdir(args.texts[-1]) else None
     more = [word for row, word in enumerate(args.texts) if row != last_text and _names_an_image(word, args.image)]
     images = [image for source in (args.image, *more) for image in list_images(source)]
     words = [word for row, word in enumerate(args.texts) if row == last_text or word not in more]
-    classes = args.classes or (None if words else own_classes(args.model))
+    examples = given_examples(args)
+    classes = asked_classes(args, examples) if args.classes or not words else None
     if not words and not classes:
-        raise GroundingError("say what to find: give a TEXT in quotes after the images, or --classes")
-    check_threshold(threshold, classes and read_classes(classes))
+        raise GroundingError("say what to find: give a TEXT in quotes after the images, --classes or --like")
+    check_threshold(threshold, classes)
     queries = make_queries(images, [words] * len(images) if words else None, args.phrases, classes=classes)
     if len(images) == 1:
         _ = Photo(images[0]).key  # bad input shows before the model is loaded
@@ -88,7 +92,7 @@ def run(args: argparse.Namespace) -> int:
     results, answered = sys.stdout, 0
     faults: dict[str, None] = {}
     with logs_on_stderr():
-        inferencer = load_any_inferencer(args, rounds=args.rounds)
+        inferencer = load_any_inferencer(args, examples, rounds=args.rounds)
         queries = inferencer.checking(queries, output) if output else queries
         answers = inferencer.stream(queries, args.batch_size, lambda _, error: faults.setdefault(str(error)))
         total = len(images) * max(len(words), 1)

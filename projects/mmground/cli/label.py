@@ -10,17 +10,18 @@ from mmground.cli.data_options import positive_integer, printable
 from mmground.cli.model_options import (
     add_batch_size,
     add_classes,
+    add_examples,
     add_model_arguments,
     add_threshold,
+    asked_classes,
+    given_examples,
     given_threshold,
     load_any_inferencer,
     logs_on_stderr,
-    own_classes,
 )
 from mmground.cli.output_options import add_overwrite
 from mmground.cli.summary import report_bad_files
 from mmground.errors import GroundingError, warn
-from mmground.formats.class_lists import read_classes
 from mmground.formats.labelling.writers import WRITERS
 from mmground.runtime.thresholds import check_threshold
 
@@ -31,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "folder", metavar="FOLDER", type=Path, help="photographs and videos, with subfolders; or one file"
     )
     add_classes(parser)
+    add_examples(parser)
     parser.add_argument("--out", type=Path, required=True, help="a file; for yolo and voc, a folder")
     parser.add_argument("--format", choices=WRITERS, default="coco", help="default: coco")
     least = f"the least score (default: the model's own); at 0, an image keeps its best {BOXES_AT_ZERO} boxes"
@@ -46,13 +48,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     threshold = given_threshold(args)
-    classes = read_classes(args.classes) if args.classes else own_classes(args.model)
+    classes = asked_classes(args, examples := given_examples(args))
     if not classes:
-        raise GroundingError("say what to label with --classes, or give a --model folder that has classes")
+        raise GroundingError("say what to label with --classes or --like, or give a --model folder that has classes")
     check_threshold(threshold, classes)
     job = LabelJob(args.folder, args.out, args.format, args.every, args.pictures, args.overwrite)
     with logs_on_stderr():
-        inferencer, name = load_any_inferencer(args, show_progress=True), Path(args.model).name
+        inferencer, name = load_any_inferencer(args, examples, show_progress=True), Path(args.model).name
         try:
             report = label(inferencer, job, classes, threshold, args.batch_size, args.restart, name, args.all_labels)
         except KeyboardInterrupt:

@@ -4,14 +4,18 @@ import argparse
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mmground.bundled.catalog import BUNDLED, DEFAULT_MODEL, resolve_model
-from mmground.bundled.folders import is_export, is_model_folder, read_export_settings, read_manifest
-from mmground.cli.data_options import positive_integer
+from mmground.bundled.folders import PARTS, is_export, is_model_folder, read_export_settings, read_manifest
+from mmground.cli.data_options import add_split_and_images, image_folders, positive_integer, printable
 from mmground.compat import allocator
 from mmground.errors import GroundingError, warn
 from mmground.files import os_to_text
+from mmground.formats.class_data import Examples, read_examples
+from mmground.formats.class_lists import default_prompt, read_classes
+from mmground.outputs import Output
 from mmground.runtime import require_onnx
 from mmground.runtime.thresholds import Threshold, parse_threshold
 
@@ -46,6 +50,32 @@ def add_batch_size(parser: argparse.ArgumentParser, default: int = 8) -> None:
 def add_classes(parser: argparse.ArgumentParser) -> None:
     meaning = "class names, or a text file with one a line; NAME=PROMPT asks for other words than the name"
     parser.add_argument("--classes", nargs="+", metavar="NAME", help=f"{meaning} (default: a model folder's own)")
+
+
+def add_examples(parser: argparse.ArgumentParser) -> None:
+    """`given_examples` reads them."""
+    group = parser.add_argument_group("examples in place of words")
+    group.add_argument("--like", type=Path, metavar="DATA", help="find what these few labelled images mark")
+    add_split_and_images(group)
+    group.add_argument("--save-model", type=Path, metavar="DIR", help="write what was learned as a model folder")
+
+
+def given_examples(args: argparse.Namespace) -> Examples | None:
+    if args.like is None:
+        if args.split or args.images or args.save_model:
+            raise GroundingError("--split, --images and --save-model belong to --like")
+        return None
+    if is_export(args.model):
+        raise GroundingError(f"{args.model}: an export cannot learn from examples; give its model, and --save-model")
+    return read_examples(args.like, args.split, image_folders(args))
+
+
+def asked_classes(args: argparse.Namespace, examples: Examples | None) -> dict[str, str] | None:
+    """Those of the examples and of --classes, or else the model's own."""
+    given, own = read_classes(args.classes) if args.classes else {}, own_classes(args.model) or {}
+    if examples is None:
+        return given or own or None
+    return {name: own.get(name) or default_prompt(name) for name in examples.classes} | given
 
 
 def add_threshold(parser: argparse.ArgumentParser, meaning: str) -> None:
@@ -95,8 +125,21 @@ def load_inferencer(args: argparse.Namespace, model: str | None = None, **option
     return GroundingInferencer(model, args.weights, args.device, **options)
 
 
-def load_any_inferencer(args: argparse.Namespace, **options: Any) -> Any:
+def _load_taught(args: argparse.Namespace, examples: Examples, **options: Any) -> "GroundingInferencer":
+    inputs = [args.like, *resolve_model(args.model, args.weights)]
+    output = args.save_model and Output.folder(args.save_model, "examples", args.overwrite, inputs, PARTS)
+    prompts = read_classes(args.classes) if getattr(args, "classes", None) else None
+    inferencer = load_inferencer(args, examples=examples, prompts=prompts, **options)
+    if output:
+        inferencer.save_model(output)
+        print(printable(f"Wrote the model folder {args.save_model}"), file=sys.stderr)
+    return inferencer
+
+
+def load_any_inferencer(args: argparse.Namespace, examples: Examples | None = None, **options: Any) -> Any:
     """`load_inferencer`, or for an export one that imports neither torch nor the OpenMMLab packages."""
+    if examples is not None:
+        return _load_taught(args, examples, **options)
     if not is_export(args.model):
         return load_inferencer(args, **options)
     if args.weights or args.cfg_options or args.device not in (None, "cpu") or options.pop("rounds", False):

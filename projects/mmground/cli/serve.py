@@ -6,7 +6,8 @@ import socket
 from pathlib import Path
 
 from mmground.cli.data_options import positive_integer
-from mmground.cli.model_options import add_model_arguments, load_any_inferencer
+from mmground.cli.model_options import add_examples, add_model_arguments, given_examples, load_any_inferencer
+from mmground.cli.output_options import add_overwrite
 from mmground.errors import GroundingError
 
 
@@ -15,6 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     parser.add_argument("--port", type=int, default=8000, metavar="N", help="0 takes a free one (default: 8000)")
     parser.add_argument("--max-upload-mb", type=positive_integer, default=20, metavar="N", help="default: 20")
+    add_examples(parser)
+    add_overwrite(parser)
     add_model_arguments(parser)
 
 
@@ -36,7 +39,8 @@ def run(args: argparse.Namespace) -> int:
     from mmground.cli.web.service import build_service
 
     with listen(args.host, args.port) as listener:  # a busy port shows before the model is loaded
-        service = build_service(load_any_inferencer(args), Path(args.model).name, args.max_upload_mb * 2**20)
+        inferencer = load_any_inferencer(args, given_examples(args))
+        service = build_service(inferencer, Path(args.model).name, args.max_upload_mb * 2**20)
         host = f"[{args.host}]" if ":" in args.host else args.host
         address = f"http://{host}:{listener.getsockname()[1]}"
         print(f"The service is at {address}, and {address}/docs describes it (Ctrl+C stops it)", flush=True)

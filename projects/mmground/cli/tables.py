@@ -1,9 +1,10 @@
 """Tables for the terminal."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 
-def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
-    """The first column stands to the left, and the others to the right."""
+def aligned(rows: Sequence[Sequence[str]], left: Container[int] = (0,)) -> list[str]:
+    """The columns numbered `left` stand to the left, and the others to the right."""
     widths = [max(len(row[column]) for row in rows if column < len(row)) for column in range(len(rows[0]))]
-    return ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in rows]
+    cells = ([(str.ljust if n in left else str.rjust)(cell, widths[n]) for n, cell in enumerate(row)] for row in rows)
+    return ["  ".join(row).rstrip() for row in cells]

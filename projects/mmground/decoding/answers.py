@@ -82,7 +82,6 @@ def _of_texts(outputs: Outputs, offsets: np.ndarray, rows: Sequence[Row], sample
 
 
 def _of_classes(outputs: Outputs, offsets: np.ndarray, rows: Sequence[Row], sample: Any, reading: Reading) -> Answer:
-    """A class keeps its best box, and those that reach `LEAST_CLASS_SCORE` or are among the sample's best."""
     scores = outputs["scores"]  # (classes, Q)
     if reading.class_score:
         pool = np.sum if reading.class_score == "sum" else np.max
@@ -93,6 +92,17 @@ def _of_classes(outputs: Outputs, offsets: np.ndarray, rows: Sequence[Row], samp
                 for mask in phrase_token_masks(list(row.phrases.values()), own)
             ]
         )
+    labels, queries = kept_class_boxes(scores)
+    owners = np.repeat(np.arange(len(rows)), [len(row.phrases) for row in rows])[labels]
+    spans = [sample.tokens_positive[label] for label in labels]
+    return Answer(outputs["boxes"][owners, queries], scores[labels, queries], spans, labels, None, owners, True)
+
+
+def kept_class_boxes(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The classes and queries of an image's answer, best first, from its (classes, Q) scores.
+
+    A class keeps its best box, and those that reach `LEAST_CLASS_SCORE` or are among the image's best.
+    """
     order = _best_first(scores.ravel())
     labels, queries = np.divmod(order, scores.shape[1])
     is_best = queries == scores.argmax(1)[labels]
@@ -100,7 +110,4 @@ def _of_classes(outputs: Outputs, offsets: np.ndarray, rows: Sequence[Row], samp
         (scores[labels, queries] >= LEAST_CLASS_SCORE) | (np.arange(len(order)) < _FEWEST_CLASS_BOXES)
     )
     is_kept = is_best | (is_other & (is_other.cumsum() <= MAX_PREDICTIONS - len(scores)))
-    labels, queries = labels[is_kept], queries[is_kept]
-    owners = np.repeat(np.arange(len(rows)), [len(row.phrases) for row in rows])[labels]
-    spans = [sample.tokens_positive[label] for label in labels]
-    return Answer(outputs["boxes"][owners, queries], scores[labels, queries], spans, labels, None, owners, True)
+    return labels[is_kept], queries[is_kept]

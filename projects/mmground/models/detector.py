@@ -15,6 +15,7 @@ from mmground.decoding import Reading
 from mmground.errors import GroundingError
 from mmground.models import batches, predicting
 from mmground.models.features import ImageFeatures, TextFeatures, TextOutput, Tokens
+from mmground.models.learning import ClassLearner
 from mmground.models.samples import rows_of
 from mmground.models.tokenization import TextTokenizer
 
@@ -121,6 +122,10 @@ class GroundingDetector(BaseDetector):
     def fine_tuning(self, classes: Sequence[str], most_boxes: int) -> FineTuning:
         """The changes for data with these class prompts, or none, and with up to so many boxes for a text."""
         return FineTuning()
+
+    def class_learner(self, prompts: Sequence[str]) -> ClassLearner | None:
+        """What teaches it these classes without training, if it can be taught so."""
+        return None
 
     # The stages.
 

@@ -31,6 +31,7 @@ _OF_THE_MODEL = (
     "weight_keys",
     "score_threshold",
     "class_thresholds",
+    "history",
     "export_weights_apart",
 )
 
@@ -95,6 +96,7 @@ def _folder_config(folder: Path, trust: bool, for_training: bool) -> Config:
 
     own: dict[str, Any] = {"class_prompts": manifest.classes, "score_threshold": manifest.threshold}
     own |= {"class_thresholds": manifest.class_thresholds} if manifest.class_thresholds else {}
+    own |= {"history": manifest.history.model_dump()} if manifest.history else {}
     try:
         return PlainConfig({**copy.deepcopy(RUNTIME), **map_settings(settings, located), **own}, filename=str(path))
     except (KeyError, ValueError) as error:  # a name that mmengine reserves, or a file that is not UTF-8

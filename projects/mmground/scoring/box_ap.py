@@ -57,6 +57,15 @@ class BoxAPTable:
         """The predictions of all classes at an IoU of 0.5 as one ranking, from which a threshold is chosen."""
         return Pool([levels[0] for result in self.results for levels in result.values()])
 
+    def scores_at_half(self, weights: np.ndarray | None = None) -> dict[str, float]:
+        """Only the scores at an IoU of 0.5, in a tenth of the time."""
+        scores = {
+            f"bbox/AP50/{name}": 100 * value
+            for name, pools in self.pools.items()
+            for value in pools[0].average_precisions(None if weights is None else weights[self.rows[name]])
+        }
+        return {"bbox/AP50": float(np.mean(list(scores.values()))), **scores} if scores else {}
+
     def scores(self, weights: np.ndarray | None = None) -> dict[str, float]:
         """In percent; empty without ground truth."""
         table = {}

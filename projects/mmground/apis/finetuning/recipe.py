@@ -14,6 +14,7 @@ from mmground.models.pretrained import frozen_encoders
 from mmground.runtime.preprocessing import image_transforms
 
 _KEPT = (
+    "class_thresholds",
     "custom_imports",
     "default_scope",
     "export_weights_apart",

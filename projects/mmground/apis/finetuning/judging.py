@@ -1,0 +1,55 @@
+"""Which images judge a fitted class, whether it is delivered, and its threshold."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.special import expit, logit
+
+from mmground.formats.dividing import lot
+from mmground.formats.image_groups import image_groups
+from mmground.formats.records import Record
+from mmground.formats.splitting import classes_shown
+from mmground.scoring.average_precision import Pool
+from mmground.scoring.diagnosis import Curve
+from mmground.scoring.intervals import Difference
+
+FOLDS = 5
+FEWEST_VAL_IMAGES = 15  # that show a class; with fewer, it is cross-validated as well
+FEWEST_FOR_AN_INTERVAL = 4  # images that show a class
+_NEARLY_NOTHING, _CLEAR_GAIN = 15, 15  # points of AP50
+_THRESHOLD_BOXES = 5  # as which the expected threshold counts
+
+
+def folds_of(records: Sequence[Record], seed: int) -> np.ndarray:
+    """Each record's fold. Groups of images are dealt out in turn, those of the rarest class first."""
+    shown = classes_shown(records, True)
+    groups, counts = image_groups(shown, 2), Counter(name for names in shown.values() for name in names)
+    rarest: dict[str, tuple[float, str]] = {}
+    for path, names in shown.items():
+        rarest[groups[path]] = min([rarest.get(groups[path], (math.inf, "")), *((counts[n], n) for n in names)])
+    in_turn = sorted(rarest, key=lambda group: (rarest[group], lot(group, seed)))
+    fold_of = {group: place % FOLDS for place, group in enumerate(in_turn)}
+    return np.array([fold_of[groups[record["img_path"]]] for record in records])
+
+
+def is_delivered(score: Difference, images: int) -> bool:
+    """Whether a class's AP50 rose on the images that show it; on very few, clearly or from nearly nothing."""
+    is_clear = images >= FEWEST_FOR_AN_INTERVAL or finds_nothing(score)
+    return score.difference > (0 if is_clear else _CLEAR_GAIN)
+
+
+def finds_nothing(score: Difference) -> bool:
+    return score.baseline < _NEARLY_NOTHING
+
+
+def best_threshold(pool: Pool, expected: float | None = None) -> float | None:
+    """Between the last box of the best F1 and the next. With few boxes, it is drawn towards the `expected` one."""
+    if (best := Curve.of(pool).best_f1()) is None:
+        return expected
+    lower = pool.scores[pool.scores < best["threshold"]][:1]
+    value, boxes = logit(np.clip([best["threshold"], *lower], 1e-4, 1 - 1e-4)).mean(), pool.num_instances.sum()
+    if expected is not None:
+        value = (boxes * value + _THRESHOLD_BOXES * logit(expected)) / (boxes + _THRESHOLD_BOXES)
+    return int(expit(value) * 1e4) / 1e4  # rounded down, so that a box at it stays

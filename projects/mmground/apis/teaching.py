@@ -1,0 +1,134 @@
+"""Teaching a model classes from labelled images: what `--like` and a fine-tune on classes share."""
+
+import hashlib
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from mmdet.structures import DetDataSample
+from mmengine.config import Config
+from torch import Tensor
+
+from mmground.bundled.folders import History
+from mmground.engine.feature_cache import bound
+from mmground.engine.feature_cache.fill import fill
+from mmground.engine.feature_cache.store import FeatureStore, encoder_key
+from mmground.errors import GroundingError, warn
+from mmground.files import cache_folder
+from mmground.formats.class_data import Examples, has_area, names_of
+from mmground.formats.class_lists import default_prompt
+from mmground.formats.records import Record
+from mmground.images import image_digest, image_size, read_rgb
+from mmground.models import GroundingDetector
+from mmground.models.learning import ClassLearner, Example
+from mmground.models.samples import rows_of
+from mmground.runtime.configs import RUNTIME, model_settings
+from mmground.runtime.folding import shallow_copy
+from mmground.runtime.preprocessing import ImagePreprocessor, config_scope, image_transforms
+
+
+def prompts_of(classes: Sequence[str], cfg: Config, given: Mapping[str, str] | None) -> dict[str, str]:
+    """What each class is asked by: the words that were given, or else the model's, or else its name."""
+    own = {**(cfg.get("class_prompts") or {}), **(given or {})}
+    return {name: own.get(name) or default_prompt(name) for name in classes}
+
+
+def own_settings(cfg: Config) -> Config:
+    """The settings of a config's model and its classes, without those that trained it."""
+    own = {"default_scope": "mmdet", "class_prompts": dict(cfg.get("class_prompts") or {})}
+    return Config({**model_settings(cfg.to_dict()), **RUNTIME, **own})
+
+
+def learner_of(model: Any, cfg: Config, prompts: Mapping[str, str]) -> ClassLearner | None:
+    with config_scope(cfg):
+        learner = model.class_learner(list(prompts.values())) if isinstance(model, GroundingDetector) else None
+    if learner is not None:  # a prompt that is too long to be asked shows now
+        rows_of(model, DetDataSample(metainfo={"text": "", "class_prompts": list(prompts.values())}))
+    return learner
+
+
+def expected_threshold(images: int) -> float:
+    """For a class that so many images show. A head scores new things the lower, the fewer it has seen."""
+    return min(0.07 * images, 0.3)
+
+
+@contextmanager
+def stored_examples(
+    learner: ClassLearner, model: Any, cfg: Config, records: Sequence[Record]
+) -> Iterator[list[Example]]:
+    """An example for each record, whose maps are in the feature cache. The images that it lacks are encoded first."""
+    root, prepare = cache_folder("features"), ImagePreprocessor(cfg, model)
+    recipe = [image_transforms(cfg), cfg.model.get("data_preprocessor")]
+    store = FeatureStore(root / f"image-{encoder_key(learner.encoder, recipe)}")
+    keys = [hashlib.sha256(image_digest(record["img_path"]).encode()).hexdigest()[:32] for record in records]
+    device = next(model.parameters()).device
+
+    def encode(jobs: list[tuple[str, str]]) -> None:
+        for key, path in jobs:
+            image = prepare(read_rgb(path), path)
+            (height, width), (across, down) = image.metainfo["ori_shape"], image.metainfo.get("scale_factor", (1, 1))
+            if (round(height * down), round(width * across)) != image.pixels.shape[2:]:
+                raise GroundingError("classes are taught only to a model whose test pipeline neither pads nor crops")
+            store.write(key, [level[0].permute(1, 2, 0) for level in learner.encoder(image.pixels)], path)
+
+    def maps(key: str) -> tuple[Tensor, ...]:
+        return tuple(level.to(device).float().permute(2, 0, 1)[None] for level in store.read(key))
+
+    with ExitStack() as stack:
+        stack.callback(bound.lease(root))
+        fill(store, {key: record["img_path"] for key, record in zip(keys, records, strict=True)}, encode, 1, "image")
+        bound.trim(root, bound.MAX_GB)
+        yield [_example(record, partial(maps, key)) for key, record in zip(keys, records, strict=True)]
+
+
+def _example(record: Record, maps: Any) -> Example:
+    size, parts = torch.tensor(image_size(record["img_path"])).repeat(2), []
+    for is_crowd in (0, 1):
+        own = [item for item in record["instances"] if item["ignore_flag"] == is_crowd]
+        boxes = (torch.tensor([item["bbox"] for item in own]).reshape(-1, 4) / size).clamp(0, 1)
+        has_size = (boxes[:, 2:] > boxes[:, :2]).all(1)
+        parts += [boxes[has_size], torch.tensor([item["bbox_label"] for item in own], dtype=torch.long)[has_size]]
+    return Example(maps, *parts, torch.tensor([name in record["labelled"] for name in names_of(record)]))  # type: ignore[call-arg]
+
+
+def can_start_afresh(history: History, classes: Sequence[str], records: Sequence[Record]) -> Tensor:
+    """(K,): the classes whose every earlier training image is among these, labelled for it."""
+    marks = [(History.mark(image_digest(record["img_path"])), record["labelled"]) for record in records]
+    earlier = (history.images_of(name) for name in classes)
+    present = ({mark for mark, labelled in marks if name in labelled} for name in classes)
+    return torch.tensor([bool(old) and old <= new for old, new in zip(earlier, present, strict=True)])
+
+
+def with_lesson(history: History, records: Sequence[Record], classes: Collection[str]) -> History:
+    """The history of a model that was taught these classes from these images."""
+    return history.after((image_digest(r["img_path"]), [n for n in classes if n in r["labelled"]]) for r in records)
+
+
+@torch.no_grad()
+def learn_examples(
+    model: Any, cfg: Config, examples: Examples, prompts: Mapping[str, str] | None = None
+) -> tuple[Any, Config]:
+    """A model that also finds what the examples mark, and its config. It shares its weights with `model`."""
+    for note in examples.notes:
+        warn(note)
+    asked = prompts_of(examples.classes, cfg, prompts)
+    model = shallow_copy(model) if isinstance(model, GroundingDetector) else model
+    if (learner := learner_of(model, cfg, asked)) is None:
+        raise GroundingError(f"{type(model).__name__} cannot learn from examples; dq-detr-open and its fine-tunes can")
+    cfg, records = own_settings(cfg), examples.records
+    history = History.model_validate(cfg.get("history") or {})
+    marks = (
+        {item["bbox_label"] for item in r["instances"] if has_area(item) and not item["ignore_flag"]} for r in records
+    )
+    images = torch.bincount(torch.tensor([label for own in marks for label in own]), minlength=len(asked))
+    with stored_examples(learner, model, cfg, records) as stored:
+        afresh = can_start_afresh(history, examples.classes, records)
+        (lesson,) = learner.fit(stored, torch.ones(1, len(stored), dtype=torch.bool), images[None] > 0, afresh, False)
+    taught = {label: name for label, name in enumerate(asked) if images[label]}
+    cfg.model, cfg.class_prompts = learner.adopt(lesson, taught, cfg.model.to_dict()), asked
+    thresholds = {name: round(expected_threshold(int(images[label])), 4) for label, name in taught.items()}
+    cfg.class_thresholds = {**cfg.get("class_thresholds", {}), **thresholds}
+    cfg.history = with_lesson(history, records, taught.values()).model_dump()
+    return model, cfg
