@@ -80,6 +80,7 @@ setup(
     extras_require={
         "demo": ["gradio>=6", "scikit-image"],
         "docs": DOCS,
+        "masks": ["transformers>=4.56"],
         "serve": SERVE,
         "spacy": ["spacy"],
         "dev": [

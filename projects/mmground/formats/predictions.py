@@ -9,7 +9,7 @@ import numpy as np
 
 from mmground.errors import GroundingError
 from mmground.files import PathLike, os_to_text
-from mmground.formats import fields
+from mmground.formats import fields, rle
 from mmground.formats.limits import MAX_COORDINATE, MAX_PREDICTIONS, check_limit
 from mmground.formats.text_files import json_lines, write_json_lines
 from mmground.spans import Phrase, phrase_text, same_words
@@ -27,6 +27,7 @@ class Predictions:
         labels: (N,), the one phrase of the sample that each prediction answers; read only without the two above.
         uses_given_phrases: The model was told the sample's phrases, so it did not extract them.
         stated: The `text`, `image` and `phrases` that a file gave, by which `check_belongs` knows its sample.
+        masks: Each prediction's mask as COCO's compressed RLE, or None for one that has none.
     """
 
     id: int | str
@@ -37,10 +38,11 @@ class Predictions:
     labels: np.ndarray | None = None
     uses_given_phrases: bool = False
     stated: Mapping[str, Any] = field(default_factory=dict)
+    masks: Sequence[rle.Rle | None] | None = None
 
     def __post_init__(self) -> None:
         check_limit(len(self.scores), MAX_PREDICTIONS, "predictions for a sample")
-        for name in ("boxes", "spans", "phrase_scores", "labels"):
+        for name in ("boxes", "spans", "phrase_scores", "labels", "masks"):
             if (values := getattr(self, name)) is not None and len(values) != len(self.scores):
                 raise GroundingError(f"there are {len(self.scores)} scores but {len(values)} {name}")
         for name, values in (("box", self.boxes), ("score", self.scores), ("phrase_scores", self.phrase_scores)):
@@ -67,8 +69,8 @@ class Predictions:
 
     @classmethod
     def from_instances(cls, sample_id: int | str, instances: Any, uses_given_phrases: bool = False) -> "Predictions":
-        """From a sample's `pred_instances`, as `InstanceData` or as a dict."""
-        spans, phrase_scores, labels = (instances.get(key) for key in ("spans", "phrase_scores", "labels"))
+        """From a sample's `pred_instances`, as `InstanceData` or as a dict. Its `masks` are a list of RLEs."""
+        spans, phrase_scores, labels, masks = map(instances.get, ("spans", "phrase_scores", "labels", "masks"))
         with fields.located(f"sample {sample_id!r}"):
             for key in ("bboxes", "scores"):
                 if instances.get(key) is None:
@@ -81,6 +83,7 @@ class Predictions:
                 None if phrase_scores is None else to_array(phrase_scores),
                 None if labels is None else to_array(labels).astype(np.int64),
                 uses_given_phrases,
+                masks=masks if isinstance(masks, list) else None,
             )
 
 
@@ -134,7 +137,15 @@ def _from_line(sample_id: int | str, line: Mapping[str, Any]) -> Predictions:
         else None,
         uses_given_phrases=given,
         stated={**stated, "phrases": [item.get("phrase") for item in items]} if "phrase" in keys else stated,
+        masks=[_mask(item, row) for row, item in enumerate(items)] if "mask" in keys else None,
     )
+
+
+def _mask(item: Mapping[str, Any], row: int) -> rle.Rle | None:
+    if (mask := item.get("mask")) is not None:
+        with fields.located(f"prediction {row}"):
+            rle.run_lengths(mask)
+    return mask
 
 
 def _column(items: Sequence[dict[str, Any]], key: str) -> list[Any]:
@@ -167,6 +178,8 @@ def to_line(predictions: Predictions, text: str | None = None) -> dict[str, Any]
                 item["phrase"] = phrase_text(text, item["spans"])
         if predictions.phrase_scores is not None:
             item["phrase_scores"] = predictions.phrase_scores[row].tolist()
+        if predictions.masks is not None and predictions.masks[row] is not None:
+            item["mask"] = predictions.masks[row]
         items.append(item)
     flag = {"uses_given_phrases": True} if predictions.uses_given_phrases else {}
     return {"id": predictions.id, **flag, "predictions": items}

@@ -1,1 +1,1 @@
-"""Steps that work on any model's answers. Nothing here imports torch."""
+"""Steps that work on any model's answers. Only `masks` imports torch."""
