@@ -51,7 +51,7 @@ def learner_of(model: Any, cfg: Config, prompts: Mapping[str, str]) -> ClassLear
 
 def expected_threshold(images: int) -> float:
     """For a class that so many images show. A head scores new things the lower, the fewer it has seen."""
-    return min(0.07 * images, 0.3)
+    return min(0.07 * images, 0.2)
 
 
 @contextmanager
