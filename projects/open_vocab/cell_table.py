@@ -65,8 +65,8 @@ class CellTable:
             descriptors = describe_cells(maps).flatten(0, 2)
             looks = descriptors[:, :0] if is_complete else appearances(maps).flatten(0, 2)
             owners = torch.where(owners < 0, total, owners + first)
-            columns = (descriptors, looks, objectness, 1 / chances, torch.full_like(owners[:, 0], number), *own)
-            columns += (overlaps, owners, _counted(example, own.boxes, overlaps))
+            columns = [descriptors, looks, objectness, 1 / chances, torch.full_like(owners[:, 0], number), *own]
+            columns += [overlaps, owners, _counted(example, own.boxes, overlaps)]
             parts.append(cls(*(column[rows] for column in columns), bbox_xyxy_to_cxcywh(example.boxes).to(chances)))  # type: ignore[call-arg]
             first += len(example.boxes)
         return cls(*(torch.cat([vars(part).pop(field.name) for part in parts]) for field in fields(cls)))

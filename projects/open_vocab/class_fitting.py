@@ -52,12 +52,12 @@ def fit_heads(table: CellTable, wanted: Tensor, subsets: Tensor, is_taught: Tens
     """
     mean = table.weights @ table.descriptors / table.weights.sum()
     table.descriptors -= mean
-    skill, fits = _skill(table), {}
+    skill, fits = _skill(table), dict[tuple[int, int], Fitted]()
     skill = torch.where(is_taught, skill / 2, skill)  # it may have been taught with these very images
     labels = wanted.any(0).nonzero()[:, 0].tolist()
     step = max(1, _COLUMNS // len(subsets))
     for first in range(0, len(labels), step):
-        problems = {}
+        problems: dict[tuple[int, int], _Problem] = {}
         for label in labels[first : first + step]:
             chosen = wanted[:, label].nonzero()[:, 0]
             own = _problems(table, label, subsets[chosen][:, table.images].T, float(skill[label]))
@@ -154,7 +154,8 @@ def _likeness(table: CellTable, label: int, is_sure: Tensor) -> Tensor:
 
 def _solve(table: CellTable, problems: list[_Problem], skill: Tensor, is_taught: Tensor, mean: Tensor) -> list[Fitted]:
     labels = [each.label for each in problems]
-    positive, negative, marked = (torch.stack([each[n] for each in problems], 1) for n in (2, 3, 4))
+    columns = zip(*((each.positive, each.negative, each.marked) for each in problems), strict=True)
+    positive, negative, marked = (torch.stack(column, 1) for column in columns)
     names, logits, skill = table.names[:, labels], table.logits[:, labels], skill[labels]
     usual_name, usual = ((positive * each).sum(0) / positive.sum(0) for each in (names, logits))
     # The fit starts with the examples at a score that can be seen, and with less faith in a name that misses them.

@@ -104,7 +104,6 @@ def test_before_is_the_true_start(weeks, home, open_model, monkeypatch, capsys):
 def test_a_class_that_gets_worse_keeps_the_starts_answers(weeks, home, monkeypatch, capsys):
     """The val labels are right, and the new training labels call each wug a kip."""
     monkeypatch.setenv("MMGROUND_CACHE", str(home / "cache"))
-    monkeypatch.setattr("mmground.apis.finetuning.judging.FEWEST_VAL_IMAGES", 1)
     wrong = {
         f"{n}.png": [("kip", box) for name, box in scene(home / f"{n}.png", n, list(COLOURS)) if name == "wug"]
         for n in range(4)

@@ -56,6 +56,8 @@ class GroundingInferencer(Inferencer, BaseInferencer):
         show_progress: Show a progress bar.
     """
 
+    _last_examples: "tuple[Any, GroundingInferencer] | None" = None
+
     def __init__(
         self,
         model: PathLike | Config = DEFAULT_MODEL,
@@ -123,7 +125,6 @@ class GroundingInferencer(Inferencer, BaseInferencer):
         self.classes: dict[str, str] | None = cfg.get("class_prompts")
         self.class_thresholds = dict(cfg.get("class_thresholds") or {})
         self._cache_bytes = cache_bytes
-        self._last_examples: tuple[Any, GroundingInferencer] | None = None
         self.pipeline = self._init_pipeline(cfg)
         self.stages: Stages | None = None
         if isinstance(model, GroundingDetector):

@@ -51,7 +51,7 @@ def learner_of(model: Any, cfg: Config, prompts: Mapping[str, str]) -> ClassLear
 
 def expected_threshold(images: int) -> float:
     """For a class that so many images show. A head scores new things the lower, the fewer it has seen."""
-    return min(0.07 * images, 0.2)
+    return min(7 * images, 20) / 100
 
 
 @contextmanager
@@ -128,7 +128,7 @@ def learn_examples(
         (lesson,) = learner.fit(stored, torch.ones(1, len(stored), dtype=torch.bool), images[None] > 0, afresh, False)
     taught = {label: name for label, name in enumerate(asked) if images[label]}
     cfg.model, cfg.class_prompts = learner.adopt(lesson, taught, cfg.model.to_dict()), asked
-    thresholds = {name: round(expected_threshold(int(images[label])), 4) for label, name in taught.items()}
+    thresholds = {name: expected_threshold(int(images[label])) for label, name in taught.items()}
     cfg.class_thresholds = {**cfg.get("class_thresholds", {}), **thresholds}
     cfg.history = with_lesson(history, records, taught.values()).model_dump()
     return model, cfg

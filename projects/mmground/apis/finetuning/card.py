@@ -12,8 +12,9 @@ The terms of `{start}` and of the data apply to it.
 
 ## Scores
 
-In percent. {outcome.method} The same images chose what is kept and the thresholds, so new images may score a little
-lower. A result is called better only where the interval of the difference excludes zero.
+In percent. {outcome.method}
+The same images chose what is kept and the thresholds, so new images may score a little lower. A result is called better
+only where the interval of the difference excludes zero.
 
 {table}
 

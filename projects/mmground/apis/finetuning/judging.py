@@ -40,6 +40,11 @@ def is_delivered(score: Difference, images: int) -> bool:
     return score.difference > (0 if is_clear else _CLEAR_GAIN)
 
 
+def is_clear_loss(before: float, after: float) -> bool:
+    """Even on a thin val. Cross-validation cannot see that the training labels are wrong, or unlike val's."""
+    return after < before - _CLEAR_GAIN
+
+
 def finds_nothing(score: Difference) -> bool:
     return score.baseline < _NEARLY_NOTHING
 
