@@ -84,8 +84,10 @@ setup(
         "serve": SERVE,
         "spacy": ["spacy"],
         "dev": [
+            "ddd-dataset",
             "gradio>=6",
             "import-linter",
+            "lvis",
             "mypy",
             "playwright",
             "pytest",

@@ -65,12 +65,13 @@ def predict_records(
 def _queries(inferencer: GroundingInferencer, records: Records, order: np.ndarray) -> Iterator[Query]:
     photo = None
     asks_classes = records.source and records.source.classes
-    prompts = {"class_prompts": class_prompts(records[0], inferencer.classes or {})} if asks_classes else {}
+    shared = class_prompts(records[0], inferencer.classes or {}) if asks_classes else None
     for index in order:
         record = records[int(index)]
         size = (record["width"], record["height"])
         if photo is None or (photo.path, photo.size) != (record["img_path"], size):
             photo = Photo(record["img_path"], size=size)
+        prompts = {"class_prompts": asked} if (asked := shared or record.get("class_prompts")) else {}
         yield Query(photo, record["text"], record["tokens_positive"], {"img_id": record["img_id"], **prompts})
 
 
