@@ -1,81 +1,127 @@
-"""COCO's box AP, for data whose phrases are class names. It equals pycocotools', and can be resampled."""
+"""COCO's AP, for data whose phrases are class names. It equals pycocotools', and can be resampled."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from mmground.scoring.average_precision import Matches, Pool, greedy_match
+from mmground.scoring.average_precision import Pool, greedy_match
 from mmground.scoring.boxes import box_iou, covered_share
+from mmground.scoring.rankings import IGNORED, TRUE, Outcomes, Rankings
 from mmground.scoring.samples import Sample
 from mmground.spans import phrase_text
 
 THRESHOLDS = np.linspace(0.5, 0.95, 10)
 MAX_DETECTIONS = 100  # of one class in one image
-ClassMatches = dict[str, list[Matches]]  # for each threshold; a prediction on a crowd is left out at some
+ClassMatches = dict[str, Outcomes]
 
 
 def predicted_labels(sample: Sample) -> np.ndarray:
     """(N,): each prediction's class, which is the phrase that fits it best, or -1."""
-    if sample.predictions.spans is not None:
-        return sample.by_blocks(lambda part: np.where(part.phrase_iou.any(1), part.phrase_iou.argmax(1), -1))
-    scores = sample.predictions.phrase_scores
-    return sample.labels if scores is None else scores[sample.order].argmax(1)
+    if sample.predictions.spans is None:
+        scores = sample.predictions.phrase_scores
+        return sample.labels if scores is None else scores[sample.order].argmax(1)
+    exact = {words: label for label, words in reversed(list(enumerate(sample.truth.phrase_words))) if words}
+    if None not in (labels := list(map(exact.get, sample.predicted_words))):
+        return np.array(labels, np.int64)
+    return sample.by_blocks(lambda part: np.where(part.phrase_iou.any(1), part.phrase_iou.argmax(1), -1))
+
+
+def outcomes_of(scores: np.ndarray, iou: np.ndarray, in_crowds: np.ndarray) -> Outcomes:
+    """From each prediction's IoU with the instances, and its share in each crowd, where a false one is ignored."""
+    states = np.zeros((len(THRESHOLDS), len(scores)), np.int8)
+    states[in_crowds.max(1, initial=0) >= THRESHOLDS[:, None]] = IGNORED
+    states[greedy_match(iou, THRESHOLDS.tolist()) >= 0] = TRUE
+    return Outcomes(scores, states, iou.shape[1])
+
+
+def match_class(sample: Sample, rows: np.ndarray, label: int) -> Outcomes:
+    """Match some of a sample's predictions with one label's boxes."""
+    truth, scores = sample.truth, sample.scores[rows]
+    if label not in truth.marked:
+        return Outcomes(scores, np.zeros((len(THRESHOLDS), len(rows)), np.int8), 0)
+    boxes, crowds = (
+        sample.boxes[rows],
+        np.reshape(truth.ignored_boxes, (-1, 4))[np.array(truth.ignored_labels) == label],
+    )
+    return outcomes_of(scores, box_iou(boxes, truth.boxes[truth.labels == label]), covered_share(boxes, crowds))
+
+
+def match_classes(sample: Sample) -> dict[int, Outcomes]:
+    """Match the best predictions of each label that has a prediction or a box."""
+    labels = predicted_labels(sample)
+    return {
+        label: match_class(sample, np.flatnonzero(labels == label)[:MAX_DETECTIONS], label)
+        for label in sorted({*labels.tolist(), *sample.truth.labels.tolist()} - {-1})
+    }
 
 
 def box_ap_result(sample: Sample) -> ClassMatches:
-    """Match each class's predictions with its boxes."""
-    truth, labels, result = sample.truth, predicted_labels(sample), {}
-    ignored, ignored_labels = np.reshape(truth.ignored_boxes, (-1, 4)), np.array(truth.ignored_labels)
-    for label in sorted({*labels.tolist(), *truth.labels.tolist()} - {-1}):
-        rows, own = np.flatnonzero(labels == label)[:MAX_DETECTIONS], truth.boxes[truth.labels == label]
-        is_true = greedy_match(box_iou(sample.boxes[rows], own), THRESHOLDS.tolist()) >= 0
-        crowds = ignored[ignored_labels == label]
-        is_kept = is_true | (covered_share(sample.boxes[rows], crowds).max(1, initial=0) < THRESHOLDS[:, None])
-        result[phrase_text(truth.text, truth.phrases[label])] = [
-            Matches(sample.scores[rows][kept], true[None, kept], len(own))
-            for true, kept in zip(is_true, is_kept, strict=True)
-        ]
-    return result
+    """The same by the classes' names."""
+    truth = sample.truth
+    return {phrase_text(truth.text, truth.phrases[label]): own for label, own in match_classes(sample).items()}
+
+
+def by_class(results: Iterable[Mapping[Any, Outcomes]]) -> dict[Any, list[tuple[int, Outcomes]]]:
+    """For each class that has a box, in order, the samples' numbers and their outcomes."""
+    groups = defaultdict(list)
+    for row, result in enumerate(results):
+        for key, outcomes in result.items():
+            groups[key].append((row, outcomes))
+    return {key: groups[key] for key in sorted(groups) if any(own.num_instances for _, own in groups[key])}
+
+
+def summary(name: str, levels: Sequence[np.ndarray]) -> dict[str, float]:
+    """NAME, NAME50 and NAME75, from each class's AP at every threshold. Empty without a class."""
+    if not len(levels):
+        return {}
+    means = np.mean(levels, 0)
+    return {name: float(means.mean()), f"{name}50": float(means[0]), f"{name}75": float(means[5])}
 
 
 class BoxAPTable:
-    """`bbox/AP`, `bbox/AP50`, `bbox/AP75`, and `bbox/AP/NAME` and `bbox/AP50/NAME` for each class that has a box."""
+    """`bbox/AP`, `bbox/AP50`, `bbox/AP75`, and `bbox/AP/NAME` and `bbox/AP50/NAME` for each class that has a box.
 
-    def __init__(self, results: Sequence[ClassMatches]) -> None:
-        self.results, self.rows = results, defaultdict(list)
-        for row, result in enumerate(results):
-            for name in result:
-                self.rows[name].append(row)
-        self.pools = {
-            name: [Pool([results[row][name][level] for row in rows]) for level in range(len(THRESHOLDS))]
-            for name, rows in sorted(self.rows.items())
-            if any(results[row][name][0].num_instances for row in rows)
+    Args:
+        kind: What stands in place of "bbox", such as "segm".
+    """
+
+    def __init__(self, results: Sequence[ClassMatches], kind: str = "bbox") -> None:
+        self.results, self.classes, self.name = results, by_class(results), f"{kind}/AP"
+
+    @cached_property
+    def pools(self) -> dict[str, list[Pool]]:
+        """Each class's ranking at each threshold."""
+        return {
+            name: [Pool([own.at(level) for _, own in group]) for level in range(len(THRESHOLDS))]
+            for name, group in self.classes.items()
         }
+
+    @cached_property
+    def _at_all(self) -> Rankings:
+        return Rankings(self.classes, len(self.results))
+
+    @cached_property
+    def _at_half(self) -> Rankings:
+        return Rankings(self.classes, len(self.results), levels=1)
 
     def pooled(self) -> Pool:
         """The predictions of all classes at an IoU of 0.5 as one ranking, from which a threshold is chosen."""
-        return Pool([levels[0] for result in self.results for levels in result.values()])
+        return Pool([own.at(0) for result in self.results for own in result.values()])
 
     def scores_at_half(self, weights: np.ndarray | None = None) -> dict[str, float]:
         """Only the scores at an IoU of 0.5, in a tenth of the time."""
-        scores = {
-            f"bbox/AP50/{name}": 100 * value
-            for name, pools in self.pools.items()
-            for value in pools[0].average_precisions(None if weights is None else weights[self.rows[name]])
-        }
-        return {"bbox/AP50": float(np.mean(list(scores.values()))), **scores} if scores else {}
+        scores = {f"{self.name}50/{name}": float(own[0]) for name, own in self._at_half.table(weights).items()}
+        return {f"{self.name}50": float(np.mean(list(scores.values()))), **scores} if scores else {}
 
     def scores(self, weights: np.ndarray | None = None) -> dict[str, float]:
         """In percent; empty without ground truth."""
-        table = {}
-        for name, pools in self.pools.items():
-            own = None if weights is None else weights[self.rows[name]]
-            if levels := [100 * value for pool in pools for value in pool.average_precisions(own)]:
-                table[name] = levels
-        if not table:
+        if not (table := self._at_all.table(weights)):
             return {}
-        means = np.mean(list(table.values()), 0)
-        scores = {"bbox/AP": float(means.mean()), "bbox/AP50": float(means[0]), "bbox/AP75": float(means[5])}
-        scores |= {f"bbox/AP/{name}": float(np.mean(levels)) for name, levels in table.items()}
-        return scores | {f"bbox/AP50/{name}": levels[0] for name, levels in table.items()}
+        levels = np.array(list(table.values()))
+        scores = summary(self.name, list(levels))
+        for prefix, column in ((self.name, levels.mean(1)), (f"{self.name}50", levels[:, 0])):
+            scores.update(zip((f"{prefix}/{name}" for name in table), column.tolist(), strict=True))
+        return scores

@@ -37,8 +37,7 @@ def diagnose(sample: Sample, matches: Matches) -> Diagnosis:
 
 def _alarm_scores(sample: Sample) -> np.ndarray:
     truth = sample.truth
-    has_box = {*truth.labels.tolist(), *truth.ignored_labels}
-    names_it = sample.names_phrase.take([label for label in range(len(truth.phrases)) if label not in has_box], 1)
+    names_it = sample.names_phrase.take([label for label in range(len(truth.phrases)) if label not in truth.marked], 1)
     if truth.unboxed_phrases:
         others = truth.caption.word_sets(truth.unboxed_phrases)
         names_it = np.hstack([names_it, word_iou(sample.predicted_words, others) >= SAME_PHRASE])

@@ -1,5 +1,6 @@
 """Confidence intervals by resampling images: the captions of one image rise and fall together."""
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -30,6 +31,18 @@ def resampled_weights(image_numbers: np.ndarray, resamples: int, seed: int) -> I
     generator = np.random.default_rng(seed)
     for _ in range(resamples):
         yield np.bincount(generator.integers(len(first), size=len(first)), minlength=len(first))[image_of]
+
+
+def remembering(scorer: Scorer) -> Scorer:
+    """For a scorer that meets the same draws twice."""
+    known: dict[bytes, dict[str, float]] = {}
+
+    def scores(weights: np.ndarray | None) -> dict[str, float]:
+        if (key := b"" if weights is None else hashlib.sha256(weights.tobytes()).digest()) not in known:
+            known[key] = scorer(weights)
+        return known[key]
+
+    return scores
 
 
 def confidence_intervals(

@@ -1,7 +1,7 @@
 """A sample's ground truth beside its predictions, and the overlaps that the metrics share."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -35,6 +35,7 @@ class Truth:
         phrase_types: The types of each phrase, where the data has them.
         unboxed_phrases: Phrases that the data marks, but gives no box and no index.
         ignored_labels, ignored_boxes: The phrases of the boxes that were left out, and those boxes.
+        record: All that the data set gave, where the truth came from a record.
     """
 
     id: int | str
@@ -46,6 +47,7 @@ class Truth:
     unboxed_phrases: Sequence[Phrase] = ()
     ignored_labels: Sequence[int] = ()
     ignored_boxes: Sequence[Sequence[float]] = ()
+    record: Record = field(default_factory=dict)
 
     @classmethod
     def from_record(cls, record: Record) -> "Truth":
@@ -61,7 +63,13 @@ class Truth:
             record.get("unboxed_phrases", ()),
             [item["bbox_label"] for item in record["instances"] if item["ignore_flag"]],
             [item["bbox"] for item in record["instances"] if item["ignore_flag"]],
+            record,
         )
+
+    @cached_property
+    def marked(self) -> set[int]:
+        """The phrases that have a box or an ignored one."""
+        return {*self.labels.tolist(), *self.ignored_labels}
 
     @cached_property
     def boxed(self) -> np.ndarray:
