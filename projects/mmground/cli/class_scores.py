@@ -20,9 +20,10 @@ def class_details(ours: Evaluation, names: Sequence[str], thresholds: Sequence[f
 def class_lines(scores: Mapping[str, float], details: Mapping[str, Any]) -> list[str]:
     """A row for each class that has a box or a prediction, and then their confusion."""
     shown = {name: own for name, own in details["by_class"].items() if own["boxes"] or own["predicted"]}
-    rows = [["class", "boxes", "AP50", "AP", "threshold", "precision", "recall"]]
+    columns = {"AP50": "bbox/AP50", "AP": "bbox/AP"} | ({"mask AP": "segm/AP"} if "segm/AP" in scores else {})
+    rows = [["class", "boxes", *columns, "threshold", "precision", "recall"]]
     for name, own in shown.items():
-        precisions = (_percent(scores.get(f"bbox/{kind}/{name}")) for kind in ("AP50", "AP"))
+        precisions = (_percent(scores.get(f"{kind}/{name}")) for kind in columns.values())
         at_threshold = (f"{own['threshold']:.4g}", _percent(own["precision"]), _percent(own["recall"]))
         rows.append([name, f"{own['boxes']:,}", *precisions, *at_threshold])
     kept = [number for number, name in enumerate(details["by_class"]) if name in shown]

@@ -31,7 +31,7 @@ from mmground.formats import Records
 from mmground.formats.class_lists import class_prompts
 from mmground.outputs import Output
 from mmground.runtime.thresholds import OTHERS, Threshold, Thresholds, by_name, check_threshold, settle
-from mmground.scoring import intervals, recall, referring
+from mmground.scoring import benchmarks, intervals, recall, referring
 from mmground.scoring.diagnosis import Curve, error_report
 from mmground.scoring.evaluation import Evaluation, evaluate
 
@@ -40,7 +40,7 @@ CONFUSION = Path("outputs", "confusion.png")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     data_options.add_source_arguments(parser)
-    meaning = "from predict or label, or results of MDETR or GLIP; or give --model"
+    meaning = "from predict or label, or results in the format of COCO, MDETR or GLIP; or give --model"
     # With nargs="?", argparse would not find PRED behind an option.
     parser.add_argument("predictions", metavar="PRED", type=Path, help=meaning).required = False
     data_options.add_view_arguments(parser)
@@ -81,13 +81,17 @@ def run(args: argparse.Namespace) -> int:
     plot = args.plot and Output.file(args.plot, "eval", args.overwrite, inputs)
     records = data_options.read_viewed(args)
     is_plain = args.view == "caption" and not args.whole_caption
-    classes = records.source.classes if records.source and is_plain else ()
+    benchmark = benchmarks.benchmark_of(records[0])
+    classes = records.source.classes if records.source and is_plain and not benchmark else ()
+    if benchmark and (args.confusion or args.plot or isinstance(threshold, dict)):
+        raise GroundingError(f"{args.data}: a benchmark's own scores have no --confusion, --plot or --threshold NAME=T")
     if not classes and (args.confusion or isinstance(threshold, dict)):
         raise GroundingError(f"{args.data}: --confusion and --threshold NAME=T are for data that has classes")
     check_threshold(threshold if isinstance(threshold, dict) else None, classes)
     picture = args.confusion or (CONFUSION if classes and args.model and not args.json else None)
     confusion = picture and Output.file(picture, "eval", args.overwrite, inputs)
-    options = (args.partial, args.iou_type, args.topk, args.length_bins)
+    target_score = by_name(threshold).get(OTHERS, benchmarks.TARGET_SCORE)
+    options = (args.partial, args.iou_type, args.topk, args.length_bins, target_score)
     if args.model:
         ours, least = _of_model(args, records, classes, threshold, options)
     else:
@@ -105,6 +109,8 @@ def run(args: argparse.Namespace) -> int:
     details = _details(
         args, ours, baseline, len(records), least.default if args.model else by_name(threshold).get(OTHERS)
     )
+    if benchmark == "grefcoco":
+        details["threshold"] = target_score
     if classes and ours.detections:
         details |= class_details(ours, classes, [least.of(name) for name in classes])
     if plot:
@@ -144,7 +150,8 @@ def _lines(scores: dict[str, float], details: dict[str, Any], ours: Evaluation) 
     if "by_class" not in details:
         return [*_heading(details, ours), "", *_score_table(scores, details), *_error_table(details)]
     has_more = "intervals" in details or "comparison" in details  # than the table of classes shows
-    shown = {name: value for name, value in scores.items() if "bbox/" in name and (has_more or name.count("/") == 1)}
+    of_classes = {name: value for name, value in scores.items() if "bbox/" in name or "segm/" in name}
+    shown = {name: value for name, value in of_classes.items() if has_more or name.count("/") == 1}
     return [_heading(details, ours)[0], "", *_score_table(shown, details), *class_lines(scores, details)]
 
 
@@ -171,10 +178,11 @@ def _details(
     if ours.cmap_table:
         details |= error_report(ours.cmap_table.pairs, ours.diagnoses, threshold)
     resampling = (ours.image_numbers, args.resamples, args.seed)
+    scorer = intervals.remembering(ours.scores) if args.intervals and baseline else ours.scores
     if args.intervals:
-        details["intervals"] = intervals.confidence_intervals(ours.scores, *resampling)
+        details["intervals"] = intervals.confidence_intervals(scorer, *resampling)
     if baseline is not None:
-        comparison = intervals.paired_comparison(ours.scores, baseline.scores, *resampling)
+        comparison = intervals.paired_comparison(scorer, baseline.scores, *resampling)
         details["comparison"] = {name: asdict(difference) for name, difference in comparison.items()}
     return details
 
@@ -198,8 +206,11 @@ def _heading(details: dict[str, Any], ours: Evaluation) -> list[str]:
         lines = [f"Scored all {details['samples']:,} samples."]
     if sets := details.get("sets"):
         sizes = ", ".join(f"{name} ({count:,})" for name, count in sets.items())
-        lines.append(f"Each set has its own scores: {sizes}. Those without a set's name are of all together.")
-    if ours.cmap_table is None:
+        others = "the mean over the sets" if ours.benchmark == "sets" else "of all together"
+        lines.append(f"Each set has its own scores: {sizes}. Those without a set's name are {others}.")
+    if ours.benchmark == "grefcoco":
+        lines.append(f"A box counts from a score of {details['threshold']:g}; --threshold changes that.")
+    if ours.cmap_table is None and not ours.benchmark:
         lines.append("The file has no spans, so phrase extraction is not scored.")
     if ours.uses_given_phrases:
         lines.append("These scores come from given phrases.")

@@ -23,6 +23,7 @@ def read(source: Source, document: coco_json.Document) -> Iterator[Entry]:
         if len(label_of) < len(source.classes):
             raise GroundingError("two categories have the same id")
         check_names(source.classes)
+        source.category_ids = tuple(label_of)
     text, phrases = class_caption(source.classes)
     folder, images = _image_folder(source, document), document.annotated_images()
     is_label_studios = document.info.get("contributor") == "Label Studio"
@@ -40,6 +41,8 @@ def read(source: Source, document: coco_json.Document) -> Iterator[Entry]:
                         f"annotation {annotation.id!r} has the unknown category {annotation.category_id!r}"
                     )
                 record["instances"].append(instance(_box(annotation), label, annotation.is_crowd()))
+                if source.with_masks:
+                    record["instances"][-1]["mask"] = annotation.mask(coco_json.image_size(image))
             check_counts(record)
             _correct_size(record, annotations, is_label_studios)
         yield Entry(where, record, scores=[annotation.score for annotation in annotations])
@@ -83,7 +86,7 @@ def _image_folder(source: Source, document: coco_json.Document) -> str:
     home, part = source.path.parent, source.path.stem.rpartition("_")[2]
     places = [home / part, home.parent / part, home / "images"]
     own = home / text_to_os(str(document.info.get("image_folder", "images")))
-    others = [own, home, home.parent / "images" / part, home.parent / "images"]
+    others = [own, home, home.parent / "images" / part, home.parent / "images", home.parent]
     first = document.images[0] if document.images else None
     name = text_to_os(str(first.get("file_name")).replace("\\", "/")) if isinstance(first, dict) else ""
     holding = [place for place in (others[0], *places, *others) if os.path.isfile(place / name)]

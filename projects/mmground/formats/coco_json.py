@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from mmground.errors import GroundingError
 from mmground.formats import fields
+from mmground.formats.rle import Rle
+from mmground.formats.segmentation import as_rle
 from mmground.formats.text_files import json_document
 
 
@@ -21,10 +24,16 @@ class Annotation(NamedTuple):
     tokens_positive: Any
     score: Any
     attributes: Any
+    description_ids: Any
     is_outlined: bool  # it has a `segmentation`
+    segmentation: Any  # only where masks were asked for
 
     def box(self) -> list[float]:
         return fields.as_box(self.bbox, f'"bbox" of annotation {self.id!r}', xywh=True)
+
+    def mask(self, size: tuple[int | None, int | None]) -> Rle | None:
+        with fields.located(f"annotation {self.id!r}"):
+            return as_rle(self.segmentation, *size)
 
     def is_crowd(self) -> bool:
         """CVAT, which gives each shape the attribute `occluded`, sets `iscrowd` on every mask, whatever it shows."""
@@ -43,6 +52,7 @@ class Document:
     annotations: list[Annotation]
     categories: list[Any]
     info: dict[str, Any]
+    descriptions: list[Any]  # OmniLabel's
 
     def is_grounding(self) -> bool:
         """Whether the boxes belong to words of a caption, as MDETR's do. A detection file may have captions too."""
@@ -68,19 +78,20 @@ class Document:
             yield f"{self.path}, images[{position}]", img_id, image, groups.pop(str(img_id), [])
 
 
-def load(path: Path) -> Document:
-    content = json_document(path, _compact)
+def load(path: Path, with_masks: bool = False) -> Document:
+    content = json_document(path, partial(_compact, with_masks))
     with fields.located(str(path)):
         images = list(fields.as_list(fields.required(content, "images"), '"images"'))
         annotations = list(fields.as_list(content.get("annotations", []), '"annotations"'))
         categories = list(fields.as_list(content.get("categories") or [], '"categories"'))
+    descriptions = content["descriptions"] if isinstance(content.get("descriptions"), list) and not categories else []
     for position, annotation in enumerate(annotations):
         if isinstance(annotation, dict) and "bbox" in annotation and "image_id" in annotation:
-            annotations[position] = _annotation(annotation)
+            annotations[position] = _annotation(annotation, with_masks)
         elif not isinstance(annotation, Annotation):
             raise GroundingError(f'{path}, annotations[{position}]: an annotation needs "image_id" and "bbox"')
     info = content["info"] if isinstance(content.get("info"), dict) else {}
-    return Document(path, images, annotations, categories, info)
+    return Document(path, images, annotations, categories, info, descriptions)
 
 
 def image_size(image: dict[str, Any]) -> tuple[int | None, int | None]:
@@ -91,10 +102,12 @@ def file_name(image: dict[str, Any]) -> str:
     return fields.as_text(fields.required(image, "file_name"), '"file_name"').replace("\\", "/")
 
 
-def _compact(value: dict[str, Any]) -> Any:
+def _compact(with_masks: bool, value: dict[str, Any]) -> Any:
     """While parsing, an entry with a `file_name` may be an image."""
-    return _annotation(value) if "bbox" in value and "image_id" in value and "file_name" not in value else value
+    is_annotation = "bbox" in value and "image_id" in value and "file_name" not in value
+    return _annotation(value, with_masks) if is_annotation else value
 
 
-def _annotation(value: dict[str, Any]) -> Annotation:
-    return Annotation._make([*map(value.get, Annotation._fields[:-1]), bool(value.get("segmentation"))])
+def _annotation(value: dict[str, Any], with_masks: bool) -> Annotation:
+    outline = value.get("segmentation")
+    return Annotation._make([*map(value.get, Annotation._fields[:-2]), bool(outline), outline if with_masks else None])

@@ -25,7 +25,7 @@ def is_detections(path: Path) -> bool:
 
 def read_detections(path: Path, records: Records, notes: list[str]) -> Iterator[tuple[str, Predictions]]:
     """The predictions for each record whose image the file has. Images and classes are matched by their names."""
-    source = Source(path)
+    source = Source(path, with_masks=True)
     entries = list(read_entries(source))
     classes = records.source.classes if records.source else ()
     if not classes or not source.classes:
@@ -55,7 +55,8 @@ def read_detections(path: Path, records: Records, notes: list[str]) -> Iterator[
             boxes = np.array([found[i]["bbox"] for i, _ in kept]).reshape(-1, 4)
             scores = np.array([fields.as_number(entry.scores[i], '"score"') for i, _ in kept])
             spans = [record["tokens_positive"][label] for _, label in kept]
-            yield entry.where, Predictions(record["img_id"], boxes, scores, spans, uses_given_phrases=True)
+            masks = [found[i].get("mask") for i, _ in kept]
+            yield entry.where, Predictions(record["img_id"], boxes, scores, spans, uses_given_phrases=True, masks=masks)
 
 
 def _partners(records: Records, entries: list[Entry], path: Path) -> dict[int, Entry]:

@@ -9,8 +9,9 @@ from typing import Any
 
 from mmground.errors import GroundingError
 from mmground.formats import coco_json, fields
+from mmground.formats.benchmarks import grefcoco
 from mmground.formats.limits import MAX_BOXES, MAX_PHRASES, check_limit
-from mmground.formats.records import Entry, Record, Source, instance, make_record
+from mmground.formats.records import Entry, Record, Source, instance, make_record, whole_phrase
 
 _Spans = tuple[tuple[int, ...], ...]
 
@@ -42,6 +43,11 @@ def _record(
     check_limit(len(listed), MAX_PHRASES, "phrases in a sample")
     text = fields.as_caption(fields.required(image, "caption"), '"caption"')
 
+    if is_generalised := image.get("dataset_name") == "grefcoco":  # a box belongs to the whole expression
+        targets = [item for item in annotations if fields.id_key(item.category_id) != grefcoco.NO_TARGET]
+        listed = [whole_phrase(text)]
+        annotations = [item._replace(tokens_positive=listed[0], iscrowd=0) for item in targets]
+
     def spans_of(value: Any, name: str) -> _Spans:
         """MDETR's writer can end a span one past the caption, and can leave a phrase without any."""
         spans = _spans(value, name)
@@ -71,6 +77,7 @@ def _record(
         source_image_id=_optional(image, "original_img_id", _optional(image, "original_id", Path(name).stem)),
         sentence_id=_optional(image, "sentence_id"),
         dataset_name=_optional(image, "dataset_name"),
+        benchmark=grefcoco.BENCHMARK if is_generalised else None,
     )
     pairs.sort(key=lambda pair: pair[0])
     record["instances"] = [instance(item.box(), label, item.is_crowd()) for label, item in pairs]

@@ -39,13 +39,14 @@ def read_records(
     dataset_name: str | None = None,
     skip_bad_samples: bool = False,
     shuffle_images: int | None = None,
+    masks: bool = False,
 ) -> Records:
     """Read a data set, recognising its format by content.
 
     Each record has `img_id`, `img_path`, `width` and `height` (None where the file gives none), `text`,
     `tokens_positive` (the phrases) and `instances` (`bbox` as xyxy, `bbox_label` as the phrase's index, and
     `ignore_flag`). Where the format has them, it also has `phrase_types`, `unboxed_phrases`, `source_image_id`,
-    `sentence_id` and `dataset_name`.
+    `sentence_id` and `dataset_name`, and the fields of `mmground.formats.benchmarks`.
 
     Args:
         path: An annotation file or folder.
@@ -59,12 +60,13 @@ def read_records(
         dataset_name: Replaces the file's own; metrics score each name apart.
         skip_bad_samples: Leave out, and count in `notes`, the samples that would be an error.
         shuffle_images: A seed. Pairs each caption with a wrong image, as a control.
+        masks: Give each instance of COCO's and the refer toolkit's files its `mask`, as a compressed RLE or None.
     """
     if view not in ("caption", "phrase"):
         raise GroundingError(f'view must be "caption" or "phrase", not {view!r}')
     if boxes not in ("separate", "merged"):
         raise GroundingError(f'boxes must be "separate" or "merged", not {boxes!r}')
-    source = Source(Path(path), split, images)
+    source = Source(Path(path), split, images, masks)
     notes: list[str] = []
     with paused_collector():
         excluded = None if exclude_images is None else ImageSet(exclude_images)

@@ -6,13 +6,18 @@ from pathlib import Path
 
 from mmground.errors import GroundingError
 from mmground.formats import coco, coco_json, flickr, jsonl, mdetr, odvg, pickles, refer, resc_split
+from mmground.formats.benchmarks import d3, grefcoco, lvis, omnilabel, sets
 from mmground.formats.labelling.recognise import READERS, file_format, folder_format
 from mmground.formats.records import Entry, Source
 from mmground.formats.split_names import split_kind
 from mmground.formats.text_files import json_lines
 
 _HEAD_BYTES = 2**16
-_DOCUMENT_KEY = re.compile(rb'(?<!\\)"(images|annotations|categories|licenses|info)"\s*:\s*[\[{]')
+_WITH_SPLITS = (
+    *("flickr30k-entities", "refer", "voc", "yolo", "cvat", "labelme"),
+    *("d3", "grefcoco", "odinw-13", "roboflow-100"),
+)
+_DOCUMENT_KEY = re.compile(rb'(?<!\\)"(images|annotations|categories|descriptions|licenses|info)"\s*:\s*[\[{]')
 _LINE_KEYS = (re.compile(rb'"(image|filename)"\s*:\s*"'), re.compile(rb'"(text|grounding|detection)"\s*:'))
 
 
@@ -35,14 +40,7 @@ def is_document(head: bytes) -> bool:
 def read_entries(source: Source) -> Iterator[Entry]:
     """The unchecked records of any supported file or folder. Sets `source.format`."""
     source.format, entries = _reader(source)
-    if source.split is not None and source.format not in (
-        "flickr30k-entities",
-        "refer",
-        "voc",
-        "yolo",
-        "cvat",
-        "labelme",
-    ):
+    if source.split is not None and source.format not in _WITH_SPLITS:
         raise GroundingError(
             f"{source.path}: this {source.format} file is one split, so {source.split!r} selects nothing"
         )
@@ -53,7 +51,11 @@ def _reader(source: Source) -> tuple[str, Iterator[Entry]]:
     if source.path.is_dir():
         if flickr.is_flickr(source.path):
             return "flickr30k-entities", flickr.read(source)
-        if not refer.refs_files(source.path) and (kind := folder_format(source)):
+        if d3.is_d3(source.path):
+            return "d3", d3.read(source)
+        if found := sets.find(source.path):
+            return found[0], sets.read(source, found[1])
+        if not _refs_files(source.path) and (kind := folder_format(source)):
             return kind, READERS[kind](source)
         if source.path.is_dir():
             source.path = _file_in_folder(source)
@@ -69,14 +71,20 @@ def _reader(source: Source) -> tuple[str, Iterator[Entry]]:
         if source.split not in (None, path.stem):
             raise GroundingError(f"{path}: this list is a split already; give its folder to choose {source.split!r}")
         return "flickr30k-entities", flickr.read(source)
+    if grefcoco.is_grefs(head):
+        return "grefcoco", grefcoco.read(source)
     if kind := file_format(path):
         return kind, READERS[kind](source)
     if head.startswith(b"["):
         raise GroundingError(f"{path}: this is a JSON list; a data set has one object a line, with no list around them")
     if is_document(head):
-        document = coco_json.load(path)
+        document = coco_json.load(path, source.with_masks)
         if document.is_grounding():
             return "mdetr", mdetr.read(source, document)
+        if document.descriptions:
+            return "omnilabel", omnilabel.read(source, document)
+        if lvis.is_lvis(document):
+            return "lvis", lvis.read(source, document)
         return "coco", coco.read(source, document)
     _, first = next(json_lines(path), ("", {}))
     if "detection" in first and "grounding" not in first:
@@ -88,13 +96,17 @@ def _reader(source: Source) -> tuple[str, Iterator[Entry]]:
     return "jsonl", jsonl.read(source)
 
 
+def _refs_files(folder: Path) -> list[Path]:
+    return grefcoco.refs_files(folder) or refer.refs_files(folder)
+
+
 def _file_in_folder(source: Source) -> Path:
     folder = source.path
     named = {path.stem: path for path in sorted(folder.glob("[!.]*.jsonl"))}
-    if source.split in named or (len(named) > 1 and any(map(split_kind, named)) and not refer.refs_files(folder)):
+    if source.split in named or (len(named) > 1 and any(map(split_kind, named)) and not _refs_files(folder)):
         path, source.split = named[str(source.choose_split(list(named)))], None
         return path
-    files = refer.refs_files(folder) or sorted(
+    files = _refs_files(folder) or sorted(
         path for path in folder.glob("[!.]*") if path.suffix in (".jsonl", ".json", ".pth")
     )
     if len(files) == 1:

@@ -26,8 +26,10 @@ class Source:
     path: Path
     split: str | None = None
     images: ImageFolders = None
+    with_masks: bool = False
     format: str = ""
     classes: tuple[str, ...] = ()
+    category_ids: tuple[str, ...] = ()  # of the classes, where the format has them
     splits: tuple[str, ...] = ()  # the names that `split` could take
     has_image_folder: bool = True
     notes: list[str] = field(default_factory=list)  # for the log

@@ -22,16 +22,25 @@ def splits_of(refs: Sequence[Any], path: Path) -> list[str]:
     return splits
 
 
+def instances_beside(source: Source) -> coco_json.Document:
+    if not (path := source.path.with_name("instances.json")).is_file():
+        raise GroundingError(f"{source.path}: the boxes are in instances.json, which is not beside this file")
+    return coco_json.load(path, source.with_masks)
+
+
+def text_of(sentence: Any) -> str:
+    own = fields.as_object(sentence, "a sentence")
+    return fields.as_caption(own.get("sent") or fields.required(own, "raw"), "the sentence")
+
+
 def read(source: Source, refs: Sequence[Any]) -> Iterator[Entry]:
     """One record for each sentence, under its `sent_id`, with the toolkit's tokenised `sent` as the caption."""
     splits = splits_of(refs, source.path)
     wanted = _wanted_splits(source, sorted(set(splits)))
     home = source.path.parent
-    if not (home / "instances.json").is_file():
-        raise GroundingError(f"{source.path}: the boxes are in instances.json, which is not beside this file")
     targets = {
         fields.id_key(annotation.id): (image, annotation)
-        for _, _, image, annotations in coco_json.load(home / "instances.json").annotated_images()
+        for _, _, image, annotations in instances_beside(source).annotated_images()
         for annotation in annotations
     }
     is_coco = any(str(image.get("file_name")).startswith("COCO_") for image, _ in targets.values())
@@ -54,9 +63,10 @@ def _entries(
     if str(ann_id) not in targets:
         raise GroundingError(f"instances.json has no annotation {ann_id!r}")
     image, annotation = targets[str(ann_id)]
+    mask = annotation.mask(coco_json.image_size(image))
     for sentence in fields.as_list(fields.required(ref, "sentences"), '"sentences"'):
         sent_id = fields.as_id(fields.required(sentence, "sent_id"), '"sent_id"')
-        text = fields.as_caption(sentence.get("sent") or fields.required(sentence, "raw"), "the sentence")
+        text = text_of(sentence)
         record = make_record(
             sent_id,
             os.path.join(folder, coco_json.file_name(image)),
@@ -67,6 +77,7 @@ def _entries(
             source_image_id=image["id"],
             sentence_id=sent_id,
         )
+        record["instances"][0].update({"mask": mask} if mask else {})
         yield Entry(where, record)
 
 

@@ -4,15 +4,19 @@ import random
 from collections.abc import Iterator
 
 from mmground.errors import GroundingError
+from mmground.formats.benchmarks import grefcoco
 from mmground.formats.records import Record, Records, boxes_by_phrase, hull, instance, whole_phrase
 from mmground.images import image_size
 from mmground.spans import phrase_text
+
+_OF_LISTS = ("benchmark", "category_ids", "class_prompts")  # these hold only for the phrases as they were read
 
 
 def as_whole_caption(record: Record) -> Record:
     """The whole caption as the one phrase, with every box: a referring expression."""
     distinct = {(*item["bbox"], item["ignore_flag"]): item for item in record["instances"]}
-    viewed = {key: value for key, value in record.items() if key not in ("phrase_types", "unboxed_phrases")}
+    spare = ("phrase_types", "unboxed_phrases", *(() if record.get("benchmark") == grefcoco.BENCHMARK else _OF_LISTS))
+    viewed = {key: value for key, value in record.items() if key not in spare}
     viewed["tokens_positive"] = [whole_phrase(record["text"])]
     viewed["instances"] = [{**item, "bbox_label": 0} for item in distinct.values()]
     return viewed
@@ -30,7 +34,7 @@ def phrase_records(record: Record) -> Iterator[Record]:
         if not boxes:
             continue
         text = phrase_text(record["text"], record["tokens_positive"][label])
-        viewed = {key: value for key, value in record.items() if key != "unboxed_phrases"}
+        viewed = {key: value for key, value in record.items() if key not in ("unboxed_phrases", *_OF_LISTS)}
         if text != record["text"] or len(record["tokens_positive"]) > 1:
             viewed["img_id"] = f"{record['img_id']}#{label}"
         viewed.update(text=text, tokens_positive=[whole_phrase(text)])

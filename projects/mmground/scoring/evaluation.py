@@ -1,14 +1,16 @@
 """Scoring a predictions file against a data set, with no model and no images."""
 
 import re
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from mmground.errors import GroundingError
 from mmground.files import PathLike
+from mmground.formats.coco_results import is_coco_results, read_coco_results
 from mmground.formats.detections import is_detections, read_detections
 from mmground.formats.fields import located
 from mmground.formats.predictions import Predictions, read_predictions
@@ -16,7 +18,7 @@ from mmground.formats.problems import UNIT_SCALE
 from mmground.formats.ranked_results import is_ranked_results, read_rankings
 from mmground.formats.reading import paused_collector
 from mmground.formats.records import Record, Records
-from mmground.scoring import box_ap, cmap, confusion, diagnosis, recall, referring
+from mmground.scoring import benchmarks, box_ap, cmap, confusion, diagnosis, masks, recall, referring
 from mmground.scoring.hit_rates import HitRates
 from mmground.scoring.samples import Sample, Truth, id_order
 
@@ -35,6 +37,8 @@ class Evaluation:
         box_table, detections: For data whose phrases are class names.
         sets: Where the samples are of several sets, which of them are in each.
         notes: What the file holds and was not scored.
+        benchmark: The name of the data's own scoring, where it has one. Its table is then the only one.
+        tables: That table, or the one of masks.
     """
 
     rows: list[int]
@@ -47,6 +51,8 @@ class Evaluation:
     sets: Mapping[str, np.ndarray] = field(default_factory=dict)
     notes: Sequence[str] = ()
     detections: Sequence[confusion.Detections] = ()
+    benchmark: str | None = None
+    tables: Sequence[benchmarks.Table] = ()
 
     def scores(self, weights: np.ndarray | None = None) -> dict[str, float]:
         """Every score in percent, with each sample counted `weights` times. Each set's own are under `NAME/`."""
@@ -58,7 +64,7 @@ class Evaluation:
 
     def _pooled(self, weights: np.ndarray | None) -> dict[str, float]:
         scores: dict[str, float] = {}
-        for table in filter(None, (self.box_table, self.cmap_table, *self.hit_rates)):
+        for table in filter(None, (self.box_table, self.cmap_table, *self.hit_rates, *self.tables)):
             scores.update(table.scores(weights))
         return scores
 
@@ -68,7 +74,8 @@ class Evaluation:
         return {
             prefix + name: pair
             for prefix, weights in parts.items()
-            for table in self.hit_rates
+            for table in (*self.hit_rates, *self.tables)
+            if isinstance(table, HitRates)
             for name, pair in table.counts(weights).items()
         }
 
@@ -82,6 +89,7 @@ class _Result:
     uses_given_phrases: bool = True
     detected: box_ap.ClassMatches | None = None
     detections: confusion.Detections | None = None
+    masked: masks.Masked = field(default_factory=masks.Masked)
 
 
 def evaluate(
@@ -91,25 +99,31 @@ def evaluate(
     iou_type: str = "iou",
     topk: Sequence[int] = recall.TOP_K,
     length_bins: str | Sequence[int] = "refcoco",
+    score_threshold: float = benchmarks.TARGET_SCORE,
 ) -> Evaluation:
-    """Score the predictions format, the labels that `mmground label` wrote, or a result file of MDETR or GLIP.
+    """Score the predictions format, the labels that `mmground label` wrote, or a result file of COCO, MDETR or GLIP.
 
     Args:
         partial: Score the samples that the file has, instead of refusing it for those that it lacks.
         iou_type, length_bins: Of referring accuracy.
+        score_threshold: From which a box counts in gRefCOCO.
     """
-    path = Path(path)
-    length_bins = referring.length_edges(length_bins)
-    by_row: dict[int, _Result] = {}
+    path, length_bins = Path(path), referring.length_edges(length_bins)
+    benchmark, scoring = benchmarks.benchmark_of(records[0]), benchmarks.Scoring(score_threshold, iou_type)
+    has_classes = bool(records.source and records.source.classes)
+    reduce = scoring.reduce if benchmark else lambda sample: _reduce(sample, iou_type, has_classes)
+    by_row: dict[int, Any] = {}
     notes: list[str] = []
     with paused_collector():
         ids, set_names = zip(*((record["img_id"], _set_of(record)) for record in records), strict=True)
         if is_detections(path):
-            stream = _predicted(records, ids, read_detections(path, records, notes), iou_type)
+            stream = _predicted(records, ids, read_detections(path, records, notes), reduce)
+        elif is_coco_results(path):
+            stream = _predicted(records, ids, read_coco_results(path, records, notes), reduce)
         elif is_ranked_results(path):
             stream = _ranked(records, path)
         else:
-            stream = _predicted(records, ids, read_predictions(path), iou_type)
+            stream = _predicted(records, ids, read_predictions(path), reduce)
         for where, row, result in stream:
             if by_row.setdefault(row, result) is not result:
                 raise GroundingError(f"{where}: the id of sample {ids[row]!r} is repeated")
@@ -123,26 +137,48 @@ def evaluate(
         )
     rows = sorted(by_row, key=lambda row: id_order(ids[row]))
     results = [by_row[row] for row in rows]
-    if not any(result.recalled.types for result in results):
+    names, numbers = np.array([set_names[row] for row in rows]), records.image_numbers[rows]
+    sets = {name: names == name for name in sorted(set(names.tolist()))} if len(set(set_names)) > 1 else {}
+    table = scoring.table(results) if benchmark else None
+    if not (table.scores() if table else any(result.recalled.types for result in results)):
         raise GroundingError(f"{path}: the scores are undefined, since no scored sample has a ground-truth box")
+    if table:
+        return Evaluation(
+            rows, numbers, None, [], [], False, sets=sets, notes=notes, benchmark=benchmark, tables=[table]
+        )
     hit_rates = [recall.recall_table([result.recalled for result in results], topk)]
     if expressions := [result.referred for result in results if result.referred]:
         hit_rates.append(referring.referring_table(expressions, iou_type, topk=topk, length_bins=length_bins))
     matched = [result.matched for result in results if result.matched]
     detected = [result.detected for result in results if result.detected is not None]
-    names = np.array([set_names[row] for row in rows])
     return Evaluation(
         rows,
-        records.image_numbers[rows],
+        numbers,
         cmap.CMAPTable(matched) if len(matched) == len(results) else None,
         [result.diagnosed for result in results if result.diagnosed],
         hit_rates,
         any(result.uses_given_phrases for result in results),
         box_ap.BoxAPTable(detected) if detected else None,
-        {name: names == name for name in sorted(set(names.tolist()))} if len(set(set_names)) > 1 else {},
+        sets,
         notes,
         [result.detections for result in results if result.detections],
+        tables=_mask_tables(records, {str(ids[row]): by_row[row].masked for row in rows}, path, notes),
     )
+
+
+def _mask_tables(
+    records: Records, found: Mapping[str, masks.Masked], path: Path, notes: list[str]
+) -> list[benchmarks.Table]:
+    if not any(own.masks for own in found.values()):
+        return []
+    if (truth := masks.with_true_masks(records)) is None:
+        notes.append(f"{path}: its masks are not scored; that needs COCO's or refer's files, with a mask for every box")
+        return []
+    has_classes, results = bool(records.source and records.source.classes), list[Any]()
+    for key, own in found.items():
+        with located(f"{path}: sample {key!r}"):
+            results.append((masks.mask_ap_result if has_classes else masks.mask_overlap)(own, truth[key]))
+    return [box_ap.BoxAPTable(results, "segm") if has_classes else masks.MaskIoUTable(results)]
 
 
 def _set_of(record: Record) -> str:
@@ -152,8 +188,11 @@ def _set_of(record: Record) -> str:
 
 
 def _predicted(
-    records: Records, ids: Sequence[int | str], lines: Iterable[tuple[str, Predictions]], iou_type: str
-) -> Iterator[tuple[str, int, _Result]]:
+    records: Records,
+    ids: Sequence[int | str],
+    lines: Iterable[tuple[str, Predictions]],
+    reduce: Callable[[Sample], Any],
+) -> Iterator[tuple[str, int, Any]]:
     row_of = {str(sample_id): row for row, sample_id in enumerate(ids)}
     has_spans: bool | None = None
     scales: dict[bool, list[str]] = {False: [], True: []}  # the lines whose boxes are in pixels, and in fractions
@@ -168,11 +207,7 @@ def _predicted(
             record = records[row]
             predictions.check_belongs(record["text"], record["img_path"])
             sample = Sample(Truth.from_record(record), predictions)
-            result = _reduce(sample, iou_type)
-            if records.source and records.source.classes:
-                result = replace(
-                    result, detected=box_ap.box_ap_result(sample), detections=confusion.Detections.of(sample)
-                )
+            result = reduce(sample)
         if len(sample.boxes) and sample.truth.boxes.max(initial=0) > 2:
             scales[0 < np.abs(sample.boxes).max() <= 1.5].append(where)
         yield where, row, result
@@ -180,12 +215,16 @@ def _predicted(
         raise GroundingError(f"{scales[True][0]}: the predictions are {UNIT_SCALE}")
 
 
-def _reduce(sample: Sample, iou_type: str) -> _Result:
-    recalled, referred = recall.recall_result(sample), referring.referring_result(sample, iou_type)
-    if sample.predictions.spans is None:
-        return _Result(recalled, referred)
-    matched = cmap.cmap_result(sample)
-    return _Result(recalled, referred, matched, diagnosis.diagnose(sample, matched.pairs), matched.uses_given_phrases)
+def _reduce(sample: Sample, iou_type: str, has_classes: bool) -> _Result:
+    result = _Result(recall.recall_result(sample), referring.referring_result(sample, iou_type))
+    result = replace(result, masked=masks.Masked.of(sample, has_classes))
+    if sample.predictions.spans is not None:
+        matched = cmap.cmap_result(sample)
+        diagnosed = diagnosis.diagnose(sample, matched.pairs)
+        result = replace(result, matched=matched, diagnosed=diagnosed, uses_given_phrases=matched.uses_given_phrases)
+    if has_classes:
+        result = replace(result, detected=box_ap.box_ap_result(sample), detections=confusion.Detections.of(sample))
+    return result
 
 
 def _ranked(records: Records, path: Path) -> Iterator[tuple[str, int, _Result]]:

@@ -1,0 +1,76 @@
+"""COCO's result files, in which LVIS and D³ are scored too, and OmniLabel's: a JSON list with an entry for each box."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pycocotools import mask as coco_mask
+
+from mmground.errors import GroundingError
+from mmground.formats import fields
+from mmground.formats.predictions import Predictions
+from mmground.formats.recognise import head_of
+from mmground.formats.records import Record, Records
+from mmground.formats.segmentation import as_rle
+from mmground.formats.text_files import json_document
+
+
+def is_coco_results(path: Path) -> bool:
+    return (
+        path.is_file()
+        and (head := head_of(path)).startswith(b"[")
+        and bool(re.search(rb'"(bbox|segmentation)"\s*:', head))
+    )
+
+
+def read_coco_results(path: Path, records: Records, notes: list[str]) -> Iterator[tuple[str, Predictions]]:
+    """The predictions for every record, since the format does not name an image in which nothing was found."""
+    groups: dict[str, list[tuple[str, Any]]] = {str(record["img_id"]): [] for record in records}
+    for position, entry in enumerate(json_document(path)):
+        with fields.located(where := f"{path}, entry {position}"):
+            if (key := fields.id_key(fields.required(entry, "image_id"))) not in groups:
+                raise GroundingError(f"unknown id {entry['image_id']!r}; the data's are like {next(iter(groups))!r}")
+        groups[key].append((where, entry))
+    shared, total, kept = records.source.category_ids if records.source else (), 0, 0
+    for record in records:
+        ids = record.get("category_ids") or shared
+        if not ids and len(record["tokens_positive"]) > 1:
+            raise GroundingError(f"{path}: COCO's results need data with category ids, or with one phrase a sample")
+        label_of, found = {key: label for label, key in enumerate(ids)}, []
+        for where, entry in groups.pop(str(record["img_id"])):
+            with fields.located(where):
+                answers = list(_answers(entry, record, label_of))
+            found += [answer for answer in answers if answer[0] is not None]
+            total += len(answers)
+        kept += len(found)
+        labels, scores, boxes, masks = ([answer[column] for answer in found] for column in range(4))
+        spans = [record["tokens_positive"][label] for label in labels]
+        with fields.located(where := f"{path}, image {record['img_id']!r}"):
+            arrays = np.reshape(boxes, (-1, 4)), np.array(scores, np.float64)
+            predictions = Predictions(record["img_id"], *arrays, spans, uses_given_phrases=True, masks=masks)
+        yield where, predictions
+    if not kept:
+        raise GroundingError(f"{path}: none of its category ids is one that its image is asked")
+    if kept < total:
+        notes.append(
+            f"{path}: {total - kept:,} boxes are of categories that their image is not asked, and do not count"
+        )
+
+
+def _answers(entry: Any, record: Record, label_of: dict[str, int]) -> Iterator[tuple[Any, ...]]:
+    """The label, the score, the box and the mask, for each category of an entry."""
+    mask = as_rle(entry.get("segmentation"), record["width"], record["height"])
+    given = coco_mask.toBbox(mask).tolist() if mask and "bbox" not in entry else fields.required(entry, "bbox")
+    box = fields.as_box(given, '"bbox"', xywh=True)
+    if "description_ids" in entry:
+        ids, scores = (fields.as_list(fields.required(entry, key), f'"{key}"') for key in ("description_ids", "scores"))
+        if len(ids) != len(scores):
+            raise GroundingError(f'there are {len(ids)} "description_ids" but {len(scores)} "scores"')
+    else:
+        ids, scores = [label_of and fields.required(entry, "category_id")], [fields.required(entry, "score")]
+    for key, score in zip(map(fields.id_key, ids), scores, strict=True):
+        if key not in label_of and record.get("benchmark", {}).get("name") == "d3":  # its scorer would count the box
+            raise GroundingError(f"description {key} is not of this image's group; for all of them, use --split inter")
+        yield label_of.get(key) if label_of else 0, fields.as_number(score, "a score"), box, mask
