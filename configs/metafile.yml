@@ -51,6 +51,9 @@ Models:
   - Name: dq-detr_r50_text-mask_4xb4-24e_flickr30k
     In Collection: DQ-DETR
     Config: configs/dq_detr/dq-detr_r50_text-mask_4xb4-24e_flickr30k.py
+  - Name: dq-detr_swin-t_4xb4-24e_flickr30k
+    In Collection: DQ-DETR
+    Config: configs/dq_detr/dq-detr_swin-t_4xb4-24e_flickr30k.py
   - Name: dq-detr_r101_mdetr-start_1xb4-3e_flickr30k
     In Collection: DQ-DETR
     Config: configs/dq_detr/dq-detr_r101_mdetr-start_1xb4-3e_flickr30k.py

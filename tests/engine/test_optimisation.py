@@ -60,11 +60,47 @@ def test_groups_go_by_the_whole_path_and_leave_frozen_parameters_out(toy_runner)
     }
 
 
+def test_mmengines_keys_come_on_top_of_the_modules_rates(toy_runner):
+    keys = {"backbone.weight": dict(decay_mult=0.0), "model.backbone.bias": dict(lr_mult=1.0)}
+    keys["bbox_head"] = dict(lr_mult=3.0)
+    runner = toy_runner({"optim_wrapper.paramwise_cfg": dict(custom_keys=keys, bias_decay_mult=0.5)})
+    groups = runner.build_optim_wrapper(runner.optim_wrapper).optimizer.param_groups
+    names = {id(parameter): name for name, parameter in runner.model.named_parameters()}
+    assert {names[id(p)]: (g["name"], g["lr"], g["weight_decay"]) for g in groups for p in g["params"]} == {
+        "bbox_head.weight": ("bbox_head", 3 * 1e-4, 1e-4),
+        "bbox_head.bias": ("bbox_head", 3 * 1e-4, 1e-4),
+        "backbone.weight": ("backbone", 1e-5, 0),
+        "backbone.bias": ("backbone", 1e-5, 5e-5),
+        "language_model.backbone.weight": ("language_model", 5e-5, 0),
+        "language_model.backbone.bias": ("language_model", 1e-4, 1e-4),
+    }
+
+
+RATES = dict(custom_keys=dict(backbone=dict(lr_mult=0.1), language_model=dict(lr_mult=0.5)))
+STOCK = dict(_delete_=True, type="OptimWrapper", optimizer=dict(type="AdamW", lr=1e-4), paramwise_cfg=RATES)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"optim_wrapper.paramwise_cfg.custom_keys": dict(bias=dict(decay_mult=0.0))},
+        {"optim_wrapper.paramwise_cfg": dict(RATES, _delete_=True)},
+        {"optim_wrapper": STOCK},
+    ],
+    ids=["added", "in place of lr", "mmengine's constructor"],
+)
+def test_custom_keys_keep_the_text_encoders_schedule(toy_runner, options):
+    runner = toy_runner({**options, "train_cfg.max_epochs": 1}, size=100, batch=1)
+    runner.train()
+    assert [runner.rates[step]["language_model"] for step in (0, 1, 67)] == pytest.approx([0, 5e-5, 5e-5 / 3])
+    assert 1e-5 in [pytest.approx(group["lr"]) for group in runner.optim_wrapper.optimizer.param_groups]
+
+
 @pytest.mark.parametrize(
     ("option", "value", "message"),
     [
         ("optim_wrapper.paramwise_cfg.lr.backbon", 1.0, "no module 'backbon'"),
-        ("optim_wrapper.paramwise_cfg.norm_decay_mult", 0, "not `norm_decay_mult`"),
+        ("optim_wrapper.paramwise_cfg.norm_decay", 0, "not `norm_decay`"),
         ("param_scheduler.default.warmup", 500, "fractions of the run"),
         ("param_scheduler.groups.text.warmup", 0.1, "'text' is not a key"),
     ],

@@ -35,8 +35,15 @@ SMALL_DETR = {
     "model.encoder.num_layers": 1,
     **ONE_LAYER,
 }
+SMALL_SWIN = {
+    "model.backbone.depths": (2, 1, 1, 1),
+    "model.backbone.init_cfg": None,
+    "model.encoder.num_layers": 1,
+    **ONE_LAYER,
+}
 FAMILIES = {  # each family's own config, with fewer layers
     "dq-detr": ("dq-detr_r50_4xb4-24e_flickr30k", {**SMALL_DETR, "model.bbox_head.num_layers": 2}),
+    "swin": ("dq-detr_swin-t_4xb4-24e_flickr30k", {**SMALL_SWIN, "model.bbox_head.num_layers": 1}),
     "resc": ("resc_base_refcoco", {"model.init_cfg": None, "model.language_model.last_layers": 1, **ONE_LAYER}),
     "mdetr": ("mdetr_r101_flickr30k", {**SMALL_DETR, "model.num_layers": 1}),
     "open": ("dq-detr-open", {"load_from": "dq-detr-open"}),
@@ -184,6 +191,7 @@ def planted_float64():
 SCENARIOS = {
     **{f"{family} fp32": partial(whole_run, family, amp=False) for family in ("dq-detr", "resc", "mdetr", "open")},
     **{f"{family} amp": partial(whole_run, family, amp=True) for family in ("dq-detr", "resc", "mdetr", "open")},
+    "swin amp": partial(whole_run, "swin", amp=True),
     "t4": partial(feature_cache_on, (7, 5)),
     "fast": fast_answer,
     "--device cpu": kept_on_the_cpu,

@@ -50,6 +50,12 @@ def test_a_family_trains_validates_tests_and_answers(report, family, precision):
         assert facts["answer"] == pytest.approx(facts["cpu_answer"], abs=1e-2)
 
 
+def test_the_swin_config_trains_and_validates(report):
+    facts = facts_of(report, "swin amp")
+    assert facts["device"] == "cuda:0" and all(map(math.isfinite, facts["losses"])) and facts["val"]
+    assert {"backbone", "language_model"} <= set(facts["moved"])
+
+
 @pytest.mark.parametrize("precision", ["fp32", "amp"])
 def test_a_text_encoder_from_the_hub_trains(report, precision):
     assert "language_model" in facts_of(report, f"dq-detr {precision}")["moved"]

@@ -1,10 +1,12 @@
 """What a run should be told before its first step."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from mmengine.dataset import BaseDataset
 from mmengine.logging import MMLogger
 from torch import nn
@@ -16,7 +18,7 @@ from mmground.models import GroundingDetector
 from mmground.spans import list_items
 
 # A public benchmark's splits are part of its protocol, and some share images: RefCOCOg-google divides by object.
-_BENCHMARK_FORMATS = ("mdetr", "refer", "resc-split")
+_BENCHMARK_FORMATS = ("mdetr", "refer", "resc-split", "grefcoco")
 
 
 def dataset_parts(dataset: Any) -> Iterator[Any]:
@@ -37,6 +39,23 @@ def describe_parts(model: nn.Module) -> str:
     return f"Trained: {trained}. Frozen: {frozen}."
 
 
+def unused_stages(model: Any) -> list[str]:
+    """The parts of the backbone with trainable weights that no output depends on, as after `out_indices=(1,)`."""
+    if not isinstance(model, GroundingDetector) or model.backbone is None:
+        return []
+    trained = {name: weight for name, weight in model.backbone.named_parameters() if weight.requires_grad}
+    if not trained:
+        return []
+    was_training, device = model.training, next(iter(trained.values())).device
+    with torch.enable_grad():  # in evaluation mode, which moves no statistic and draws no number
+        maps = model.eval().extract_feat(torch.zeros(1, 3, *model.probe_size(224, 224), device=device))
+        if (total := torch.stack([level.sum() for level in maps]).sum()).requires_grad:
+            total.backward()
+    unused = [name for name, weight in trained.items() if weight.grad is None]
+    model.train(was_training).zero_grad()
+    return list(dict.fromkeys("backbone." + re.sub(r"^(\w+(?:\.\d+)?).*", r"\1", name) for name in unused))
+
+
 def _box_counts(dataset: Any, splits_lists: bool = False) -> Iterator[int]:
     """For each sample of ours, the boxes that one text must find. Other data sets are not looked at."""
     for part in dataset_parts(dataset):
@@ -46,7 +65,8 @@ def _box_counts(dataset: Any, splits_lists: bool = False) -> Iterator[int]:
         for index in range(len(part)):
             record = BaseDataset.get_data_info(part, index)
             labels = Counter(item["bbox_label"] for item in record["instances"] if not item["ignore_flag"])
-            is_list = part.class_prompts or (splits_lists and list_items(record["text"]))  # each item is a text
+            is_classes = part.class_prompts or "class_prompts" in record
+            is_list = is_classes or (splits_lists and list_items(record["text"]))  # each item is a text
             yield max(labels.values(), default=0) if is_list else labels.total()
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import sys
 import tempfile
 from contextlib import ExitStack
@@ -20,9 +21,9 @@ from torch.utils.checkpoint import checkpoint as recompute
 from mmground.bundled.catalog import NO_WEIGHTS, weights_path
 from mmground.compat import allocator, cpu_ranks, interrupts
 from mmground.engine import checkpoints, feature_cache
-from mmground.engine.optimizer import AutocastOptimWrapper
+from mmground.engine.optimizer import AutocastOptimWrapper, name_groups
 from mmground.engine.overflow import OverflowHook
-from mmground.engine.preflight import check_run
+from mmground.engine.preflight import check_run, unused_stages
 from mmground.engine.schedule import GroupLR
 from mmground.engine.training import ResumableTrainLoop
 from mmground.errors import GroundingError, report_errors_briefly
@@ -50,6 +51,8 @@ class GroundingRunner(Runner):
     - With `feature_cache` in the config, training and validation read the frozen encoders' stored outputs.
     - One run at a time trains in a folder, earlier checkpoints there are kept aside, and only a whole file is one.
     - The log says what is frozen, and data that cannot be trained on or scored is refused before the first step.
+    - Several ranks also train a backbone with stages that nothing reads.
+    - A benchmark's config has no model, and takes that of the checkpoint: see `with_tested_model`.
     - In mixed precision, a step that overflows is skipped and counted.
     - A resumed run goes on at the same sample, and repeats an uninterrupted one: see `ResumableTrainLoop`.
     - Under mmdet's scripts or ours, bad input ends the run with one message and status 2, and a CPU run tunes the
@@ -90,6 +93,10 @@ class GroundingRunner(Runner):
         if self.distributed and not is_model_wrapper(model):
             if cpu_ranks.is_needed() and self.cfg.pop("sync_bn", None):
                 self.logger.warning("sync_bn needs GPUs; each rank keeps batch statistics of its own")
+            if unused := unused_stages(model.to(get_device())):
+                self.logger.info(f"No output depends on {', '.join(unused)}, so find_unused_parameters is on")
+                self.cfg.find_unused_parameters = True
+                model_wrapper_cfg = model_wrapper_cfg and {**model_wrapper_cfg, "find_unused_parameters": True}
             model_wrapper_cfg = cpu_ranks.wrapper_cfg(model_wrapper_cfg, self.cfg.get("find_unused_parameters", False))
         return super().wrap_model(model_wrapper_cfg, model)
 
@@ -115,7 +122,18 @@ class GroundingRunner(Runner):
                 weights_path(self._load_from)  # refuse a wrong path before the data is read
             self._recompute_activations()
             self._is_starting = True
-            return super().train()
+            try:
+                return super().train()
+            except RuntimeError as error:
+                if not str(error).startswith("Expected to have finished reduction"):  # DDP's, a step later
+                    raise
+                trained = [name for name, own in self.bare_model.named_parameters() if own.requires_grad]
+                numbers = re.search(r"did not receive grad for rank \d+: ([\d ]+)", str(error))
+                example = f", such as {trained[int(numbers[1].split()[0])]}" if numbers else ""
+                raise GroundingError(
+                    f"the loss does not depend on some trainable weights{example}, which several ranks cannot "
+                    "train with; freeze or remove them, or set find_unused_parameters=True"
+                ) from None
 
     def _recompute_activations(self) -> None:
         """Without re-entry: mmengine's and mmdet's own way gives no gradient behind a frozen part, and trips DDP."""
@@ -219,6 +237,10 @@ class GroundingRunner(Runner):
         return super().build_optim_wrapper(optim_wrapper)
 
     def build_param_scheduler(self, scheduler: Any) -> Any:
+        items = scheduler if isinstance(scheduler, list) else [scheduler]
+        names = [name for item in items if isinstance(item, dict) for name in item.get("groups") or ()]
+        if names and not hasattr(self.optim_wrapper, "group_names"):
+            name_groups(self.optim_wrapper, self.bare_model, names)
         built = super().build_param_scheduler(scheduler)
         for item in built:
             if isinstance(item, GroupLR):

@@ -67,7 +67,10 @@ class GroupLR(_ParamScheduler):
             raise GroundingError("param_scheduler: GroupLR needs `by_epoch=False` or `convert_to_iter_based=True`")
         for name in groups or {}:
             if name not in getattr(optimizer, "group_names", ()):
-                raise GroundingError(f"param_scheduler.groups: {name!r} is not a key of optim_wrapper.paramwise_cfg.lr")
+                raise GroundingError(
+                    f"param_scheduler.groups: {name!r} is not a key of optim_wrapper.paramwise_cfg's `lr` or "
+                    "`custom_keys`; a schedule of its own needs a module with a learning rate of its own"
+                )
         self.default = Curve(**(default or {}))
         self.curves = {name: Curve(**curve) for name, curve in (groups or {}).items()}
         self.epoch_length = epoch_length
