@@ -164,6 +164,6 @@ def test_every_shipped_test_pipeline_starts_as_mmdets_inferencer_needs():
 
     from mmground.bundled.catalog import config_names
 
-    for name in [name for name in config_names() if "ablations" not in name and "finetune" not in name]:
+    for name in [name for name in config_names() if "ablations" not in name and "benchmarks" not in name]:
         dataset = Config.fromfile(config_path(name)).test_dataloader.dataset
         assert dataset.pipeline[0] == {"type": "LoadImageFromFile"}, name

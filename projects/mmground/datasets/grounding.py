@@ -32,10 +32,11 @@ class GroundingDataset(BaseDetDataset):
         data_root: Goes before `ann_file` and `images` where they are relative. Paths in `exclude_images` are looked
             for under it first, then in the working directory.
         images: The image folder, or one for each `data_source`. mmdet's `data_prefix=dict(img=...)` works too.
-        split, view, boxes, whole_caption, exclude_images, dataset_name, skip_bad_samples, shuffle_images:
+        split, view, boxes, whole_caption, exclude_images, dataset_name, skip_bad_samples, shuffle_images, masks:
             See `mmground.formats.read_records`.
         class_prompts: For data whose phrases are class names: ask each class by itself. True asks for its name; a
             mapping gives some classes other words.
+        keep_record: Hand each whole record to the metrics, as `BenchmarkMetric` and `RefMaskMetric` need.
         kwargs: mmdet's own, such as `pipeline`, `test_mode` and `indices`. Samples without boxes are kept, unless
             `filter_cfg=dict(filter_empty_gt=True)`.
     """
@@ -57,6 +58,8 @@ class GroundingDataset(BaseDetDataset):
         shuffle_images: int | None = None,
         data_prefix: Mapping[str, str] | None = None,
         class_prompts: bool | Mapping[str, str] = False,
+        keep_record: bool = False,
+        masks: bool = False,
         **kwargs: Any,
     ) -> None:
         root = os.fspath(data_root or "")
@@ -65,10 +68,10 @@ class GroundingDataset(BaseDetDataset):
             images = {name: os.path.join(root, folder) for name, folder in images.items()}
         elif images is not None:
             images = os.path.join(root, images)
-        self.read_options: dict[str, Any] = dict(split=split, images=images, view=view, boxes=boxes)
+        self.read_options: dict[str, Any] = dict(split=split, images=images, view=view, boxes=boxes, masks=masks)
         self.read_options.update(whole_caption=whole_caption, dataset_name=dataset_name, shuffle_images=shuffle_images)
         self.read_options.update(exclude_images=_under_root(exclude_images, root), skip_bad_samples=skip_bad_samples)
-        self.class_prompts, self.skipped = class_prompts, set[str]()
+        self.class_prompts, self.keep_record, self.skipped = class_prompts, keep_record, set[str]()
         self.source: Source | None = None
         kwargs["pipeline"] = with_own_loader(kwargs.get("pipeline", []))
         self._image_numbers = np.zeros(0, np.int64)
@@ -123,10 +126,10 @@ class GroundingDataset(BaseDetDataset):
             with contextlib.suppress(GroundingError):  # loading the image reports it, with the sample's name
                 width, height = image_size(record["img_path"])
                 record.update(width=record.get("width") or width, height=record.get("height") or height)
-        if self.class_prompts:
+        if self.class_prompts and "class_prompts" not in record:  # a benchmark's own prompts stay
             own = self.class_prompts if isinstance(self.class_prompts, Mapping) else {}
             record["class_prompts"] = prompts_of(record, own)
-        return record
+        return {**record, "record": record} if self.keep_record else record
 
     def prepare_data(self, idx: int) -> Any:
         """With `skip_bad_samples`, training draws another sample in place of one whose image is damaged."""

@@ -25,6 +25,7 @@ from mmground.engine.optimizer import AutocastOptimWrapper, name_groups
 from mmground.engine.overflow import OverflowHook
 from mmground.engine.preflight import check_run, unused_stages
 from mmground.engine.schedule import GroupLR
+from mmground.engine.tested_model import with_tested_model
 from mmground.engine.training import ResumableTrainLoop
 from mmground.errors import GroundingError, report_errors_briefly
 from mmground.files import atomic_path
@@ -72,7 +73,7 @@ class GroundingRunner(Runner):
             tempfile.TemporaryFile(dir=cfg["work_dir"]).close()
         except OSError as error:
             raise GroundingError(f"{cfg['work_dir']}: cannot write to the work folder: {error.strerror}") from None
-        return super().from_cfg(for_run(cfg))
+        return super().from_cfg(for_run(with_tested_model(cfg)))
 
     @property
     def bare_model(self) -> Any:

@@ -1,5 +1,12 @@
 """Registered metrics: thin classes over `mmground.scoring`."""
 
-from mmground.metrics.grounding import BoxAPMetric, CMAPMetric, PhraseRecallMetric, RefAccuracyMetric
+from mmground.metrics.grounding import (
+    BenchmarkMetric,
+    BoxAPMetric,
+    CMAPMetric,
+    PhraseRecallMetric,
+    RefAccuracyMetric,
+    RefMaskMetric,
+)
 
-__all__ = ["BoxAPMetric", "CMAPMetric", "PhraseRecallMetric", "RefAccuracyMetric"]
+__all__ = ["BenchmarkMetric", "BoxAPMetric", "CMAPMetric", "PhraseRecallMetric", "RefAccuracyMetric", "RefMaskMetric"]

@@ -130,6 +130,8 @@ def _to_sample(fields: Mapping[str, Any]) -> Sample:
 
 
 def _truth(sample_id: int | str, fields: Mapping[str, Any]) -> Truth:
+    if "record" in fields:
+        return Truth.from_record(fields["record"])
     if not isinstance(text := fields.get("text"), str):
         raise GroundingError("there is no `text`; end the pipeline with PackGroundingInputs")
     instances = fields.get("gt_instances") or {}

@@ -7,7 +7,7 @@ from mmdet.registry import METRICS
 
 from mmground.errors import GroundingError
 from mmground.metrics.base import GroundingMetric
-from mmground.scoring import box_ap, cmap, recall, referring
+from mmground.scoring import benchmarks, box_ap, cmap, masks, recall, referring
 from mmground.scoring.samples import Sample
 
 
@@ -102,9 +102,7 @@ class RefAccuracyMetric(GroundingMetric):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        if iou_type not in referring.OVERLAPS:
-            raise GroundingError(f'iou_type must be "iou" or "giou", not {iou_type!r}')
-        self.iou_type = iou_type
+        self.iou_type = _iou_type(iou_type)
         self.iou_threshold = _threshold(iou_threshold)
         self.topk = _counts("topk", topk)
         self.length_bins = referring.length_edges(length_bins)
@@ -126,6 +124,55 @@ class BoxAPMetric(GroundingMetric):
 
     def summarise(self, results: list[Any]) -> dict[str, float]:
         return box_ap.BoxAPTable(results).scores()
+
+
+@METRICS.register_module()
+class BenchmarkMetric(GroundingMetric):
+    """The scores of the data's own benchmark: gRefCOCO, D³, OmniLabel or LVIS. Any other class data gets COCO's AP,
+    and several sets the mean of theirs. The data set needs `keep_record=True`.
+
+    Args:
+        score_threshold: From which a box counts in gRefCOCO.
+        iou_type: "iou", or "giou" as in the evaluator of gRefCOCO's authors.
+        kwargs: See `GroundingMetric`.
+    """
+
+    def __init__(self, score_threshold: float = benchmarks.TARGET_SCORE, iou_type: str = "iou", **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.scoring = benchmarks.Scoring(score_threshold, _iou_type(iou_type))
+
+    def reduce(self, sample: Sample) -> Any:
+        if not {"benchmark", "class_prompts"} & sample.truth.record.keys():
+            raise GroundingError(
+                "BenchmarkMetric needs `keep_record=True` in the data set, and a benchmark's files or `class_prompts`"
+            )
+        return self.scoring.reduce(sample)
+
+    def summarise(self, results: list[Any]) -> dict[str, float]:
+        if len({name for name, _ in results}) > 1:
+            raise GroundingError("BenchmarkMetric scores one benchmark in a run, and the data sets are of several")
+        return self.scoring.table(results).scores()
+
+
+@METRICS.register_module()
+class RefMaskMetric(GroundingMetric):
+    """`mIoU` and `oIoU` of the best prediction's mask. `pred_instances.masks` is a list of compressed RLEs."""
+
+    def reduce(self, sample: Sample) -> tuple[int, int]:
+        if not (record := sample.truth.record) or not masks.has_masks(record):
+            raise GroundingError("RefMaskMetric needs data with masks, read with `masks=True` and `keep_record=True`")
+        if sample.predictions.masks is None and len(sample.scores):
+            raise GroundingError("RefMaskMetric needs `masks` in pred_instances, as MaskingEvaluator adds them")
+        return masks.mask_overlap(masks.Masked.of(sample, False), record)
+
+    def summarise(self, results: list[Any]) -> dict[str, float]:
+        return masks.MaskIoUTable(results).scores()
+
+
+def _iou_type(name: str) -> str:
+    if name not in referring.OVERLAPS:
+        raise GroundingError(f'iou_type must be "iou" or "giou", not {name!r}')
+    return name
 
 
 def _counts(name: str, values: int | Sequence[int]) -> tuple[int, ...]:

@@ -14,7 +14,7 @@ from mmground.images import check_stated_size, read_rgb
 META_KEYS = (
     *("img_id", "img_path", "ori_shape", "img_shape", "scale_factor", "pad_offset", "flip", "flip_direction"),
     *("text", "tokens_positive", "custom_entities", "class_prompts", "phrase_types"),
-    *("source_image_id", "sentence_id", "dataset_name"),
+    *("source_image_id", "sentence_id", "dataset_name", "record"),
 )
 
 
