@@ -52,8 +52,7 @@ class OpenDQDETR(GroundingDetector):
 
     @property
     def reading(self) -> Reading:
-        limits = {"max_class_tokens": self.text_neck.phrase_encoder.max_tokens, "max_boxes": self.encoder.num_proposals}
-        return replace(super().reading, **limits)
+        return replace(super().reading, max_boxes=self.encoder.num_proposals)
 
     @property
     def phrase_vectors(self) -> PhraseFinder:

@@ -105,7 +105,20 @@ class OwlPhraseEncoder(_OwlHalf):
         return self.model.text_model.embeddings.token_embedding(ids)
 
     def forward(self, ids: Tensor, in_phrase: Tensor, is_class: Tensor) -> Tensor:
-        """(M, C) vectors of the (M, T) tokens that `in_phrase` marks; of a longer phrase, the last `max_tokens`."""
+        """(M, C) vectors of the (M, T) tokens that `in_phrase` marks; of a longer phrase, the last `max_tokens`.
+
+        A longer class is read whole, in windows of `max_tokens`, whose vectors count by their numbers of tokens.
+        """
+        windows = (in_phrase.long().cumsum(1) - 1).clamp(min=0) // self.max_tokens * is_class
+        is_start = windows != F.pad(windows, (1, 0), value=-1)[:, :-1]
+        rows, starts = is_start.nonzero().unbind(1)
+        in_window = in_phrase[rows] & (windows[rows] == windows[rows, starts][:, None])
+        vectors = self._encoded(ids[rows], in_window, is_class[rows]) * in_window.sum(1, keepdim=True).clamp(min=1)
+        with torch.autocast(ids.device.type, enabled=False):
+            total = (torch.ones_like(ids[:, :1]).cumsum(0) - 1 == rows).float() @ vectors.float()
+        return F.pad(F.normalize(total, dim=-1), (0, 1), value=1.0)
+
+    def _encoded(self, ids: Tensor, in_phrase: Tensor, is_class: Tensor) -> Tensor:
         total: Any = 0
         for plain, of_class in self.prompts:
             fits = in_phrase.sum(1, keepdim=True) <= self.positions - len(of_class)
@@ -114,7 +127,7 @@ class OwlPhraseEncoder(_OwlHalf):
             )
             text = text[:, : text.argmax(1).max() + 1]  # the end token has the highest id
             total = total + F.normalize(self.model.text_projection(self.model.text_model(input_ids=text)[1]), dim=-1)
-        return F.pad(F.normalize(total, dim=-1), (0, 1), value=1.0)
+        return F.normalize(total, dim=-1)
 
     def _prompted(self, prompt: list[int], ids: Tensor, in_phrase: Tensor) -> Tensor:
         """(M, positions): the prompt, then as many of the phrase's last tokens as fit, the end token and padding."""
