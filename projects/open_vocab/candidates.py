@@ -14,6 +14,7 @@ from dq_detr.extensions.text_queries import HIDDEN, pick
 from mmground.formats.limits import LEAST_CLASS_SCORE
 from open_vocab.class_adapter import ClassAdapter
 from open_vocab.class_heads import ClassHeads, moved_boxes
+from open_vocab.general_words import GeneralWords
 from open_vocab.phrase_finder import FoundPhrases, span_masks
 
 
@@ -131,7 +132,14 @@ class ProposalNeck(nn.Module):
         return torch.cat([own_logits, logits[..., first:]], 3), torch.cat([own, boxes[:, :, :, first:]], 3)
 
 
-def match(cells: Cells, is_padding: Tensor | None, images: Tensor, vectors: Tensor, known: Tensor | None) -> Matched:
+def match(
+    cells: Cells,
+    is_padding: Tensor | None,
+    images: Tensor,
+    vectors: Tensor,
+    known: Tensor | None,
+    general: GeneralWords | None = None,
+) -> Matched:
     """Join image and text as the frozen detector does: by the product of each cell's key and each phrase's vector.
 
     `images` (M,) is the image of each of the (M, D) `vectors`, and `known` its place among the taught classes, or -1.
@@ -139,6 +147,7 @@ def match(cells: Cells, is_padding: Tensor | None, images: Tensor, vectors: Tens
     keys = cells.keys.float().flatten(2).transpose(1, 2)
     products = (vectors.float() @ keys.flatten(0, 1).T).reshape(-1, *keys.shape[:2])
     logits = products.gather(1, images[:, None, None].expand(-1, 1, keys.shape[1]))[:, 0]
+    logits = logits if general is None else general(logits, keys, images, vectors)
     boxes = cells.boxes.float().flatten(2)[images]
     if known is not None and cells.class_logits is not None and cells.class_boxes is not None:
         logits = logits + cells.class_logits.float().flatten(2)[images, known.clamp(min=0)] * (known >= 0)[:, None]

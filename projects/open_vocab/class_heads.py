@@ -31,8 +31,13 @@ class KnownClasses(nn.Module):
 
     def index_of(self, vectors: Tensor) -> Tensor:
         """(M,): the class that each of the (M, D) vectors names, or -1."""
-        likeness, index = (vectors[:, :-1].float() @ self.vectors[..., :-1].transpose(1, 2)).amax(0).max(1)
-        return index.masked_fill(likeness <= _SAME_WORDS, -1)
+        return nearest_words(vectors, self.vectors)
+
+
+def nearest_words(vectors: Tensor, known: Tensor) -> Tensor:
+    """(M,): which of the (forms, K, D) `known` words each of the (M, D) vectors is, or -1."""
+    likeness, index = (vectors[:, :-1].float() @ known[..., :-1].transpose(1, 2)).amax(0).max(1)
+    return index.masked_fill(likeness <= _SAME_WORDS, -1)
 
 
 class ClassHeads(nn.Module):

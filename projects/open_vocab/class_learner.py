@@ -27,7 +27,8 @@ class HeadLearner:
         if len(set(prompts)) < len(prompts):
             KnownClasses(prompts, model.text_neck)  # which says that they read alike
         self.rows = torch.tensor([self.known.prompts.index(prompt) for prompt in prompts])
-        self.vectors = self.known.vectors[0, self.rows]
+        self.asked, self.general = self.known.vectors[0, self.rows], model.general_words
+        self.vectors = self.asked if self.general is None else self.general.own_vectors(self.asked)
         is_described = isinstance(model.backbone, DescribedProposer)
         self.encoder = model.backbone if is_described else DescribedProposer(model.backbone, DESCRIBER)
         self.encoder.to(self.vectors.device).eval()
@@ -39,9 +40,12 @@ class HeadLearner:
 
     def _answer(self, maps: Sequence[Tensor], lesson: Tensor) -> Start:
         logits, boxes = (part.flatten(0, 2) for part in self.model.neck.before_heads(maps, len(self.known.prompts)))
-        names = maps[1].flatten(2)[0].T @ self.vectors.T
+        keys = maps[1].flatten(2).transpose(1, 2)
+        names = before = keys[0] @ self.vectors.T
+        if self.general is not None:
+            before = self.general(names.T, keys, torch.zeros_like(self.rows), self.asked).T
         outputs = apply_heads(head_inputs(maps).flatten(0, 2), lesson)
-        return Start(names, names + logits[:, self.rows] + outputs[..., 0], boxes[:, self.rows], outputs[..., 1:])
+        return Start(names, before + logits[:, self.rows] + outputs[..., 0], boxes[:, self.rows], outputs[..., 1:])
 
     def fit(
         self, examples: Sequence[Example], subsets: Tensor, wanted: Tensor, afresh: Tensor, is_complete: bool

@@ -21,6 +21,7 @@ from mmground.models.samples import training_rows
 from open_vocab.candidates import Cells, Matched, Proposals, match, merged, rows_or_first
 from open_vocab.class_heads import KnownClasses
 from open_vocab.class_learner import HeadLearner
+from open_vocab.general_words import GeneralWords
 from open_vocab.phrase_finder import FoundPhrases, PhraseFinder
 
 
@@ -33,6 +34,7 @@ class OpenDQDETR(GroundingDetector):
         text_neck: A `PhraseFinder`.
         encoder: A `ProposalEncoder`.
         classes: The prompts of the classes that the neck has been taught.
+        general_words: A table of `GeneralWords` for the frozen detector. Training does without it.
         kwargs: As in `GroundingDetector`, with an `OwlProposer`, a `ProposalNeck` and a `ProposalHead`.
     """
 
@@ -43,12 +45,16 @@ class OpenDQDETR(GroundingDetector):
         text_neck: dict[str, Any],
         encoder: dict[str, Any],
         classes: Sequence[str] = (),
+        general_words: str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.text_neck: PhraseFinder = MODELS.build(text_neck)
         self.encoder = MODELS.build(encoder)
         self.classes = KnownClasses(classes, self.text_neck) if classes else None
+        self.general_words = GeneralWords(general_words) if general_words else None
+        if self.general_words and self.general_words.vectors.shape[1] != self.text_neck.phrase_encoder.out_channels:
+            self.general_words = None  # another frozen detector, whose vectors match no word of the table
 
     @property
     def reading(self) -> Reading:
@@ -88,7 +94,8 @@ class OpenDQDETR(GroundingDetector):
         assert images.index is not None
         known = None if self.classes is None else self.classes.index_of(vectors)
         is_padding = images.is_padding[0] if images.is_padding else None
-        return match(Cells(*images.maps), is_padding, images.index, vectors, known)
+        general = None if self.training else self.general_words
+        return match(Cells(*images.maps), is_padding, images.index, vectors, known, general)
 
     def propose(self, images: ImageFeatures, texts: TextFeatures, found: FoundPhrases) -> tuple[Memory, Proposals]:
         """What the decoder reads, and the boxes that its queries start from."""

@@ -30,6 +30,7 @@ model = dict(
         ],
     ),
     encoder=dict(type="ProposalEncoder", num_proposals=100, num_trained=32, scale=1.5, shift=2.5),
+    general_words="owlvit-b32-1",
     bbox_head=dict(
         type="ProposalHead",
         embed_dims=width,

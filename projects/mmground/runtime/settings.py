@@ -20,7 +20,7 @@ from mmground.runtime.vetting import is_hub_name, registered
 _SWITCH = "allow_other_settings"
 # These change how a model trains, where it starts or which input it refuses, and not what its weights answer.
 _IGNORED = re.compile(
-    "init_cfg|pretrained|frozen|frozen_stages|with_cp|revision|warm_start|train_cfg|feature_augment"
+    "init_cfg|pretrained|frozen|frozen_stages|with_cp|revision|general_words|warm_start|train_cfg|feature_augment"
     "|criterion|matcher|denoising|norm_eval|requires_grad|non_blocking|max_tokens|truncate|_scope_|_delete_"
     "|split_lists|with_rounds|.*dropout.*|drop_.*|(.*_)?loss(_.*)?|.*_weight"
 )
