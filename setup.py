@@ -10,6 +10,7 @@ from setuptools.command.build_py import build_py
 ROOT = Path(__file__).parent
 VERSION = re.search(r'__version__ = "(.+)"', (ROOT / "projects/mmground/__init__.py").read_text("utf-8"))[1]
 SERVE = ["fastapi", "python-multipart", "uvicorn"]
+TRACK = ["supervision", "trackers>=2.6,<3"]
 DOCS = ["mkdocs>=1.6,<2", "mkdocstrings[python]"]
 README = ROOT / "README.md"
 
@@ -42,7 +43,7 @@ setup(
     packages=find_packages("projects"),
     package_data={
         "mmground": ["bundled/*.txt", "bundled/*-*/*", "py.typed"],
-        "open_vocab": ["training_texts/things.txt"],
+        "open_vocab": ["training_texts/things.txt", "*.safetensors"],
     },
     # "../purelib" is site-packages, for a wheel and for an editable install alike.
     data_files=[("../purelib", ["projects/mmground.pth"])],
@@ -83,20 +84,22 @@ setup(
         "masks": ["transformers>=4.56"],
         "serve": SERVE,
         "spacy": ["spacy"],
+        "track": TRACK,
         "dev": [
             "ddd-dataset",
             "gradio>=6",
             "import-linter",
             "lvis",
+            "motmetrics",
             "mypy",
             "playwright",
             "pytest",
             "pytest-xdist",
             "ruff",
             "scikit-image",
-            "supervision",
             *DOCS,
             *SERVE,
+            *TRACK,
         ],
     },
     classifiers=[

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-pytest_plugins = ["support.folders", "support.inference", "support.labelling", "support.networks"]
+pytest_plugins = ["support.colours", "support.folders", "support.inference", "support.labelling", "support.networks"]
 
 
 @pytest.fixture(autouse=True)

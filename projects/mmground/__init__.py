@@ -4,12 +4,14 @@ import importlib
 from typing import Any
 
 __version__ = "0.2.0"
-__all__ = ["GroundingError", "GroundingInferencer", "config_path"]
+__all__ = ["ExportedInferencer", "GroundingError", "GroundingInferencer", "config_path", "to_detections"]
 
 _HOMES = {
+    "ExportedInferencer": "mmground.apis.exported",
     "GroundingError": "mmground.errors",
     "GroundingInferencer": "mmground.apis.inferencer",
     "config_path": "mmground.bundled.catalog",
+    "to_detections": "mmground.apis.detections",
 }
 
 

@@ -1,6 +1,7 @@
 """The one exception that stands for a user's mistake, and how a script ends on it."""
 
 import errno
+import importlib.util
 import os
 import sys
 import warnings
@@ -37,6 +38,12 @@ def report_errors_briefly() -> None:
     """
     if getattr(sys.excepthook, "func", None) is not _one_message:
         sys.excepthook = partial(_one_message, sys.excepthook)
+
+
+def require_extra(purpose: str, extra: str, *packages: str) -> None:
+    """Refuse unless these packages, whose modules have their names, are installed."""
+    if missing := " ".join(name for name in packages if importlib.util.find_spec(name) is None):
+        raise GroundingError(f"{purpose} needs the `{extra}` extra: pip install {missing}")
 
 
 class GroundingWarning(UserWarning):

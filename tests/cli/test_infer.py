@@ -53,7 +53,7 @@ def test_a_class_without_a_box_is_named():
 def test_given_phrases_and_rounds(model_arguments, photo, tmp_path, capsys):
     phrases = ["--phrase", "circle", "--occurrence", "2", "--phrase", "<b>red</b>"]
     assert main(["infer", str(photo), TEXT, *phrases, "--rounds", *model_arguments["resc"]]) == 0
-    title, first, second, *written = capsys.readouterr().out.splitlines()
+    title, first, second, *written = capsys.readouterr().out.partition("Counts:")[0].splitlines()
     assert title.endswith(TEXT) and first.endswith("]  circle") and second.endswith("]  <b>red</b>")
     assert sorted(written) == sorted(f"Wrote outputs/{path.name}" for path in (tmp_path / "outputs").glob("*.jpg"))
     assert len(written) == 2 and written[1].endswith(".rounds.jpg")

@@ -9,9 +9,15 @@ import numpy as np
 import pytest
 
 from mmground.errors import GroundingError
-from mmground.pictures.videos import frame_rate, frames, write_video
+from mmground.pictures.videos import frame_count, frame_rate, frames, video_writer
 
 CODECS = {".mkv": "mpeg4", ".webm": "vp8", ".avi": "mpeg4", ".mp4": "mpeg4"}
+
+
+def write_video(path, pictures, rate):
+    with video_writer(path, rate) as add:
+        for picture in pictures:
+            add(picture)
 
 
 def record(path, ticks):
@@ -31,7 +37,8 @@ def record(path, ticks):
 @pytest.mark.parametrize("suffix", CODECS)
 def test_a_variable_rate_is_read_whole_and_a_cut_file_is_refused(tmp_path, suffix):
     path = record(tmp_path / f"clip{suffix}", [*range(30), *range(30, 330, 10)])
-    assert [number for number, _ in frames(path, 20)] == [0, 20, 40]
+    assert [frame.number for frame in frames(path, 20)] == [0, 20, 40] and frame_count(path) == 60
+    assert [frame.time for frame in frames(path, 20)] == pytest.approx([0, 20 / 30, 130 / 30], abs=0.001)
     assert frame_rate(path) == pytest.approx(59 / 320 * 30, rel=0.01)
     path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
     with pytest.raises(GroundingError, match="cut short"):
@@ -52,7 +59,7 @@ def test_a_phones_upright_video_is_turned_as_opencv_turns_it(tmp_path, blocks):
     matrix = data.index(b"tkhd") + 44
     data[matrix : matrix + 20] = struct.pack(">5i", 0, 65536, 0, -65536, 0)  # a quarter turn, as phones mark it
     path.write_bytes(data)
-    ours, theirs = next(frames(path, 1))[1], cv2.VideoCapture(str(path)).read()[1][..., ::-1]
+    ours, theirs = next(frames(path, 1)).rgb, cv2.VideoCapture(str(path)).read()[1][..., ::-1]
     assert ours.shape == (90, 60, 3) and np.abs(ours - theirs.astype(int)).mean() < 8
 
 

@@ -9,9 +9,9 @@ from mmground.steps.masks import Masker
 BOXES = [[20, 30, 120, 130], [180, 40, 300, 150]]
 
 
-@pytest.fixture(scope="module")
-def masker():
-    return Masker(size=256)
+@pytest.fixture
+def masker(small_masker):
+    return small_masker
 
 
 @pytest.fixture(scope="module")

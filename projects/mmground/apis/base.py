@@ -1,23 +1,33 @@
 """What an inferencer does around its network: batches, bad files, pictures and plain results. It needs no torch."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import islice
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import nullcontext
+from functools import cached_property, partial
+from itertools import groupby, islice
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from tqdm import tqdm
 
-from mmground.apis.results import describe, draw_answer
+from mmground.apis.gallery import Gallery
+from mmground.apis.results import describe, draw_answer, masked_rows, shown_findings, shown_rows
 from mmground.errors import GroundingError
 from mmground.files import PathLike
 from mmground.formats.class_lists import Classes, read_classes
-from mmground.outputs import Output
-from mmground.pictures import draw_rounds, picture_name, save_picture
+from mmground.formats.predictions import to_array
+from mmground.pictures import draw_rounds
 from mmground.pictures.findings import predicted_spans, rounds_of
 from mmground.runtime.queries import Query, make_queries
 from mmground.runtime.thresholds import Threshold, Thresholds, check_threshold, settle
 from mmground.spans import given_phrases, phrase_text
+from mmground.steps.clips import OnBad, by_frame, in_frame_order
+from mmground.steps.merging import keep_rows
+from mmground.steps.options import FRAME_RATE, Steps
+from mmground.steps.tiles import Tile, auto_side, check_tile
+from mmground.steps.views import ask_prompts, ask_tiles
+
+if TYPE_CHECKING:
+    from mmground.steps.masks import Masker
 
 
 class Inferencer:
@@ -26,7 +36,9 @@ class Inferencer:
     score_threshold: float
     classes: dict[str, str] | None
     class_thresholds: Mapping[str, float] = {}
-    rounds = show_progress = False
+    tile: Tile = 0  # in which it asks classes
+    input_side = 800
+    rounds = show_progress = chooses_one = False
     forward: Any
     _identity: Any  # tells its pictures from another model's
 
@@ -39,9 +51,15 @@ class Inferencer:
         classes: Classes | None = None,
         examples: Any = None,
         threshold: Threshold = None,
+        tile: Tile = None,
+        masks: bool = False,
+        track: bool = False,
+        every: int = 1,
+        frame_rate: float = FRAME_RATE,
         batch_size: int = 8,
         channel_order: str = "rgb",
         out_dir: PathLike | None = None,
+        crops: bool = False,
         overwrite: bool = False,
         return_vis: bool = False,
         return_datasamples: bool = False,
@@ -49,7 +67,8 @@ class Inferencer:
         """Answer each (image, text) pair.
 
         Args:
-            inputs: A path, a numpy array or a PIL image; a list of them; or a folder.
+            inputs: A path, a numpy array or a PIL image; a list of them; or a folder. A video's path stands for its
+                frames.
             texts: One text for all images; several for one image; or a text or a list of texts for each image.
             phrases: The phrases to ground, for all texts, or a list of them for each. A phrase is its words, a list
                 of (start, end) characters, or `dict(text=..., occurrence=2)`.
@@ -59,9 +78,16 @@ class Inferencer:
             threshold: Leave out the boxes that score lower. 0 gives every box. A mapping sets those of some classes,
                 and under "*" that of all others. The default is the model's `class_thresholds` for its tuned classes,
                 and its `score_threshold` for every other word.
+            tile: Also ask tiles of this side in pixels, for small things; "auto" chooses one, and 0 asks none. The
+                default is a model folder's own side for classes, and else 0.
+            masks: Give each box a `mask`, as COCO's compressed RLE.
+            track: Give each box of a video a `track_id`. Other images are then taken as frames, folder by folder.
+            every: Answer one of so many frames.
+            frame_rate: Of images that are taken as frames, per second.
             batch_size: How many pairs run together. It changes no result.
             channel_order: Of arrays: "rgb", or "bgr" for those of OpenCV and mmcv.
-            out_dir: Write a picture for each pair there.
+            out_dir: Write a picture for each pair there; for a video, a drawn video.
+            crops: Also write each thing there, as a PNG file that is transparent outside its mask.
             overwrite: Replace a picture in `out_dir` even if it was changed after it was written.
             return_vis: Return the pictures as RGB arrays.
             return_datasamples: Return mmdet's `DetDataSample`s in place of plain data.
@@ -69,66 +95,156 @@ class Inferencer:
         Returns:
             Lists with an item for each pair, image by image. `predictions` holds objects of the predictions format.
             `visualization` holds the pictures and `files` their paths, when asked for; with `rounds`, so do
-            `rounds_visualization` and `rounds_files`.
+            `rounds_visualization` and `rounds_files`. With `crops`, `crop_files` holds lists of paths.
         """
+        steps = Steps(tile, masks, track, every, frame_rate)
         if examples is not None:
             options: Any = {"classes": classes, "threshold": threshold, "batch_size": batch_size, "out_dir": out_dir}
             options |= {"channel_order": channel_order, "overwrite": overwrite, "return_vis": return_vis}
+            options |= {"crops": crops, **vars(steps)}
             return self._with_examples(examples)(
                 inputs, texts, phrases, return_datasamples=return_datasamples, **options
             )
         results: dict[str, list[Any]] = {"predictions": [], "visualization": [], "files": []}
         if self.rounds:
             results.update(rounds_visualization=[], rounds_files=[])
-        classes = self.classes if texts is None and classes is None else classes
-        classes = None if classes is None else read_classes(classes)
-        check_threshold(threshold, classes)
-        queries, output = (
-            make_queries(inputs, texts, phrases, channel_order, classes),
-            picture_folder(out_dir, overwrite),
-        )
-        answers = self.stream(self.checking(queries, output) if output else queries, batch_size)
-        for query, sample in tqdm(answers, unit=" texts", disable=not self.show_progress):
-            if return_vis or output:
-                for kind, picture in self.visualize(query, sample, threshold).items():
+        if crops and out_dir is None:
+            raise GroundingError("`crops` are written to `out_dir`; give one")
+        queries = self._queries(inputs, texts, phrases, classes, threshold, channel_order, track)
+        with nullcontext() if out_dir is None else Gallery(out_dir, overwrite) as gallery:
+            answers = self.answers(queries, steps, threshold, batch_size, gallery=gallery)
+            for query, sample in tqdm(answers, unit=" texts", disable=not self.show_progress):
+                for kind, picture in self.visualize(query, sample, threshold).items() if return_vis or gallery else ():
                     prefix = "" if kind == "answer" else f"{kind}_"
                     if return_vis:
                         results[f"{prefix}visualization"].append(picture)
-                    if output:
-                        results[f"{prefix}files"].append(str(self.save(picture, output, query, kind)))
-            results["predictions"].append(self.postprocess(sample, threshold, return_datasamples))
+                    if gallery:
+                        results[f"{prefix}files"].append(str(gallery.add(query, picture, kind)))
+                if crops and gallery:
+                    paths = gallery.add_crops(query, shown_findings(sample, self.thresholds_of(sample, threshold)))
+                    results.setdefault("crop_files", []).append(list(map(str, paths)))
+                results["predictions"].append(self.postprocess(sample, threshold, return_datasamples))
         return results
+
+    def frames(
+        self,
+        source: Any,
+        text: str | None = None,
+        phrases: Any = None,
+        *,
+        classes: Classes | None = None,
+        threshold: Threshold = None,
+        batch_size: int = 1,
+        channel_order: str = "rgb",
+        **steps: Any,
+    ) -> Iterator[tuple[np.ndarray, dict[str, Any]]]:
+        """Yield each frame as an RGB array with its result, reading only a batch ahead and keeping none.
+
+        Args:
+            source: A video's path, a folder of frames, or any iterable of images, such as a camera's endless one.
+            text, phrases, classes, threshold, batch_size, channel_order: As in a call.
+            steps: `tile`, `masks`, `track`, `every` and `frame_rate`, as in a call.
+        """
+        chosen, is_many = Steps(**steps), isinstance(source, Iterable) and not isinstance(source, (str, np.ndarray))
+        queries = self._queries(iter(source) if is_many else source, text, phrases, classes, threshold, channel_order)
+        answers = self.answers(queries, chosen, threshold, batch_size, as_frames=True)
+        return ((query.photo.rgb, self.postprocess(sample, threshold)) for query, sample in answers)
+
+    def _queries(
+        self, inputs: Any, texts: Any, phrases: Any, classes: Any, threshold: Any, order: str, are_frames: bool = True
+    ) -> Iterator[Query]:
+        classes = self.classes if texts is None and classes is None else classes
+        classes = None if classes is None else read_classes(classes)
+        check_threshold(threshold, classes)
+        return make_queries(in_frame_order(inputs) if are_frames else inputs, texts, phrases, order, classes)
 
     def _with_examples(self, examples: Any) -> "Inferencer":
         raise GroundingError("an export cannot learn from examples; teach its model, save that, and export it")
 
-    def stream(
+    def answers(
         self,
         queries: Iterable[Query],
+        steps: Steps,
+        threshold: Threshold = None,
         batch_size: int = 8,
-        on_bad: Callable[[Query, GroundingError], None] | None = None,
+        on_bad: OnBad = None,
+        gallery: Gallery | None = None,
+        as_frames: bool = False,
+    ) -> Iterator[tuple[Query, Any]]:
+        """`stream` with every step: a video's frames, then tiles, tracks and masks.
+
+        A `gallery` is asked beforehand whether it can take the pictures. `as_frames` numbers images as `track` does.
+        """
+        masker = self.masker if steps.masks else None
+        queries = by_frame(queries, steps, on_bad, as_frames or steps.track)
+        if gallery:
+            gallery.model = self._identity
+            queries = gallery.checking(queries, ["answer", *["rounds"] * self.rounds])
+        answers = self.stream(queries, batch_size, on_bad, steps.tile)
+        if steps.track:
+            from mmground.steps.tracks import tracked
+
+            answers = tracked(answers, lambda sample: self.thresholds_of(sample, threshold), self.chooses_one)
+        for query, sample in answers:
+            if masker:
+                self.add_masks(query, sample, masked_rows(sample, self.thresholds_of(sample, threshold)))
+            yield query, sample
+
+    @cached_property
+    def masker(self) -> "Masker":
+        """The model of the masks, which is loaded when it is first needed."""
+        from mmground.steps.masks import Masker
+
+        return Masker(**self._masker_options())
+
+    def _masker_options(self) -> dict[str, Any]:
+        return {}
+
+    def add_masks(self, query: Query, sample: Any, rows: np.ndarray) -> None:
+        """Give an answer `masks`: an RLE for these predictions, and None for the others."""
+        instances = sample.pred_instances
+        found = self.masker.in_tiles(query.photo.rgb, to_array(instances.bboxes)[rows], sample.get("tile", 0))
+        of_row = dict(zip(rows.tolist(), found, strict=True))
+        instances.set_field([of_row.get(row) for row in range(len(instances.scores))], "masks")
+
+    def stream(
+        self, queries: Iterable[Query], batch_size: int = 8, on_bad: OnBad = None, tile: Tile = None
     ) -> Iterator[tuple[Query, Any]]:
         """Each query with its answer, in order, holding one batch at a time. Keep an image's queries together.
 
         An answer's `img_id` is its position, unless the query's `metainfo` gives one. With `on_bad`, a query that
-        cannot be answered is handed to it with the error, and the others go on.
+        cannot be answered is handed to it with the error, and the others go on. `tile` is as in a call.
         """
-        position = 0
-        for batch in self.preprocess(queries, batch_size):
-            for query, sample in self._answers(batch, on_bad):
-                if sample is not None:
-                    sample.set_field(query.metainfo.get("img_id", position), "img_id", field_type="metainfo")
-                    yield query, sample
-                position += 1
+        check_tile(self.tile if tile is None else tile)
 
-    def _answers(self, batch: list[Query], on_bad: Any) -> Iterator[tuple[Query, Any]]:
+        def tiling(query: Query) -> tuple[Tile, Any]:
+            """An image with tiles is a batch by itself."""
+            own = tile if tile is not None else self.tile if "class_prompts" in query.metainfo else 0
+            return own, query.photo if own else None
+
+        position = 0
+        runs = groupby(queries, tiling) if tile or (tile is None and self.tile) else [((0, None), queries)]
+        for (own, _), run in runs:
+            for batch in self.preprocess(run, batch_size):
+                for query, sample in self._answers(batch, own, batch_size, on_bad):
+                    if sample is not None:
+                        sample.set_field(query.metainfo.get("img_id", position), "img_id", field_type="metainfo")
+                        yield query, sample
+                    position += 1
+
+    def _answers(self, batch: list[Query], tile: Tile, at_once: int, on_bad: OnBad) -> Iterator[tuple[Query, Any]]:
         try:
-            samples: list[Any] = self.forward(batch)
+            if tile:
+                height, width = batch[0].photo.rgb.shape[:2]
+                side = auto_side(width, height, self.input_side) if tile == "auto" else int(tile)
+                samples = ask_tiles(partial(ask_prompts, self.forward), batch, side, at_once, self.chooses_one)
+            else:
+                samples = ask_prompts(self.forward, batch)
         except GroundingError as error:
             if on_bad is None:
                 raise
             if len(batch) > 1:
-                yield from (pair for query in batch for pair in self._answers([query], on_bad))
+                yield from (pair for query in batch for pair in self._answers([query], tile, at_once, on_bad))
                 return
             on_bad(batch[0], error)
             samples = [None]
@@ -168,37 +284,5 @@ class Inferencer:
         thresholds = self.thresholds_of(sample, threshold)
         if not return_datasample:
             return describe(sample, thresholds)
-        scores = sample.pred_instances.scores.cpu().double()  # Apple's GPUs have no float64
-        least = [thresholds.default]
-        if thresholds.named:  # a detector of one's own may give boxes and scores alone
-            least = [thresholds.of(phrase_text(sample.text, spans)) for spans in predicted_spans(sample)]
-        sample.pred_instances = sample.pred_instances[scores >= scores.new_tensor(least)]
+        keep_rows(sample, shown_rows(sample, thresholds))
         return sample
-
-    def checking(self, queries: Iterable[Query], output: Output) -> Iterator[Query]:
-        """The queries, each once it is known that its pictures may be written."""
-        for query in queries:
-            try:
-                names = [self._picture_name(query, kind) for kind in ("answer", *["rounds"] * self.rounds)]
-            except GroundingError:  # a bad image, which `stream` reports
-                names = []
-            output.check(names)
-            yield query
-
-    def save(self, picture: np.ndarray, output: Output, query: Query, kind: str = "answer") -> Path:
-        """Add a picture to a folder from `picture_folder`."""
-        with output.adding(name := self._picture_name(query, kind)) as path:
-            save_picture(picture, path)
-        return output.path / name
-
-    def _picture_name(self, query: Query, kind: str) -> str:
-        """A name that no other image, question or model gets."""
-        label = Path(query.photo.path).stem if query.photo.path else "image"
-        question = [[list(span) for span in spans] for spans in query.phrases], query.metainfo.get("class_prompts")
-        suffix = ".jpg" if kind == "answer" else f".{kind}.jpg"
-        return picture_name(label, query.text, query.photo.key, question, self._identity, kind, suffix=suffix)
-
-
-def picture_folder(folder: PathLike | None, overwrite: bool = False) -> Output | None:
-    """The folder in which the pictures of the command and of Python's calls collect."""
-    return None if folder is None else Output.collection(folder, "infer", overwrite)

@@ -28,7 +28,14 @@ class Fields(dict[str, Any]):
 
 
 class ExportedInferencer(Inferencer):
-    """Called as `GroundingInferencer` is, apart from `return_datasamples`, and with the same results."""
+    """Runs the folder of `mmground export` on ONNX Runtime, without PyTorch or the OpenMMLab packages.
+
+    It is called as `GroundingInferencer` is, and gives the same results. It cannot take `examples` or
+    `return_datasamples`, and `masks` need PyTorch.
+
+    Args:
+        trust: Let the export read files outside its folder.
+    """
 
     def __init__(self, folder: PathLike, show_progress: bool = False, *, trust: bool = False) -> None:
         self.folder, self.show_progress = Path(folder).expanduser(), show_progress
@@ -38,6 +45,8 @@ class ExportedInferencer(Inferencer):
         self.settings = self.network.settings
         self.score_threshold, self.classes = self.settings["score_threshold"], self.settings.get("classes")
         self.class_thresholds = self.settings["class_thresholds"]
+        self.tile, self.chooses_one = self.settings["tile"], self.settings["chooses_one"]
+        self.input_side = max((self.settings["resize"] or {}).get("size", [self.input_side]))
         self._check_words = LanguageCheck(self.network.reader, self.classes)
         status = (self.folder / "model.onnx").stat()
         self._identity = ascii((self.settings, status.st_size, status.st_mtime_ns))
@@ -66,7 +75,8 @@ class ExportedInferencer(Inferencer):
                 found["labels"] = answer.labels
                 if answer.phrase_scores is not None:
                     found["phrase_scores"] = answer.phrase_scores
-                sample.update(img_path=photo.path, ori_shape=image.shape, uses_given_phrases=answer.uses_given_phrases)
+                sample.setdefault("img_path", photo.path)
+                sample.update(ori_shape=image.shape, uses_given_phrases=answer.uses_given_phrases)
                 samples.append(Fields(sample, pred_instances=found))
                 outputs, offsets = {name: value[len(rows) :] for name, value in outputs.items()}, offsets[len(rows) :]
         return samples

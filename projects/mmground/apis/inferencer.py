@@ -124,6 +124,7 @@ class GroundingInferencer(Inferencer, BaseInferencer):
         self.score_threshold: float = cfg.get("score_threshold", DEFAULT_THRESHOLD)
         self.classes: dict[str, str] | None = cfg.get("class_prompts")
         self.class_thresholds = dict(cfg.get("class_thresholds") or {})
+        self.tile, self.chooses_one = cfg.get("tile", 0), getattr(model, "chooses_one", False)
         self._cache_bytes = cache_bytes
         self.pipeline = self._init_pipeline(cfg)
         self.stages: Stages | None = None
@@ -153,6 +154,13 @@ class GroundingInferencer(Inferencer, BaseInferencer):
             if not is_out_of_memory(error):
                 raise
             raise GroundingError(f"{inputs[0].photo.name}: out of memory; try a smaller image or batch") from None
+
+    @cached_property
+    def input_side(self) -> int:  # type: ignore[override]
+        return self.pipeline.input_side()
+
+    def _masker_options(self) -> dict[str, Any]:
+        return {"device": next(self.model.parameters()).device, "fast": self.fast}
 
     def key(self) -> str:
         """A hash of the weights, of the configs of the model and its preprocessing, and of `fast`."""

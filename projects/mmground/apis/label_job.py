@@ -1,19 +1,22 @@
 """The files that `mmground label` reads, and the places where it writes."""
 
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mmground.errors import GroundingError, warn
 from mmground.files import distinct_names
 from mmground.formats.labelling.common import files_in
-from mmground.formats.labelling.writers import FOLDER_LAYOUTS, WRITERS, interface_name
+from mmground.formats.labelling.writers import FOLDER_LAYOUTS, WITH_MASKS, WITH_TRACKS, WRITERS, interface_name
 from mmground.images import IMAGE_SUFFIXES
 from mmground.outputs import Output, own_files
 from mmground.pictures import save_picture
-from mmground.pictures.videos import VIDEO_SUFFIXES, frames
+from mmground.pictures.videos import frame_rate, frames, is_video
 from mmground.runtime.queries import is_image_file
+from mmground.steps.clips import frame_order
+from mmground.steps.options import Steps
 
 
 @dataclass(frozen=True)
@@ -23,7 +26,9 @@ class Still:
     source: Path  # the photograph or the video
     path: Path  # where it is once the labels are written
     readable: Path  # where it is until then
+    clip: Path | None = None  # of a frame: its video, or its folder
     frame: int | None = None
+    time: float | None = None
 
 
 class LabelJob:
@@ -32,7 +37,7 @@ class LabelJob:
     Args:
         source: A folder, with its subfolders; or one photograph or video.
         out: A file, or for YOLO and Pascal VOC a folder. A video's frames go to OUT_frames.
-        every: Label one of so many frames of a video.
+        steps: With `track`, the images of each folder are frames too. The format `mot` implies it.
         pictures: A folder for each image with its boxes drawn, and for each video likewise.
     """
 
@@ -41,18 +46,22 @@ class LabelJob:
         source: Path,
         out: Path,
         format: str = "coco",
-        every: int = 1,
+        steps: Steps | None = None,
         pictures: Path | None = None,
         overwrite: bool = False,
     ) -> None:
         if format not in WRITERS:
             raise GroundingError(f"the format is one of {', '.join(WRITERS)}, not {format!r}")
+        self.steps = steps = replace(steps or Steps(), **{"track": True} if format == "mot" else {})  # type: ignore[arg-type]
+        for is_wanted, kind, formats in ((steps.masks, "masks", WITH_MASKS), (steps.track, "tracks", WITH_TRACKS)):
+            if is_wanted and format not in formats:
+                raise GroundingError(f"the format {format} holds no {kind}; these do: {', '.join(formats)}")
         if not source.exists():
             raise GroundingError(f"{source}: there is no such file or folder")
         self.out = out = Path(os.path.abspath(out)) if out.name in ("", "..") else out
         if out.exists() and out.is_dir() != (format in FOLDER_LAYOUTS):
             raise GroundingError(f"{out}: {format} is written as a {'file' if out.is_dir() else 'folder'}")
-        self.format, self.every, self.overwrite = format, every, overwrite
+        self.format, self.overwrite = format, overwrite
         self.root = source if source.is_dir() else source.parent
         self.frame_folder = out.with_name(f"{out.stem}_frames")
         if any(source.resolve().is_relative_to(path.resolve()) for path in (out, self.frame_folder, pictures) if path):
@@ -60,25 +69,49 @@ class LabelJob:
         self.faults: list[str] = []
         inputs = self._list(source)
         self.files = [path for path in inputs if self._has_storable_name(path)]
+        if steps.track:
+            self.files.sort(key=lambda path: (is_video(path), frame_order(path)))
+        sources = list(dict.fromkeys(self.clip_of(path) or path for path in self.files))
+        self.is_one_clip = len(sources) == 1 and bool(self.clip_of(self.files[0]))
+        if steps.track and format in ("mot", "cvat") and len(sources) > 1:
+            raise GroundingError(
+                f"{source}: tracks in the format {format} are for one video or one folder of frames, "
+                f"and here are {len(sources):,}, such as {sources[0]} and {sources[1]}"
+            )
         videos = list(filter(is_video, self.files))
         flat = ("__".join(video.relative_to(self.root).parts).replace(".", "_") for video in videos)
         self._frame_stems = dict(zip(videos, distinct_names((stem, "") for stem in flat), strict=True))
-        self.picture_names = dict(zip(self.files, distinct_names(map(self._picture_name, self.files)), strict=True))
+        self.picture_names = dict(zip(sources, distinct_names(map(self._picture_name, sources)), strict=True))
 
         self.labels = self._label_output(inputs)
         self.frames = self._frame_output(inputs) if videos or self.frame_folder.is_dir() else None
         self.pictures = None if pictures is None else self._picture_output(pictures, inputs)
 
+    def clip_of(self, path: Path) -> Path | None:
+        return path if is_video(path) else path.parent if self.steps.track else None
+
+    def rate(self, clip: Path) -> float:
+        """Of the frames that are labelled, per second."""
+        return (frame_rate(clip) if is_video(clip) else self.steps.frame_rate) / self.steps.every
+
     def stills(self, frame_stage: Path) -> Iterator[Still]:
-        """Each photograph and each chosen frame. Frames are written to `frame_stage` as they are reached."""
+        """Each photograph and each chosen frame. A video's frames are written to `frame_stage` as they are reached."""
+        seen = Counter[Path]()
         for path in self.files:
-            if not is_video(path):
+            if (clip := self.clip_of(path)) is None:
                 yield Still(path, path, path)
                 continue
+            if clip != path:
+                if (number := seen[clip]) % self.steps.every == 0:
+                    yield Still(path, path, path, clip, number, round(number / self.steps.frame_rate, 6))
+                seen[clip] += 1
+                continue
             try:
-                for number, frame in frames(path, self.every):
+                for number, time, rgb in frames(path, self.steps.every):
                     name = f"{self._frame_stems[path]}_{number:06}.jpg"
-                    yield Still(path, self.frame_folder / name, save_picture(frame, frame_stage / name), number)
+                    yield Still(
+                        path, self.frame_folder / name, save_picture(rgb, frame_stage / name), clip, number, time
+                    )
             except GroundingError as error:
                 self.faults.append(str(error))
 
@@ -116,8 +149,9 @@ class LabelJob:
         return not is_bad
 
     def _picture_name(self, path: Path) -> tuple[str, str]:
-        suffix = ".mp4" if is_video(path) else ".jpg"
-        return path.relative_to(self.root).as_posix().removesuffix(suffix), suffix
+        suffix = ".mp4" if is_video(path) or path.is_dir() else ".jpg"
+        name = (path.resolve().name or "frames") if path == self.root else path.relative_to(self.root).as_posix()
+        return name.removesuffix(suffix), suffix
 
     def _subfolders(self) -> tuple[str, ...]:
         layout = FOLDER_LAYOUTS.get(self.format)
@@ -151,10 +185,6 @@ class LabelJob:
         output = Output.folder(folder, "label-pictures", self.overwrite, inputs)
         output.check(self.picture_names.values())
         return output
-
-
-def is_video(path: Path) -> bool:
-    return path.suffix.lower() in VIDEO_SUFFIXES
 
 
 def _check(output: Output, paths: Iterable[Path]) -> None:

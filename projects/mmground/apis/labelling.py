@@ -4,16 +4,19 @@ import hashlib
 import itertools
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
-from mmground.apis.label_job import LabelJob, Still, is_video
+from mmground.apis.counts import Counts
+from mmground.apis.label_job import LabelJob, Still
+from mmground.apis.label_steps import Answered, with_masks, with_tracks
 from mmground.apis.progress import PartialFile, partial_file
+from mmground.apis.results import describe
 from mmground.errors import GroundingError
 from mmground.files import relative_path
 from mmground.formats.class_lists import class_caption
@@ -21,10 +24,12 @@ from mmground.formats.labelling.common import LabelledImage, Shape
 from mmground.formats.labelling.writers import WRITERS, Labels
 from mmground.images import read_rgb
 from mmground.pictures import Finding, Panel, draw_panels, save_picture
-from mmground.pictures.videos import frame_rate, write_video
+from mmground.pictures.videos import is_video, video_writer
 from mmground.runtime.queries import Photo, Query, class_query
 from mmground.runtime.thresholds import Threshold, Thresholds, check_threshold
 from mmground.steps.best_class import with_best_class
+from mmground.steps.merging import best_scores
+from mmground.steps.options import GOES_ON
 
 BOXES_AT_ZERO = 300  # of an image, at threshold 0; more only where more reach the model's own threshold
 _LISTED_CLASSES = 20  # under a picture; of a longer list, only those with a box
@@ -37,6 +42,7 @@ class LabelReport:
     resumed: int = 0  # images that an earlier run had answered
     repeats: int = 0  # boxes left out, since their object has a better class
     capped: int = 0  # images that had more than `BOXES_AT_ZERO`
+    counts: Counts = field(default_factory=Counts)
 
 
 def label(
@@ -55,7 +61,11 @@ def label(
     images whose bytes are the same, and the file is removed once the labels are written.
     """
     check_threshold(threshold, classes)
-    settings = (inferencer.key(), dict(classes), inferencer.thresholds(threshold, classes), all_labels)
+    steps, least = job.steps, inferencer.thresholds(threshold, classes)
+    kept = least.times(1 if not steps.track else 0 if inferencer.chooses_one else GOES_ON)
+    tile = inferencer.tile if steps.tile is None else steps.tile
+    _ = steps.masks and inferencer.masker  # one that cannot be loaded shows before the slow work
+    settings = (inferencer.key(), dict(classes), kept, all_labels or steps.track, tile)
     key = hashlib.sha256(ascii(settings).encode()).hexdigest()
     with partial_file(job.out, key, restart, "label", job.overwrite) as partial, ExitStack() as stack:
         line_of = {key: number for number, key in enumerate(partial.resume())}
@@ -82,20 +92,26 @@ def label(
                 raise error
             job.faults.append(str(error))
 
-        for query, sample in inferencer.stream(unanswered(), batch_size, skip):
+        for query, sample in inferencer.stream(unanswered(), batch_size, skip, tile):
             line_of[query.photo.key] = len(partial)
-            result = inferencer.postprocess(sample, threshold)
-            partial.append(query.photo.key, _answer(result, own, all_labels))
+            line = _answer(describe(sample, kept), own, all_labels or steps.track)
+            best = {name: float(f"{score:.3g}") for name, score in best_scores(sample).items()}
+            partial.append(query.photo.key, line | {"best": best})
 
-        answered = [(still, line_of[key]) for still, key in stills if key in line_of]
+        answered = [Answered(still, key, line_of[key]) for still, key in stills if key in line_of]
         if not answered:
             raise GroundingError("\n  ".join(["no file could be labelled:", *job.faults]))
+        resumed = sum(each.line < earlier for each in answered)
+        if steps.track:
+            answered = list(with_tracks(inferencer, job, answered, partial, least, all_labels))
+        if steps.masks:
+            answered = list(with_masks(inferencer, answered, partial, line_of))
         labels = _labels(job, answered, partial, list(classes), model_name)
         if job.pictures:
-            _draw(job, stack.enter_context(job.pictures.replacing()), [still for still, _ in answered], labels)
+            _draw(job, stack.enter_context(job.pictures.replacing()), [each.still for each in answered], labels)
         with job.labels.replacing() as path:
             WRITERS[job.format](labels, path)
-        return _report(partial, [number for _, number in answered], earlier)
+        return _report(partial, answered, list(classes), resumed)
 
 
 def _answer(result: Mapping[str, Any], own: Thresholds, all_labels: bool) -> dict[str, Any]:
@@ -107,37 +123,40 @@ def _answer(result: Mapping[str, Any], own: Thresholds, all_labels: bool) -> dic
         count = max(BOXES_AT_ZERO, sum(item["score"] >= own.of(item["label"]) > 0 for item in kept))
     return {
         "size": [result["width"], result["height"]],
-        "found": [(i["label"], [round(side, 2) for side in i["box"]], round(i["score"], 5)) for i in kept[:count]],
+        "tile": result.get("tile", 0),
+        "found": [
+            {"name": item["label"], "box": [round(side, 2) for side in item["box"]], "score": round(item["score"], 5)}
+            for item in kept[:count]
+        ],
         "repeats": len(found) - len(kept),
         "is_capped": len(kept) > count,
     }
 
 
-def _report(partial: PartialFile, numbers: Sequence[int], earlier: int) -> LabelReport:
-    report = LabelReport(images=len(numbers), resumed=sum(number < earlier for number in numbers))
-    for line in map(json.loads, map(partial.line, numbers)):
+def _report(partial: PartialFile, answered: Sequence[Answered], names: list[str], resumed: int) -> LabelReport:
+    report = LabelReport(images=len(answered), resumed=resumed)
+    for line in (json.loads(partial.line(each.line)) for each in answered):
         report.boxes += len(line["found"])
         report.repeats += line["repeats"]
         report.capped += line["is_capped"]
+        report.counts.add(names, [(item["name"], item.get("track_id")) for item in line["found"]], line["best"])
     return report
 
 
-def _labels(
-    job: LabelJob, answered: Sequence[tuple[Still, int]], partial: PartialFile, names: list[str], model: str
-) -> Labels:
-    has_photographs = any(not is_video(still.source) for still, _ in answered)
+def _labels(job: LabelJob, answered: Sequence[Answered], partial: PartialFile, names: list[str], model: str) -> Labels:
+    has_photographs = any(not is_video(each.still.source) for each in answered)
     folder = (job.root if has_photographs else job.frame_folder).resolve()
     frames = job.frame_folder.resolve()
 
-    def image(still: Still, number: int) -> LabelledImage:
-        line = json.loads(partial.line(number))
+    def image(each: Answered) -> LabelledImage:
+        still, line = each.still, json.loads(partial.line(each.line))
         path = frames / still.path.name if is_video(still.source) else folder / still.path.relative_to(job.root)
-        shapes = [Shape(name, box, score=score) for name, box, score in line["found"]]
-        return LabelledImage(str(path), relative_path(path, folder), str(still.readable), tuple(line["size"]), shapes)
+        places = str(path), relative_path(path, folder), str(still.readable)
+        shapes = [Shape(**item) for item in line["found"]]
+        return LabelledImage(*places, tuple(line["size"]), shapes, frame=still.frame, time=still.time)
 
     way = relative_path(folder, job.out.parent.resolve())
-    numbers = [still.frame for still, _ in answered if still.frame is not None and len(job.files) == 1]
-    return Labels(lambda: itertools.starmap(image, answered), names, way, model, job.storage, numbers)
+    return Labels(lambda: map(image, answered), names, way, model, job.storage, job.is_one_clip, job.steps.track)
 
 
 def _draw(job: LabelJob, folder: Path, stills: Sequence[Still], labels: Labels) -> None:
@@ -145,12 +164,16 @@ def _draw(job: LabelJob, folder: Path, stills: Sequence[Still], labels: Labels) 
         is_short = len(labels.classes) <= _LISTED_CLASSES
         shown = labels.classes if is_short else sorted({shape.name for shape in image.shapes})
         text, phrases = class_caption(shown)
-        findings = [Finding(phrases[shown.index(shape.name)], shape.box, shape.score) for shape in image.shapes]
+        findings = [
+            Finding(phrases[shown.index(shape.name)], shape.box, shape.score, mask=shape.mask, track_id=shape.track_id)
+            for shape in image.shapes
+        ]
         return draw_panels(read_rgb(image.path), text, [Panel([*findings, *map(Finding, phrases)])])  # steady colours
 
-    for source, group in itertools.groupby(zip(stills, labels.images(), strict=True), lambda pair: pair[0].source):
-        pictures, target = (picture(image) for _, image in group), folder / job.picture_names[source]
-        if is_video(source):
-            write_video(target, pictures, max(frame_rate(source) / job.every, 1))
-        else:
-            save_picture(next(pictures), target)
+    for clip, pairs in itertools.groupby(zip(stills, labels.images(), strict=True), lambda pair: pair[0].clip):
+        with nullcontext() if clip is None else video_writer(folder / job.picture_names[clip], job.rate(clip)) as add:
+            for still, image in pairs:
+                if add:
+                    add(picture(image))
+                else:
+                    save_picture(picture(image), folder / job.picture_names[still.source])

@@ -66,7 +66,7 @@ def write_model_folder(
     settings["weight_keys"] = {**keys, "missing": sorted(missing)}
     settings.pop("score_threshold", None)  # the manifest has these
     own_thresholds = dict(settings.pop("class_thresholds", None) or {})
-    history = settings.pop("history", None)
+    history, tile = settings.pop("history", None), settings.pop("tile", 0)
     text = config_text(settings)
     plain_config(text, cfg.filename or "the config")  # or the folder could not be opened
     threshold = float(cfg.get("score_threshold", DEFAULT_THRESHOLD))
@@ -78,6 +78,7 @@ def write_model_folder(
         classes=classes,
         threshold=threshold,
         class_thresholds=own_thresholds,
+        tile=tile,
         encoders=encoders,
         scores={**scores},
         history=history,

@@ -10,14 +10,18 @@ from tqdm import tqdm
 
 from mmground.apis.inferencer import GroundingInferencer
 from mmground.apis.progress import partial_file
-from mmground.apis.results import prediction_line
+from mmground.apis.results import masked_rows, prediction_line
 from mmground.errors import GroundingError
 from mmground.files import PathLike
 from mmground.formats import Records
 from mmground.formats.class_lists import class_prompts
+from mmground.formats.predictions import to_array
 from mmground.outputs import Output
 from mmground.runtime.answering import image_key
 from mmground.runtime.queries import Photo, Query
+from mmground.steps.options import Steps
+
+MASKED_BOXES = 100  # as many as COCO's AP counts
 
 
 def predict_records(
@@ -27,17 +31,22 @@ def predict_records(
     batch_size: int = 8,
     restart: bool = False,
     on_bad: Callable[[Query, GroundingError], None] | None = None,
+    steps: Steps | None = None,
 ) -> int:
     """Write a line for each record, in their order, and return how many an earlier run had finished.
 
     Lines collect in OUT.partial, and `out` is replaced once all are there. A run goes on from that file when the
     model is the same, and so are the id, the text, the phrases and the image's bytes of each finished sample.
     With `on_bad`, a sample that cannot be answered is handed to it, and gets a line without predictions.
+    Of the `steps`, masks go to a sample's best `MASKED_BOXES` boxes, and to all that reach the model's threshold.
     """
     output = out if isinstance(out, Output) else Output.file(out, "predict")
     order = np.argsort(records.image_numbers, kind="stable")  # an image's captions together
     queries = _queries(inferencer, records, order)
-    with partial_file(output.path, inferencer.key(), restart, overwrite=output.overwrite) as partial:
+    steps = steps or Steps()
+    tile = inferencer.tile if steps.tile is None else steps.tile
+    model_key = inferencer.key() + f" tile {tile}" * bool(tile) + " masks" * steps.masks
+    with partial_file(output.path, model_key, restart, overwrite=output.overwrite) as partial:
         for key in partial.resume():
             query = next(queries, None)
             if query is None or key != query_key(query):
@@ -55,7 +64,11 @@ def predict_records(
                 on_bad(query, error)  # type: ignore[misc]
                 append(query, {"id": query.metainfo["img_id"], "predictions": [], "skipped": str(error)})
 
-            for query, sample in inferencer.stream(queries, batch_size, on_bad and skip):
+            for query, sample in inferencer.stream(queries, batch_size, on_bad and skip, steps.tile):
+                if steps.masks:
+                    best = np.argsort(-to_array(sample.pred_instances.scores), kind="stable")[:MASKED_BOXES]
+                    shown = masked_rows(sample, inferencer.thresholds_of(sample))
+                    inferencer.add_masks(query, sample, np.union1d(best, shown))
                 append(query, prediction_line(sample))
         with output.replacing() as path:
             partial.publish(path, np.argsort(order))

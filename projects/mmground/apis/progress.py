@@ -39,7 +39,7 @@ class PartialFile:
         self._file.seek(0)
         header = self._file.readline(1024)
         if not self._header.startswith(header):
-            options = ", or other classes or options" * (self.command == "label")
+            options = ", or other classes or options" if self.command == "label" else ", or other --tile or --masks"
             raise self.refuse(f"this unfinished file is from another model, config or --fast setting{options}")
         end = len(header) if header == self._header else 0
         for line in self._file:

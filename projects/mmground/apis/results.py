@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from mmground.formats.class_lists import class_caption
-from mmground.formats.predictions import Predictions, to_line
-from mmground.pictures import Finding, draw_panels, prediction_panel
-from mmground.pictures.findings import extracted, grounded
+from mmground.formats.predictions import Predictions, to_array, to_line
+from mmground.pictures import Finding, Panel, draw_panels, prediction_panel
+from mmground.pictures.findings import extracted, grounded, predicted_spans
 from mmground.runtime.thresholds import Thresholds
 from mmground.spans import given_phrases, phrase_text
 
@@ -22,7 +22,12 @@ def prediction_line(sample: Any) -> dict[str, Any]:
 
 
 def _reaching(findings: list[Finding], text: str, thresholds: Thresholds) -> list[Finding]:
-    return [found for found in findings if (found.score or 0) >= thresholds.of(phrase_text(text, found.spans))]
+    """A thing that is followed stays, even once the words fit it less."""
+    return [
+        found
+        for found in findings
+        if found.track_id or (found.score or 0) >= thresholds.of(phrase_text(text, found.spans))
+    ]
 
 
 def _of_given_phrases(sample: Any, thresholds: Thresholds) -> list[list[Finding]]:
@@ -34,11 +39,16 @@ def describe(sample: Any, thresholds: Thresholds) -> dict[str, Any]:
     line = prediction_line(sample)
     height, width = sample.ori_shape[:2]
     result = {"id": sample.img_id, "image": sample.get("img_path"), "width": width, "height": height}
-    result.update(text=sample.text, threshold=thresholds.default, **line)
+    when = {name: sample.get(name) for name in ("frame", "time") if sample.get(name) is not None}
+    result.update(when, text=sample.text, threshold=thresholds.default, **line)
     if thresholds.named:
         result["class_thresholds"] = dict(thresholds.named)
+    if sample.get("tile"):
+        result["tile"] = sample.tile
     result["predictions"] = [
-        item for item in line["predictions"] if item["score"] >= thresholds.of(item.get("phrase", ""))
+        item | when
+        for item in line["predictions"]
+        if "track_id" in item or item["score"] >= thresholds.of(item.get("phrase", ""))
     ]
     if sample.get("class_prompts"):
         result["classes"] = [phrase_text(sample.text, spans) for spans in sample.tokens_positive]
@@ -50,10 +60,30 @@ def describe(sample: Any, thresholds: Thresholds) -> dict[str, Any]:
                 "spans": [list(span) for span in spans],
                 "boxes": [found.box for found in group],
                 "scores": [found.score for found in group],
+                **({"masks": [found.mask for found in group]} if "masks" in sample.pred_instances else {}),
+                **({"track_ids": [found.track_id for found in group]} if "track_ids" in sample.pred_instances else {}),
             }
             for spans, group in zip(sample.tokens_positive, _of_given_phrases(sample, thresholds), strict=True)
         ]
     return result
+
+
+def shown_rows(sample: Any, thresholds: Thresholds) -> np.ndarray:
+    """The predictions that `describe` may hold."""
+    instances = sample.pred_instances
+    scores, least = to_array(instances.scores), np.array(thresholds.default)
+    if thresholds.named:  # a detector of one's own may give boxes and scores alone
+        least = np.array([thresholds.of(phrase_text(sample.text, spans)) for spans in predicted_spans(sample)])
+    return np.flatnonzero((scores >= least) | ("track_ids" in instances))
+
+
+def masked_rows(sample: Any, thresholds: Thresholds) -> np.ndarray:
+    """`shown_rows`, and those that are shown for a given phrase whatever their own score."""
+    rows = shown_rows(sample, thresholds)
+    if not given_phrases(sample) or sample.get("class_prompts"):
+        return rows
+    shown = [found.box for found in shown_findings(sample, thresholds)]
+    return np.union1d(rows, np.flatnonzero([box in shown for box in sample.pred_instances.bboxes.tolist()]))
 
 
 def shown_findings(sample: Any, thresholds: Thresholds) -> list[Finding]:
@@ -67,10 +97,13 @@ def draw_answer(rgb: np.ndarray, sample: Any, thresholds: Thresholds) -> np.ndar
     """The picture of `shown_findings`."""
     findings = shown_findings(sample, thresholds)
     text = sample.text
-    if sample.get("class_prompts") and len(text) > _LONGEST_LIST:
+    is_frame, is_list = sample.get("frame") is not None, bool(sample.get("class_prompts"))
+    if is_frame and not (is_list and len(text) > _LONGEST_LIST):  # the layout and the colours stay from frame to frame
+        return draw_panels(rgb, text, [Panel([*findings, *map(Finding, given_phrases(sample))])])
+    if is_list and len(text) > _LONGEST_LIST:
         names = [phrase_text(text, finding.spans) for finding in findings]
         text, phrases = class_caption(shown := list(dict.fromkeys(names)))
         findings = [replace(each, spans=phrases[shown.index(name)]) for each, name in zip(findings, names, strict=True)]
     scores = sample.pred_instances.scores.tolist()
-    panel = prediction_panel(findings, scores, thresholds.least)
+    panel = Panel(findings) if is_frame else prediction_panel(findings, scores, thresholds.least)
     return draw_panels(rgb, text, [panel])

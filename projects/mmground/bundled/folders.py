@@ -29,6 +29,7 @@ READER = "reader.json"  # in an export: the tokenizer of a text encoder that has
 IF_TRUSTED = "If you trust its author, pass --trust (`trust=True` in Python)"
 
 _Score = Annotated[float, Field(ge=0, le=1)]
+_Tile = Annotated[int, Field(ge=0)]
 _Colour = Annotated[list[float], Field(min_length=1, max_length=3)]
 
 
@@ -85,7 +86,8 @@ class History(_Stored):
 class Manifest(_Stored):
     """A model folder's model.json. `classes` maps each name to its prompt.
 
-    `threshold` is for every word but the classes that have one of their own.
+    `threshold` is for every word but the classes that have one of their own. `tile` is the side of the tiles in
+    which classes are asked, or 0.
     """
 
     format_version: int = FORMAT_VERSION
@@ -93,6 +95,7 @@ class Manifest(_Stored):
     classes: dict[str, str] | None
     threshold: _Score
     class_thresholds: dict[str, _Score] = {}
+    tile: _Tile = 0
     encoders: dict[str, Encoder] = {}
     scores: dict[str, Any] = {}
     history: History | None = None
@@ -114,6 +117,8 @@ class _ExportSettings(_Stored):
     score_threshold: _Score
     classes: dict[str, str] | None = None
     class_thresholds: dict[str, _Score] = {}
+    tile: _Tile = 0
+    chooses_one: bool = False
 
 
 _Kind = TypeVar("_Kind", bound=_Stored)

@@ -1,33 +1,42 @@
-"""`mmground infer`: from a photograph and a sentence, or some classes, to boxes and a picture."""
+"""`mmground infer`: from a photograph or a video and a sentence, or some classes, to boxes and a picture."""
 
 import argparse
 import json
 import os
 import sys
 import unicodedata
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
-from mmground.apis.base import picture_folder
+from mmground.apis.counts import Counts
+from mmground.apis.detections import asked_names, shown_predictions
+from mmground.apis.gallery import CROPS, Gallery
+from mmground.apis.results import shown_findings
 from mmground.cli.model_options import (
     add_batch_size,
     add_classes,
     add_examples,
     add_model_arguments,
+    add_steps,
     add_threshold,
     asked_classes,
     given_examples,
+    given_steps,
     given_threshold,
     load_any_inferencer,
     logs_on_stderr,
 )
 from mmground.cli.output_options import add_overwrite
-from mmground.cli.summary import report_bad_files, summarise
+from mmground.cli.summary import count_lines, report_bad_files, summarise
 from mmground.errors import GroundingError
+from mmground.pictures.videos import frame_rate, is_video
 from mmground.runtime.queries import Photo, is_image_file, list_images, make_queries
 from mmground.runtime.thresholds import check_threshold
+from mmground.steps.clips import frame_order
+from mmground.steps.merging import best_scores
 
 DEFAULT_FOLDER = "outputs"
 
@@ -45,7 +54,7 @@ class _AddPhrase(argparse.Action):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("image", metavar="IMAGE", help="a photograph, or a folder of them; more may follow")
+    parser.add_argument("image", metavar="IMAGE", help="a photograph, a folder of them, or a video; more may follow")
     parser.add_argument("texts", metavar="TEXT", nargs="*", help="a sentence in quotes; several are answered in turn")
     add_classes(parser)
     add_examples(parser)
@@ -59,7 +68,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--out-dir", metavar="D", help=f"the folder for pictures (default: {DEFAULT_FOLDER}, and none with --json)"
     )
+    parser.add_argument("--crops", action="store_true", help=f"also write each thing to D/{CROPS}, cut out by its mask")
     parser.add_argument("--json", action="store_true", help="print the predictions format: a line for each text")
+    add_steps(parser)
     add_overwrite(parser)
     add_batch_size(parser)
     add_model_arguments(parser)
@@ -69,15 +80,16 @@ def _names_an_image(word: str, first: str) -> bool:
     """A text may well be the name of a folder, so a bare word counts as one only after another folder."""
     if os.path.isdir(word):
         return os.sep in word or os.path.isdir(first)
-    return is_image_file(Path(word)) and (os.path.exists(word) or " " not in word)
+    return (is_image_file(Path(word)) or is_video(word)) and (os.path.exists(word) or " " not in word)
 
 
 def run(args: argparse.Namespace) -> int:
-    threshold = given_threshold(args)
+    threshold, steps = given_threshold(args), given_steps(args)
     needs_text = not args.classes and args.like is None
     last_text = len(args.texts) - 1 if needs_text and args.texts and os.path.isdir(args.texts[-1]) else None
     more = [word for row, word in enumerate(args.texts) if row != last_text and _names_an_image(word, args.image)]
-    images = [image for source in (args.image, *more) for image in list_images(source)]
+    images: list[Any] = [image for source in (args.image, *more) for image in list_images(source)]
+    images = sorted(images, key=frame_order) if steps.track else images
     words = [word for row, word in enumerate(args.texts) if row == last_text or word not in more]
     examples = given_examples(args)
     classes = asked_classes(args, examples) if args.classes or not words else None
@@ -85,29 +97,40 @@ def run(args: argparse.Namespace) -> int:
         raise GroundingError("say what to find: give a TEXT in quotes after the images, --classes or --like")
     check_threshold(threshold, classes)
     queries = make_queries(images, [words] * len(images) if words else None, args.phrases, classes=classes)
-    if len(images) == 1:
-        _ = Photo(images[0]).key  # bad input shows before the model is loaded
-    output = picture_folder(args.out_dir or (None if args.json and not args.rounds else DEFAULT_FOLDER), args.overwrite)
+    if len(images) == 1:  # bad input shows before the model is loaded
+        _ = frame_rate(Path(images[0])) if is_video(images[0]) else Photo(images[0]).key
+    folder = args.out_dir or (None if args.json and not (args.rounds or args.crops) else DEFAULT_FOLDER)
 
-    results, answered = sys.stdout, 0
+    results, notes = sys.stdout, sys.stderr if args.json else sys.stdout
     faults: dict[str, None] = {}
-    with logs_on_stderr():
+    counts, videos, crops = Counts(), dict[Path, None](), set[Path]()
+    with logs_on_stderr(), Gallery(folder, args.overwrite) if folder else nullcontext() as gallery:
         inferencer = load_any_inferencer(args, examples, rounds=args.rounds)
-        queries = inferencer.checking(queries, output) if output else queries
-        answers = inferencer.stream(queries, args.batch_size, lambda _, error: faults.setdefault(str(error)))
-        total = len(images) * max(len(words), 1)
-        for query, sample in tqdm(answers, total=total, unit=" texts", disable=len(images) == 1 or None):
-            pictures = {} if output is None else inferencer.visualize(query, sample, threshold)
+        answers = inferencer.answers(
+            queries, steps, threshold, args.batch_size, lambda _, error: faults.setdefault(str(error)), gallery
+        )
+        total = None if any(map(is_video, images)) or steps.every > 1 else len(images) * max(len(words), 1)
+        for query, sample in tqdm(answers, total=total, unit=" texts", disable=(total and len(images) == 1) or None):
+            pictures = inferencer.visualize(query, sample, threshold) if gallery else {}
             result: Any = inferencer.postprocess(sample, threshold)
+            found = [(item.get("phrase", query.text), item.get("track_id")) for item in shown_predictions(result)]
+            counts.add(asked_names(result), found, best := best_scores(sample), query.text)
             heading = f"{result['image']}: {result['text'][:200] if classes else result['text']}"
-            best = max(sample.pred_instances.scores.tolist(), default=None)
-            lines = [heading, *(f"  {line}" for line in summarise(result, best))]
-            _say([json.dumps(result)] if args.json else lines, results)
-            written = [f"Wrote {inferencer.save(picture, output, query, kind)}" for kind, picture in pictures.items()]
-            _say(written, sys.stderr if args.json else results)
-            answered += 1
-    if len(faults) == 1 and not answered:
+            lines = [heading, *(f"  {line}" for line in summarise(result, max(best.values(), default=None)))]
+            _say([json.dumps(result)] if args.json else [] if query.clip else lines, results)
+            if gallery:
+                written = [gallery.add(query, picture, kind) for kind, picture in pictures.items()]
+                videos |= dict.fromkeys(written if query.clip else ())
+                _say([f"Wrote {path}" for path in written if not query.clip], notes)
+            if gallery and args.crops:
+                crops.update(
+                    gallery.add_crops(query, shown_findings(sample, inferencer.thresholds_of(sample, threshold)))
+                )
+    if len(faults) == 1 and not counts:
         raise GroundingError(next(iter(faults)))
+    _say([f"Wrote {path}" for path in videos], notes)
+    _say([f"Wrote {len(crops):,} crops to {Path(folder, CROPS)}"] if crops and folder else [], notes)
+    _say(count_lines(counts, steps), notes)
     return report_bad_files(list(faults))
 
 

@@ -4,25 +4,28 @@ import argparse
 import sys
 from pathlib import Path
 
-from mmground.apis.label_job import LabelJob, is_video
+from mmground.apis.label_job import LabelJob
 from mmground.apis.labelling import BOXES_AT_ZERO, label
-from mmground.cli.data_options import positive_integer, printable
+from mmground.cli.data_options import printable
 from mmground.cli.model_options import (
     add_batch_size,
     add_classes,
     add_examples,
     add_model_arguments,
+    add_steps,
     add_threshold,
     asked_classes,
     given_examples,
+    given_steps,
     given_threshold,
     load_any_inferencer,
     logs_on_stderr,
 )
 from mmground.cli.output_options import add_overwrite
-from mmground.cli.summary import report_bad_files
+from mmground.cli.summary import count_lines, report_bad_files
 from mmground.errors import GroundingError, warn
 from mmground.formats.labelling.writers import WRITERS
+from mmground.pictures.videos import is_video
 from mmground.runtime.thresholds import check_threshold
 
 
@@ -34,13 +37,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_classes(parser)
     add_examples(parser)
     parser.add_argument("--out", type=Path, required=True, help="a file; for yolo and voc, a folder")
-    parser.add_argument("--format", choices=WRITERS, default="coco", help="default: coco")
+    parser.add_argument("--format", choices=WRITERS, default="coco", help="default: coco; mot implies --track")
     least = f"the least score (default: the model's own); at 0, an image keeps its best {BOXES_AT_ZERO} boxes"
     add_threshold(parser, least)
     parser.add_argument("--all-labels", action="store_true", help="keep every class of an object, not just its best")
-    parser.add_argument("--every", type=positive_integer, default=1, metavar="N", help="label one of N video frames")
     parser.add_argument("--pictures", type=Path, metavar="D", help="draw the boxes on each image and video, into D")
     parser.add_argument("--restart", action="store_true", help="discard what an interrupted run has left")
+    add_steps(parser)
     add_overwrite(parser)
     add_batch_size(parser, 4)
     add_model_arguments(parser)
@@ -52,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
     if not classes:
         raise GroundingError("say what to label with --classes or --like, or give a --model folder that has classes")
     check_threshold(threshold, classes)
-    job = LabelJob(args.folder, args.out, args.format, args.every, args.pictures, args.overwrite)
+    job = LabelJob(args.folder, args.out, args.format, given_steps(args), args.pictures, args.overwrite)
     with logs_on_stderr():
         inferencer, name = load_any_inferencer(args, examples, show_progress=True), Path(args.model).name
         try:
@@ -73,4 +76,5 @@ def run(args: argparse.Namespace) -> int:
         warn(f"in CVAT, make the task from the images in {job.frame_folder}; for a video's own task, label it alone")
     if others := job.unlabelled_copies():
         warn(f"{len(others):,} other photographs stay in {others[0].parent} without labels, such as {others[0].name}")
+    print(*map(printable, count_lines(report.counts, job.steps)), sep="\n")
     return report_bad_files(job.faults)

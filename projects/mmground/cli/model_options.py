@@ -18,6 +18,8 @@ from mmground.formats.class_lists import default_prompt, read_classes
 from mmground.outputs import Output
 from mmground.runtime import require_onnx
 from mmground.runtime.thresholds import Threshold, parse_threshold
+from mmground.steps.options import FRAME_RATE, Steps
+from mmground.steps.tiles import parse_tile
 
 if TYPE_CHECKING:
     from mmground.apis.inferencer import GroundingInferencer
@@ -48,7 +50,7 @@ def add_batch_size(parser: argparse.ArgumentParser, default: int = 8) -> None:
 
 
 def add_classes(parser: argparse.ArgumentParser) -> None:
-    meaning = "class names, or a text file with one a line; NAME=PROMPT asks for other words than the name"
+    meaning = "class names, or a text file with one a line; NAME=PROMPT asks for other words, and NAME=A|B for several"
     parser.add_argument("--classes", nargs="+", metavar="NAME", help=f"{meaning} (default: a model folder's own)")
 
 
@@ -76,6 +78,25 @@ def asked_classes(args: argparse.Namespace, examples: Examples | None) -> dict[s
     if examples is None:
         return given or own or None
     return {name: own.get(name) or default_prompt(name) for name in examples.classes} | given
+
+
+def add_steps(parser: argparse.ArgumentParser, for_videos: bool = True) -> None:
+    """`given_steps` reads them."""
+    group = parser.add_argument_group("small things, masks and tracks" if for_videos else "small things and masks")
+    meaning = "also ask tiles of N pixels, for small things; auto chooses N (default: a model folder's own, or 0: none)"
+    group.add_argument("--tile", metavar="N|auto", help=meaning)
+    group.add_argument("--masks", action="store_true", help="give each thing a mask, from SAM 2")
+    if not for_videos:
+        return
+    group.add_argument("--track", action="store_true", help="follow things through a video, or a folder of its frames")
+    group.add_argument("--every", type=positive_integer, default=1, metavar="N", help="answer one of N frames")
+    meaning = "of a folder of frames, per second (default: %(default)g)"
+    group.add_argument("--frame-rate", type=float, default=FRAME_RATE, metavar="F", help=meaning)
+
+
+def given_steps(args: argparse.Namespace) -> Steps:
+    options = {name: getattr(args, name) for name in ("masks", "track", "every", "frame_rate") if name in args}
+    return Steps(parse_tile(args.tile), **options)
 
 
 def add_threshold(parser: argparse.ArgumentParser, meaning: str) -> None:

@@ -5,7 +5,14 @@ import sys
 from pathlib import Path
 
 from mmground.cli import data_options
-from mmground.cli.model_options import add_batch_size, add_model_arguments, load_inferencer, logs_on_stderr
+from mmground.cli.model_options import (
+    add_batch_size,
+    add_model_arguments,
+    add_steps,
+    given_steps,
+    load_inferencer,
+    logs_on_stderr,
+)
 from mmground.cli.output_options import add_overwrite, input_files
 from mmground.errors import GroundingError
 from mmground.outputs import Output
@@ -17,13 +24,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     data_options.add_view_arguments(parser)
     parser.add_argument("--out", type=Path, required=True, metavar="PRED", help="the JSONL file to write")
     parser.add_argument("--restart", action="store_true", help="discard what an interrupted run has left")
+    add_steps(parser, for_videos=False)
     add_overwrite(parser)
     add_batch_size(parser)
     add_model_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    records = data_options.read_viewed(args)
+    steps, records = given_steps(args), data_options.read_viewed(args)
     output = Output.file(args.out, "predict", args.overwrite, input_files(args, records))
     with logs_on_stderr():
         inferencer = load_inferencer(args, show_progress=True)
@@ -33,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
         skipped: list[GroundingError] = []
         on_bad = (lambda _, error: skipped.append(error)) if args.skip_bad_samples else None
         try:
-            resumed = predict_records(inferencer, records, output, args.batch_size, args.restart, on_bad)
+            resumed = predict_records(inferencer, records, output, args.batch_size, args.restart, on_bad, steps)
         except KeyboardInterrupt:
             print(f"Interrupted. The same command goes on from {args.out}.partial", file=sys.stderr)
             raise

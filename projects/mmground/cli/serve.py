@@ -6,17 +6,26 @@ import socket
 from pathlib import Path
 
 from mmground.cli.data_options import positive_integer
-from mmground.cli.model_options import add_examples, add_model_arguments, given_examples, load_any_inferencer
+from mmground.cli.model_options import (
+    add_examples,
+    add_model_arguments,
+    add_steps,
+    given_examples,
+    given_steps,
+    load_any_inferencer,
+)
 from mmground.cli.output_options import add_overwrite
 from mmground.errors import GroundingError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "The service asks for no password: before you open it to a network, put a proxy in front of it."
+    parser.epilog = "The service asks for no password: before you open it to a network, put a proxy in front of it. "
+    parser.epilog += "--tile, --masks, --track and --every are the defaults of a request's fields."
     parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     parser.add_argument("--port", type=int, default=8000, metavar="N", help="0 takes a free one (default: 8000)")
     parser.add_argument("--max-upload-mb", type=positive_integer, default=20, metavar="N", help="default: 20")
     add_examples(parser)
+    add_steps(parser)
     add_overwrite(parser)
     add_model_arguments(parser)
 
@@ -38,9 +47,11 @@ def run(args: argparse.Namespace) -> int:
 
     from mmground.cli.web.service import build_service
 
+    steps = given_steps(args)
     with listen(args.host, args.port) as listener:  # a busy port shows before the model is loaded
         inferencer = load_any_inferencer(args, given_examples(args))
-        service = build_service(inferencer, Path(args.model).name, args.max_upload_mb * 2**20)
+        _ = steps.masks and inferencer.masker
+        service = build_service(inferencer, Path(args.model).name, args.max_upload_mb * 2**20, steps)
         host = f"[{args.host}]" if ":" in args.host else args.host
         address = f"http://{host}:{listener.getsockname()[1]}"
         print(f"The service is at {address}, and {address}/docs describes it (Ctrl+C stops it)", flush=True)

@@ -4,7 +4,9 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from mmground.apis.counts import Count, Counts
 from mmground.cli.data_options import printable
+from mmground.steps.options import Steps
 
 _NAMED = 20  # of the classes that were not found
 
@@ -34,6 +36,30 @@ def summarise(result: Mapping[str, Any], best: float | None = None) -> list[str]
 
 def _line(score: float, box: Sequence[float], phrase: str) -> str:
     return f"{score:.2f}  [{', '.join(f'{side:4.0f}' for side in box)}]  {phrase}"
+
+
+def _counted(number: int, one: str, many: str) -> str:
+    return f"{number:,} {one if number == 1 else many}"
+
+
+def count_lines(counts: Counts, steps: Steps) -> list[str]:
+    """The end of a run: how many of each name, and for what was not found its best score and what to try."""
+
+    def line(name: str, count: Count) -> str:
+        tracks = f" in {_counted(len(count.tracks), 'track', 'tracks')}" * steps.track
+        return f"  {name[:200]}: {_counted(count.boxes, 'box', 'boxes')}{tracks}"
+
+    lines = [line(name, count) for name, count in counts if count.boxes]
+    absent = sorted(((name, own.best) for name, own in counts if not own.boxes), key=lambda pair: -pair[1])
+    heading = "Counts:" if lines else "Nothing was found:"
+    lines += [f"  {name[:200]}: none; the best score is {best:.2g}" for name, best in absent[:_NAMED]]
+    lines += [f"  and none of {len(absent) - _NAMED:,} more"] * (len(absent) > _NAMED)
+    if absent and not any(count.boxes for _, count in counts):
+        lower = float(f"{0.8 * absent[0][1]:.1g}")
+        hints = [f"--threshold {lower:g}"] * (lower > 0) + ["--tile auto for small things"] * (not steps.tile)
+        hints += ["a lower --every, since a track needs two frames in a row"] * (steps.track and steps.every > 1)
+        lines.append(f"Try {', '.join([*hints, 'plainer words'])}, or --like with a marked example")
+    return [heading, *lines] if counts else []
 
 
 def report_bad_files(faults: Sequence[str]) -> int:

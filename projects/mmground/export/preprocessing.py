@@ -34,6 +34,8 @@ def describe_preprocessing(model: GroundingDetector, cfg: Config) -> dict[str, A
         "score_threshold": cfg.get("score_threshold", DEFAULT_THRESHOLD),
         "classes": cfg.get("class_prompts"),
         "class_thresholds": dict(cfg.get("class_thresholds") or {}),
+        "tile": cfg.get("tile", 0),
+        "chooses_one": model.chooses_one,
         "class_prefix": model.reading.class_template.removesuffix("{}"),
         "max_class_tokens": model.reading.max_class_tokens,
         "class_score": model.reading.class_score,

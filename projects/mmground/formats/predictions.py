@@ -28,6 +28,7 @@ class Predictions:
         uses_given_phrases: The model was told the sample's phrases, so it did not extract them.
         stated: The `text`, `image` and `phrases` that a file gave, by which `check_belongs` knows its sample.
         masks: Each prediction's mask as COCO's compressed RLE, or None for one that has none.
+        track_ids: (N,), of a video's frame whose things were tracked.
     """
 
     id: int | str
@@ -39,10 +40,11 @@ class Predictions:
     uses_given_phrases: bool = False
     stated: Mapping[str, Any] = field(default_factory=dict)
     masks: Sequence[rle.Rle | None] | None = None
+    track_ids: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
         check_limit(len(self.scores), MAX_PREDICTIONS, "predictions for a sample")
-        for name in ("boxes", "spans", "phrase_scores", "labels", "masks"):
+        for name in ("boxes", "spans", "phrase_scores", "labels", "masks", "track_ids"):
             if (values := getattr(self, name)) is not None and len(values) != len(self.scores):
                 raise GroundingError(f"there are {len(self.scores)} scores but {len(values)} {name}")
         for name, values in (("box", self.boxes), ("score", self.scores), ("phrase_scores", self.phrase_scores)):
@@ -84,6 +86,7 @@ class Predictions:
                 None if labels is None else to_array(labels).astype(np.int64),
                 uses_given_phrases,
                 masks=masks if isinstance(masks, list) else None,
+                track_ids=instances.get("track_ids"),
             )
 
 
@@ -180,6 +183,8 @@ def to_line(predictions: Predictions, text: str | None = None) -> dict[str, Any]
             item["phrase_scores"] = predictions.phrase_scores[row].tolist()
         if predictions.masks is not None and predictions.masks[row] is not None:
             item["mask"] = predictions.masks[row]
+        if predictions.track_ids is not None:
+            item["track_id"] = int(predictions.track_ids[row])
         items.append(item)
     flag = {"uses_given_phrases": True} if predictions.uses_given_phrases else {}
     return {"id": predictions.id, **flag, "predictions": items}

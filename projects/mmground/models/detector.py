@@ -58,11 +58,13 @@ class GroundingDetector(BaseDetector):
         comes_trained: Building it loads all of its weights, so that it needs no file.
         learns_absence: It can be trained to give a text no box.
         takes_padding: Its backbone gives the same maps for an image that is padded.
+        chooses_one: A text names one thing, so tiles keep one box for it, and a track follows that thing alone.
     """
 
     comes_trained = False
     learns_absence = True
     takes_padding = True
+    chooses_one = False
 
     def __init__(
         self,

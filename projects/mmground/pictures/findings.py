@@ -1,5 +1,6 @@
 """What a picture shows of a `DetDataSample`, or of an export's answer with the same fields."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -30,11 +31,18 @@ def ground_truth(sample: Any) -> list[Finding]:
     ]
 
 
+def _finding(instances: Any, row: int, spans: Phrase) -> Finding:
+    masks, ids = instances.get("masks"), instances.get("track_ids")
+    mask = masks[row] if isinstance(masks, list) else None  # mmdet's own models give a tensor
+    box, score = instances.bboxes[row].tolist(), float(instances.scores[row])
+    return Finding(spans, box, score, mask=mask, track_id=None if ids is None else int(ids[row]))
+
+
 def extracted(sample: Any, threshold: float) -> list[Finding]:
-    """The predictions that reach the threshold, best first."""
-    instances = sample.pred_instances
-    rows = zip(predicted_spans(sample), instances.bboxes.tolist(), instances.scores.tolist(), strict=True)
-    return sorted((Finding(*row) for row in rows if row[2] >= threshold), key=lambda finding: -(finding.score or 0))
+    """The predictions that reach the threshold or belong to a track, best first."""
+    instances, spans = sample.pred_instances, predicted_spans(sample)
+    rows = np.flatnonzero((to_array(instances.scores) >= threshold) | ("track_ids" in instances)).tolist()
+    return sorted((_finding(instances, row, spans[row]) for row in rows), key=lambda finding: -(finding.score or 0))
 
 
 def grounded(sample: Any, threshold: float) -> list[list[Finding]]:
@@ -55,15 +63,18 @@ def grounded(sample: Any, threshold: float) -> list[list[Finding]]:
                 units, phrase
             )
             score = float(instances.scores[row] if agrees else instances.phrase_scores[row, label])
-            best = Finding(phrase, instances.bboxes[row].tolist(), score)
-            own = [best, *(other for other in own if other.box != best.box)]
-        groups.append([Finding(phrase, finding.box, finding.score) for finding in own])
+            best = replace(_finding(instances, row, phrase), score=score)
+            if agrees or score >= threshold or not best.track_id:
+                own = [best, *(other for other in own if other.box != best.box)]
+        groups.append([replace(finding, spans=phrase) for finding in own])
     return groups
 
 
 def rounds_of(sample: Any) -> list[Rounds]:
     """The rounds of each of ReSC's queries, in the order of the phrases."""
     instances = sample.pred_instances
+    if sample.get("tile"):
+        raise GroundingError("rounds are drawn for the whole image, so they take no tiles")
     if "word_attention" not in instances:
         raise GroundingError("this model has no rounds to show; ReSC has, such as the bundled resc-tiny")
     keys = [(label, spans[0][0]) for label, spans in zip(instances.labels.tolist(), instances.spans, strict=True)]

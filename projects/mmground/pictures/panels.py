@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image, ImageDraw
 
+from mmground.formats import rle
 from mmground.pictures.lettering import font_for, set_lines, shorten
 from mmground.spans import Phrase, Span, phrase_text, snap_to_words
 
@@ -19,6 +20,7 @@ GREY: Colour = (105, 105, 105)
 MARGIN = 12
 _SHORTEST, _LONGEST = 512, 1280  # an image's long side is brought into this range
 _NARROWEST = 320
+_MASK_OPACITY = 115
 # Light enough to carry dark text, and far apart where they follow each other.
 PALETTE: tuple[Colour, ...] = (
     *((255, 196, 0), (64, 196, 255), (255, 110, 160), (90, 225, 120), (190, 150, 255)),
@@ -34,6 +36,8 @@ class Finding:
     box: Sequence[float] | None = None
     score: float | None = None
     is_ignored: bool = False  # a crowd, or another box that training and scoring leave out
+    mask: rle.Rle | None = None
+    track_id: int | None = None  # a track has a colour of its own
 
 
 @dataclass
@@ -115,17 +119,22 @@ def _draw_boxes(
 ) -> None:
     draw = ImageDraw.Draw(image)
     boxes = [
-        (finding, colour, _inside(finding.box, scale, image))
+        (finding, colour_of(finding.track_id - 1) if finding.track_id else colour, _inside(finding.box, scale, image))
         for finding, colour in zip(findings, colours, strict=True)
         if finding.box is not None
     ]
+    for finding, colour, _ in reversed(boxes):
+        if finding.mask:
+            _tint(image, rle.decode(finding.mask), colour, scale)
     for _, colour, box in reversed(boxes):
         draw.rectangle(box, outline=colour, width=max(2, round(size / 5)))
     taken: list[Rectangle] = []
     tags = []
     for finding, colour, box in boxes:
         label = shorten(phrase_text(text, finding.spans), size, max(image.width / 2, 4 * size))
-        label += "" if finding.score is None else f" {finding.score:.2f}"
+        label += (
+            f" #{finding.track_id}" if finding.track_id else "" if finding.score is None else f" {finding.score:.2f}"
+        )
         label += " (ignored)" * finding.is_ignored
         font = font_for(label, size)
         taken.append(_tag_place(box, font.getlength(label) + 8, size + 6, image, taken))
@@ -133,6 +142,13 @@ def _draw_boxes(
     for place, label, font, colour in reversed(tags):
         draw.rectangle(place, fill=colour)
         draw.text((place[0] + 4, (place[1] + place[3]) / 2), label, INK, font, anchor="lm")
+
+
+def _tint(image: Image.Image, patch: rle.Patch, colour: Colour, scale: float) -> None:
+    size = [max(1, round(side * scale)) for side in patch.is_inside.shape[::-1]]
+    if patch.is_inside.size:
+        opacity = Image.fromarray(patch.is_inside * np.uint8(_MASK_OPACITY)).resize(size, Image.Resampling.BILINEAR)
+        image.paste(colour, (round(patch.left * scale), round(patch.top * scale)), opacity)
 
 
 def _inside(box: Sequence[float], scale: float, image: Image.Image) -> Rectangle:

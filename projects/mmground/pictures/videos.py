@@ -1,17 +1,16 @@
 """Reading a video's frames, and writing pictures as a video."""
 
-import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import av
 import numpy as np
 
 from mmground.errors import GroundingError
-from mmground.files import atomic_path
+from mmground.files import PathLike, atomic_path
 from mmground.images import check_size
 
 VIDEO_SUFFIXES = (".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".webm", ".wmv")
@@ -19,9 +18,21 @@ VIDEO_SUFFIXES = (".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".web
 _CONTAINERS = "asf,avi,flv,h264,hevc,m4v,matroska,mov,mpeg,mpegts,mpegvideo,ogg"
 
 
+class Frame(NamedTuple):
+    number: int  # from 0
+    time: float  # in seconds from the first
+    rgb: np.ndarray
+
+
+def is_video(path: PathLike) -> bool:
+    return Path(path).suffix.lower() in VIDEO_SUFFIXES and not Path(path).is_dir()
+
+
 @contextmanager
 def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
     """The container and its video stream."""
+    if not path.exists():
+        raise GroundingError(f"{path}: there is no such file")
     try:
         options = {"format_whitelist": _CONTAINERS}
         with (
@@ -37,8 +48,8 @@ def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
         raise GroundingError(f"{path}: not a video, or one that is damaged or cut short ({error.strerror})") from None
 
 
-def frames(path: Path, every: int) -> Iterator[tuple[int, np.ndarray]]:
-    """Every so many RGB frames with their numbers, turned as a player shows them.
+def frames(path: Path, every: int) -> Iterator[Frame]:
+    """Every so many frames, turned as a player shows them.
 
     A video that ends well before its stated length is an error. That goes by time, since a frame rate may vary.
     """
@@ -46,19 +57,28 @@ def frames(path: Path, every: int) -> Iterator[tuple[int, np.ndarray]]:
         stated = (container.duration or 0) / av.time_base
         if container.format.name == "avi":  # FFmpeg shortens a cut file's duration, but not its count of frames
             stated = max(stated, float(stream.frames * stream.time_base))
-        number, reached, pause = 0, 0.0, 0.0
+        number, reached, pause, first = 0, 0.0, 0.0, 0.0
         for packet in container.demux():
             if (start := packet.dts if packet.pts is None else packet.pts) is not None:
                 end = float((start + (packet.duration or 0)) * packet.time_base)
                 reached, pause = max(reached, end), max(pause, end - reached if reached else 0)
             for frame in packet.decode() if packet.stream.index == stream.index else ():
+                time = float(number / (stream.guessed_rate or 25)) if frame.pts is None else frame.time
+                first = first if number else time
                 if number % every == 0:
-                    yield number, np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
+                    rgb = np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
+                    yield Frame(number, round(time - first, 6), rgb)
                 number += 1
     if not number:
         raise GroundingError(f"{path}: the video has no frame that FFmpeg can read")
     if reached + 2 * pause < 0.95 * stated:
         raise GroundingError(f"{path}: the video is cut short; only {reached:.1f} of its {stated:.1f} s could be read")
+
+
+def frame_count(path: Path) -> int:
+    """Without decoding them."""
+    with _opened(path) as (container, stream):
+        return sum(packet.size > 0 for packet in container.demux(stream))
 
 
 def frame_rate(path: Path) -> float:
@@ -69,16 +89,23 @@ def frame_rate(path: Path) -> float:
         return float((len(times) - 1) / seconds if seconds else stream.guessed_rate or 25)
 
 
-def write_video(out: Path, pictures: Iterable[np.ndarray], rate: float) -> None:
-    """An H.264 MP4 file of the first RGB picture's size, on white where a later one is smaller."""
-    remaining = iter(pictures)
-    first = next(remaining)
-    height, width = (side + side % 2 for side in first.shape[:2])
+@contextmanager
+def video_writer(out: Path, rate: float) -> Iterator[Callable[[np.ndarray], None]]:
+    """Yields a function that adds an RGB picture to an H.264 MP4 file, as browsers play it.
+
+    The video has the first picture's size, and is white where a later one is smaller.
+    """
     with atomic_path(out) as path, path.open("wb") as file, av.open(file, "w", format="mp4") as container:
-        stream = container.add_stream("h264", Fraction(rate).limit_denominator(1001), {"preset": "veryfast"})
-        stream.width, stream.height, stream.pix_fmt = width, height, "yuv420p"
-        for picture in itertools.chain([first], remaining):
-            canvas, part = np.full((height, width, 3), 255, np.uint8), picture[:height, :width]
+        stream = container.add_stream("h264", Fraction(max(rate, 0.1)).limit_denominator(1001), {"preset": "veryfast"})
+        stream.width, stream.height, stream.pix_fmt = 0, 0, "yuv420p"
+
+        def add(picture: np.ndarray) -> None:
+            if not stream.width:
+                stream.height, stream.width = (side + side % 2 for side in picture.shape[:2])
+            canvas = np.full((stream.height, stream.width, 3), 255, np.uint8)
+            part = picture[: stream.height, : stream.width]
             canvas[: part.shape[0], : part.shape[1]] = part
             container.mux(stream.encode(av.VideoFrame.from_ndarray(canvas, format="rgb24")))
+
+        yield add
         container.mux(stream.encode())

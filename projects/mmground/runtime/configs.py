@@ -31,6 +31,7 @@ _OF_THE_MODEL = (
     "weight_keys",
     "score_threshold",
     "class_thresholds",
+    "tile",
     "history",
     "export_weights_apart",
 )
@@ -96,6 +97,7 @@ def _folder_config(folder: Path, trust: bool, for_training: bool) -> Config:
 
     own: dict[str, Any] = {"class_prompts": manifest.classes, "score_threshold": manifest.threshold}
     own |= {"class_thresholds": manifest.class_thresholds} if manifest.class_thresholds else {}
+    own |= {"tile": manifest.tile} if manifest.tile else {}
     own |= {"history": manifest.history.model_dump()} if manifest.history else {}
     try:
         return PlainConfig({**copy.deepcopy(RUNTIME), **map_settings(settings, located), **own}, filename=str(path))

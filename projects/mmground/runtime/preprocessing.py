@@ -15,6 +15,7 @@ from torch import Tensor
 from mmground.errors import GroundingError, is_out_of_memory
 
 _LOADERS = ("LoadGroundingImage", "LoadImageFromFile", "LoadAnnotations")
+_LARGE = 1280
 
 
 @dataclass
@@ -77,3 +78,7 @@ class ImagePreprocessor:
         height, width = sample.img_shape[:2]
         metainfo = {**sample.metainfo, "batch_input_shape": (height, width), "pad_shape": (height, width)}
         return PreparedImage(batch["inputs"][..., :height, :width], metainfo)
+
+    def input_side(self) -> int:
+        """The side to which a large square image is scaled."""
+        return max(self(np.zeros((_LARGE, _LARGE, 3), np.uint8)).pixels.shape[2:])

@@ -89,6 +89,15 @@ def _array_to_rgb(array: np.ndarray, channel_order: str) -> np.ndarray:
     return array if array.shape[2] == 3 else to_rgb(Image.fromarray(array))
 
 
+@dataclass(eq=False)
+class Clip:
+    """A video, or a run of images that are taken as its frames."""
+
+    path: str | None  # of the video, or of the frames' folder
+    key: str  # a hash of the video, or of the first frame
+    rate: float  # of the frames that are answered, per second
+
+
 @dataclass
 class Query:
     """One image and one text. Without `phrases`, the model finds them."""
@@ -97,6 +106,7 @@ class Query:
     text: str
     phrases: Sequence[Sequence[Sequence[int]]] = ()
     metainfo: dict[str, Any] = field(default_factory=dict)  # more for the `DetDataSample`, such as `img_id`
+    clip: Clip | None = None  # of a frame, whose `metainfo` has `frame` and `time`
 
 
 def check_text(text: object) -> str:

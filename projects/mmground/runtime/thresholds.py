@@ -21,6 +21,9 @@ class Thresholds:
     def of(self, phrase: str) -> float:
         return self.named.get(phrase, self.default)
 
+    def times(self, share: float) -> "Thresholds":
+        return Thresholds(share * self.default, {name: share * value for name, value in self.named.items()})
+
     @property
     def least(self) -> float:
         return min([self.default, *self.named.values()])

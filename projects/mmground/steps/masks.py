@@ -12,8 +12,11 @@ from PIL import Image
 from mmground.errors import GroundingError
 from mmground.formats import rle
 from mmground.formats.predictions import to_array
+from mmground.formats.records import rows_by_key
 from mmground.models.pretrained import load_pretrained
 from mmground.runtime.hardware import has_native_bf16
+from mmground.scoring.boxes import box_iou
+from mmground.steps.tiles import window_of, windows
 
 MASK_MODEL = "facebook/sam2.1-hiera-tiny"
 _REVISION = "de431c4043854a71d8101e17995dfe596bf101a5"
@@ -21,6 +24,7 @@ SIZE = 640  # SAM 2's own 1,024 pixels take three times as long
 _MEAN, _STD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
 _VIDEO_SETTINGS = "transformers.models.sam2_video.configuration_sam2_video"  # it warns of parts that are not loaded
 _BOXES_AT_ONCE = 4
+_SAME_BOX_IOU = 0.95
 _MARGIN = 0.1  # of a box's sides: how far its mask may reach past it
 
 
@@ -71,6 +75,21 @@ class Masker:
                 patch = _patch(logits, corners[len(masks)], extent)
                 masks.append(rle.encode(patch._replace(left=patch.left + left, top=patch.top + top), height, width))
         return masks
+
+    def in_tiles(self, rgb: np.ndarray, boxes: Any, side: int) -> list[rle.Rle]:
+        """The masks of boxes that were found with tiles of this side, or with 0 in the whole image.
+
+        Each is looked for in a tile that holds it. Boxes that are all but equal, as of two classes, share a mask.
+        """
+        boxes, parts = to_array(boxes).reshape(-1, 4), windows(rgb.shape[1], rgb.shape[0], side)
+        first = np.arange(len(boxes))
+        for row in range(len(boxes)):
+            is_same = (box_iou(boxes[row, None], boxes[:row])[0] >= _SAME_BOX_IOU) & (first[:row] == np.arange(row))
+            first[row] = is_same.argmax() if is_same.any() else row
+        own, masks = np.unique(first), dict[int, rle.Rle]()
+        for window, places in rows_by_key(window_of(box, parts) for box in boxes[own]).items():
+            masks.update(zip(own[places].tolist(), self(rgb, boxes[own[places]], window), strict=True))
+        return [masks[row] for row in first.tolist()]
 
     def _pixels(self, rgb: np.ndarray) -> torch.Tensor:
         scaled = np.array(Image.fromarray(rgb).resize((self.size, self.size), Image.Resampling.BILINEAR))

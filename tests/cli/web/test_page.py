@@ -2,6 +2,7 @@ import json
 import os
 import re
 import shutil
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
@@ -173,3 +174,10 @@ def test_the_json_holds_the_boxes_of_the_lines_and_no_others(inferencer, photo, 
     stored = [f"{item['score']:.2f}  {item['phrase']}" for item in shown.result["predictions"]]
     assert stored and stored == [line.rpartition("  [")[0] for line in shown.lines if "Not found" not in line]
     assert "phrases" not in shown.result and (not question[2] or all(line.endswith("ball") for line in stored))
+
+
+def test_a_drawn_video_plays_in_a_browser(tab, finder, street_video):
+    drawn = finder(street_video, "red", track=True, out_dir="out")["files"][0]
+    tab.goto(Path(drawn).resolve().as_uri())
+    tab.wait_for_function("document.querySelector('video').currentTime > 0.2")
+    assert tab.evaluate("document.querySelector('video').duration") == pytest.approx(2, abs=0.11)

@@ -9,10 +9,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import requests
+from fastapi.testclient import TestClient
+from PIL import Image
 
 from mmground import GroundingInferencer
 from mmground.cli import main
 from mmground.cli.serve import listen
+from mmground.cli.web.service import build_service
+from mmground.formats import rle
+from support.colours import scene
 
 
 @pytest.fixture(scope="module")
@@ -141,3 +146,20 @@ def test_connections_send_without_delay():
         connection = listener.accept()[0]
     with connection:
         assert connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
+
+
+def test_tiles_masks_and_a_videos_tracks(small_masker, finder, street_video, monkeypatch):
+    client = TestClient(build_service(finder, "colours", 2**20))
+
+    def ask(name, content, **fields):
+        return client.post("/predict", files={"image": (name, content)}, data={"classes": "red", **fields})
+
+    small = png(Image.fromarray(scene((400, 300), ((10, 10, 22, 22), (250, 20, 20)))))
+    (result,) = ask("a.png", small, tile="auto", masks="true").json()["predictions"]
+    assert result["tile"] == 100 and rle.area(result["predictions"][0]["mask"]) == pytest.approx(144, rel=0.2)
+    assert "a tile is auto" in ask("a.png", small, tile="3").json()["detail"]
+    results = ask("a.MP4", street_video.read_bytes(), track="true", every=2).json()["predictions"]
+    assert [(each["frame"], each["image"], each["predictions"][0]["track_id"]) for each in results][-1] == (18, None, 1)
+    assert ask("a.mp4", b"words").json()["detail"].startswith("the upload: not a video")
+    monkeypatch.setattr("mmground.cli.web.service.MAX_FRAMES", 19)
+    assert "20 frames are past the limit" in ask("a.mp4", street_video.read_bytes()).json()["detail"]

@@ -10,6 +10,13 @@ Box = Annotated[
 ]
 
 
+class Mask(BaseModel):
+    """COCO's compressed run lengths, as pycocotools reads them."""
+
+    size: tuple[int, int] = Field(description="The image's height and width")
+    counts: str
+
+
 class Prediction(BaseModel):
     box: Box
     score: float = Field(description="From 0 to 1")
@@ -17,13 +24,20 @@ class Prediction(BaseModel):
     phrase: str = Field("", description="The words that name the box")
     label: str = Field("", description="With classes: the name of the box's class")
     phrase_scores: list[float] = Field([], description="With classes, from some models: a score for each class")
+    mask: Mask | None = Field(None, description="With masks")
+    track_id: int | None = Field(None, description="With track: the same for a thing in every frame, from 1")
+    frame: int | None = Field(None, description="Of a video: as in the result")
+    time: float | None = Field(None, description="Of a video: as in the result")
 
 
 class Result(BaseModel):
-    id: int = Field(description="The position of the text in the request, from 0")
+    id: int = Field(description="The position of the result in the answer, from 0")
     image: str | None = Field(description="Always null, since an upload has no path")
     width: int
     height: int
+    frame: int | None = Field(None, description="Of a video: the frame's number, from 0")
+    time: float | None = Field(None, description="Of a video: seconds from its first frame")
+    tile: int = Field(0, description="The side of the tiles, where some were asked")
     text: str = Field(description="The text, or the names of the classes joined into one")
     threshold: float = Field(description="The one that was applied")
     class_thresholds: dict[str, float] = Field({}, description="Of the classes or phrases that had another")
@@ -33,7 +47,7 @@ class Result(BaseModel):
 
 
 class Answer(BaseModel):
-    predictions: list[Result] = Field(description="A result for each text, or one for all classes")
+    predictions: list[Result] = Field(description="A result for each text, or one for all classes; so for each frame")
 
 
 class Health(BaseModel):

@@ -1,7 +1,12 @@
 """The HTTP service of `mmground serve`. It needs the `serve` extra."""
 
+import shutil
+import tempfile
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
 from typing import Annotated, Any
 
 from fastapi import Depends, FastAPI, File, Form, HTTPException, Request, UploadFile
@@ -12,13 +17,17 @@ from mmground.cli.web.schemas import Answer, Health, Refusal
 from mmground.errors import GroundingError
 from mmground.formats.class_lists import parse_classes
 from mmground.images import read_rgb
+from mmground.pictures.videos import VIDEO_SUFFIXES, frame_count
 from mmground.runtime.queries import make_queries
 from mmground.runtime.thresholds import check_threshold
+from mmground.steps.options import Steps
+from mmground.steps.tiles import parse_tile
 
-MAX_TEXTS = 64
+MAX_TEXTS, MAX_FRAMES = 64, 1_000
 _FIELDS = {"image": False, "texts": True, "classes": True, "threshold": False}  # and whether each may be repeated
+_FIELDS |= dict.fromkeys(("tile", "masks", "track", "every"), False)
 _REFUSALS: dict[int | str, dict[str, Any]] = {
-    400: {"model": Refusal, "description": "The image, a text, the classes or the threshold cannot be used"},
+    400: {"model": Refusal, "description": "The image, a text, the classes or an option cannot be used"},
     413: {"model": Refusal, "description": "The upload is too large"},
 }
 
@@ -59,8 +68,28 @@ async def _refuse_unread_parts(request: Request) -> None:
         raise RequestValidationError([{"type": "value_error", "loc": loc, "msg": cause} for *loc, cause in faults])
 
 
-def build_service(inferencer: Any, name: str, max_bytes: int) -> FastAPI:
-    """A request holds its image: no field of one is ever taken for an address or a path."""
+@contextmanager
+def _source(upload: UploadFile, every: int) -> Iterator[Any]:
+    """A photograph's pixels; or a temporary file, for an upload whose name or type is a video's."""
+    if not ((upload.filename or "").lower().endswith(VIDEO_SUFFIXES) or str(upload.content_type).startswith("video/")):
+        yield read_rgb(upload.file.read(), "the upload")
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        with (path := Path(folder, "upload.mp4")).open("wb") as file:  # FFmpeg goes by the content
+            shutil.copyfileobj(upload.file, file)
+        try:
+            if (count := -(-frame_count(path) // every)) > MAX_FRAMES:
+                raise GroundingError(f"{count:,} frames are past the limit of {MAX_FRAMES:,}; raise `every`")
+            yield path
+        except GroundingError as error:
+            raise GroundingError(str(error).replace(str(path), "the upload")) from None
+
+
+def build_service(inferencer: Any, name: str, max_bytes: int, defaults: Steps | None = None) -> FastAPI:
+    """A request holds its image: no field of one is ever taken for an address or a path.
+
+    `defaults` are the steps of a request that does not name them.
+    """
     app = FastAPI(title="mmground", version=__version__, description="Find the things that texts or classes name.")
     app.add_middleware(_BodyLimit, limit=max_bytes)
     one_at_a_time = threading.Lock()
@@ -77,12 +106,16 @@ def build_service(inferencer: Any, name: str, max_bytes: int) -> FastAPI:
         "/predict", dependencies=[Depends(_refuse_unread_parts)], responses=_REFUSALS, response_model_exclude_unset=True
     )
     def predict(
-        image: Annotated[UploadFile, File(description="The photograph")],
+        image: Annotated[UploadFile, File(description="The photograph, or a video")],
         texts: Annotated[list[str], Form(description="A sentence; repeat the field for several")] = [],  # noqa: B006
         classes: Annotated[list[str], Form(description="NAME or NAME=PROMPT; repeat the field for several")] = [],  # noqa: B006
         threshold: Annotated[
             float | None, Form(description="The least score; by default the model's own. 0 gives every box")
         ] = None,
+        tile: Annotated[str | None, Form(description="Also ask tiles: a side in pixels, auto, or 0 for none")] = None,
+        masks: Annotated[bool | None, Form(description="Give each box a mask")] = None,
+        track: Annotated[bool | None, Form(description="Give each box of a video a track")] = None,
+        every: Annotated[int | None, Form(description="Answer one of so many frames of a video")] = None,
     ) -> Answer:
         """The boxes of each text, or of all classes. Without either, a fine-tuned model's own classes are asked."""
         try:
@@ -90,9 +123,11 @@ def build_service(inferencer: Any, name: str, max_bytes: int) -> FastAPI:
             if len(texts) > MAX_TEXTS:
                 raise GroundingError(f"{len(texts)} texts are past the limit of {MAX_TEXTS} for one request")
             asked = parse_classes(classes) if classes else None if texts else inferencer.classes
-            with one_at_a_time:
-                queries = make_queries(read_rgb(image.file.read(), "the upload"), texts or None, classes=asked)
-                results = [inferencer.postprocess(sample, threshold) for _, sample in inferencer.stream(queries)]
+            given: dict[str, Any] = {"tile": parse_tile(tile), "masks": masks, "track": track, "every": every}
+            steps = replace(defaults or Steps(), **{key: value for key, value in given.items() if value is not None})
+            with one_at_a_time, _source(image, steps.every) as source:
+                answers = inferencer.answers(make_queries(source, texts or None, classes=asked), steps, threshold)
+                results = [inferencer.postprocess(sample, threshold) | {"image": None} for _, sample in answers]
         except GroundingError as error:
             raise HTTPException(400, str(error)) from None
         return Answer(predictions=results)

@@ -23,6 +23,8 @@ class Shape:
     box: list[float] | None  # xyxy; None for what has no extent, such as a point or a tag
     kind: str = BOX
     score: float | None = None
+    mask: dict[str, Any] | None = None  # COCO's compressed RLE
+    track_id: int | None = None
 
 
 @dataclass
@@ -33,6 +35,8 @@ class LabelledImage:
     size: tuple[int | None, int | None]
     shapes: list[Shape] = field(default_factory=list)
     also_in: str = ""  # a split that must not have this image, and does
+    frame: int | None = None  # of a video, from 0
+    time: float | None = None
 
 
 def bounds(points: Any, name: str) -> list[float]:

@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import shutil
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,11 +16,13 @@ import yaml
 from PIL import Image
 
 from mmground.files import distinct_names, relative_path
+from mmground.formats import rle
 from mmground.formats.class_lists import class_caption
 from mmground.formats.dividing import TRAIN, VAL_SHARE, divide
 from mmground.formats.image_groups import image_groups
-from mmground.formats.labelling.common import LabelledImage
+from mmground.formats.labelling.common import LabelledImage, Shape
 from mmground.formats.labelling.yolo_layout import LABELLED_HERE
+from mmground.formats.outlines import outline
 from mmground.formats.text_files import write_json_lines
 from mmground.images import read_rgb
 
@@ -33,7 +36,7 @@ class Labels:
     """What to write. `images()` may be called again.
 
     An image's id is its path from the image folder, and `image_folder` is that folder's path from the labels' own.
-    `storage` is the folder that holds every image, and `frames` has their numbers where they are all of one video.
+    `storage` is the folder that holds every image. `is_one_clip` says that they are all frames of one video.
     """
 
     images: Callable[[], Iterable[LabelledImage]]
@@ -41,7 +44,8 @@ class Labels:
     image_folder: str
     model: str
     storage: Path
-    frames: Sequence[int] | None = None
+    is_one_clip: bool = False
+    has_tracks: bool = False
 
 
 @dataclass(frozen=True)
@@ -88,6 +92,10 @@ def _add(parent: Element, **children: object) -> None:
         SubElement(parent, tag).text = str(value)
 
 
+def _when(image: LabelledImage) -> dict[str, Any]:
+    return {} if image.frame is None else {"frame": image.frame, "time": image.time}
+
+
 def write_coco(labels: Labels, out: Path) -> None:
     ids = {name: number for number, name in enumerate(labels.classes, 1)}
 
@@ -97,12 +105,14 @@ def write_coco(labels: Labels, out: Path) -> None:
             x, y, right, bottom = shape.box
             width, height = round(right - x, 2), round(bottom - y, 2)
             own = {"id": number, "image_id": image_id, "category_id": ids[shape.name], "bbox": [x, y, width, height]}
-            yield {**own, "area": round(width * height, 2), "iscrowd": 0, "segmentation": [], "score": shape.score}
+            own["area"] = rle.area(shape.mask) if shape.mask else round(width * height, 2)
+            own |= {"iscrowd": 0, "segmentation": shape.mask or [], "score": shape.score}
+            yield own | ({"track_id": shape.track_id} if shape.track_id else {})
 
     info = {"description": f"Model-labelled by {labels.model}", "image_folder": labels.image_folder}
     categories = [{"id": number, "name": name, "supercategory": ""} for name, number in ids.items()]
     images = (
-        {"id": row, "file_name": image.id, "width": image.size[0], "height": image.size[1]}
+        {"id": row, "file_name": image.id, "width": image.size[0], "height": image.size[1], **_when(image)}
         for row, image in enumerate(labels.images(), 1)
     )
     head = json.dumps({"info": info, "licenses": [], "categories": categories})[:-1]
@@ -118,11 +128,13 @@ def write_jsonl(labels: Labels, out: Path) -> None:
             for name, own in zip(labels.classes, spans, strict=True)
         }
         for shape in image.shapes:
-            phrases[shape.name]["boxes"].append(shape.box)
-            phrases[shape.name]["scores"].append(shape.score)
+            values = {"boxes": shape.box, "scores": shape.score, "masks": shape.mask, "track_ids": shape.track_id}
+            for key, value in values.items():
+                if value is not None:
+                    phrases[shape.name].setdefault(key, []).append(value)
         path = Path(os.path.normpath(os.path.join(labels.image_folder, str(image.id)))).as_posix()
         own = {"id": image.id, "image": path, "width": image.size[0], "height": image.size[1]}
-        return {**own, "text": text, "class_list": True, "phrases": list(phrases.values())}
+        return {**own, **_when(image), "text": text, "class_list": True, "phrases": list(phrases.values())}
 
     write_json_lines(out, map(line, labels.images()))
 
@@ -173,24 +185,61 @@ def write_label_studio(labels: Labels, out: Path) -> None:
     _write(out, _json_list(task(*item) for item in enumerate(labels.images())), "\n")
 
 
-def write_cvat(labels: Labels, out: Path) -> None:
-    def element(number: int, image: LabelledImage) -> str:
-        item = Element("image", id=str(number), name=str(image.id), width=str(image.size[0]), height=str(image.size[1]))
-        for shape in image.shapes:
-            sides = dict(zip(("xtl", "ytl", "xbr", "ybr"), map(str, shape.box or ()), strict=True))
-            SubElement(item, "box", sides, label=shape.name, occluded="0", source="auto", z_order="0")
-        return tostring(item, "unicode") + "\n"
+def _cvat_shape(shape: Shape, **attributes: str) -> Element:
+    attributes |= {"occluded": "0", "z_order": "0"}
+    if shape.mask:
+        return Element("polygon", attributes, points=";".join(f"{x},{y}" for x, y in outline(shape.mask).tolist()))
+    return Element("box", dict(zip(("xtl", "ytl", "xbr", "ybr"), map(str, shape.box or ()), strict=True)) | attributes)
 
+
+def _cvat_images(labels: Labels) -> Iterator[Element]:
+    for number, image in enumerate(labels.images()):
+        own = image.frame if labels.is_one_clip else number  # in a video's task, CVAT takes the id for the frame
+        item = Element("image", id=str(own), name=str(image.id), width=str(image.size[0]), height=str(image.size[1]))
+        item.extend(_cvat_shape(shape, label=shape.name, source="auto") for shape in image.shapes)
+        yield item
+
+
+def _cvat_tracks(labels: Labels) -> Iterable[Element]:
+    """CVAT shows a shape until the next one, so a track is marked as outside where a frame lacks it."""
+    tracks: dict[int | None, Element] = {}
+    last: dict[int | None, Shape] = {}
+    for image in labels.images():
+        now = {shape.track_id: shape for shape in image.shapes}
+        for key, shape in (last | now).items():
+            track = tracks.setdefault(key, Element("track", id=str(key), label=shape.name, source="auto"))
+            track.append(_cvat_shape(shape, frame=str(image.frame), outside=str(int(key not in now)), keyframe="1"))
+        last = now
+    return tracks.values()
+
+
+def write_cvat(labels: Labels, out: Path) -> None:
+    """CVAT for images 1.1, or with tracks CVAT for video 1.1."""
     meta = Element("meta")
     SubElement(meta, "image_folder").text = labels.image_folder
-    group = SubElement(SubElement(meta, "task"), "labels")
+    task = SubElement(meta, "task")
+    if labels.has_tracks:
+        (last,) = deque(labels.images(), 1)
+        _add(task, size=(last.frame or 0) + 1, mode="interpolation", start_frame=0, stop_frame=last.frame)
+        _add(SubElement(task, "original_size"), width=last.size[0], height=last.size[1])
+    group = SubElement(task, "labels")
     for name in labels.classes:
         SubElement(SubElement(group, "label"), "name").text = name
-    head = (
-        f'<?xml version="1.0" encoding="utf-8"?>\n<annotations>\n<version>1.1</version>\n{tostring(meta, "unicode")}\n'
-    )
-    numbers = labels.frames or itertools.count()  # in a video's task, CVAT takes the id for the frame
-    _write(out, head, map(element, numbers, labels.images()), "</annotations>\n")
+    items = itertools.chain([meta], (_cvat_tracks if labels.has_tracks else _cvat_images)(labels))
+    head = '<?xml version="1.0" encoding="utf-8"?>\n<annotations>\n<version>1.1</version>\n'
+    _write(out, head, (tostring(item, "unicode") + "\n" for item in items), "</annotations>\n")
+
+
+def write_mot(labels: Labels, out: Path) -> None:
+    """MOTChallenge's results. Frames count from 1. So do the classes in the eighth column, if there are several."""
+    ids = {name: number if len(labels.classes) > 1 else -1 for number, name in enumerate(labels.classes, 1)}
+
+    def line(frame: Any, shape: Any) -> str:
+        x, y, right, bottom = shape.box
+        box = ",".join(f"{side:.2f}" for side in (x, y, right - x, bottom - y))
+        return f"{frame + 1},{shape.track_id},{box},{shape.score:.5f},{ids[shape.name]},-1,-1\n"
+
+    _write(out, (line(image.frame, shape) for image in labels.images() for shape in image.shapes))
 
 
 def _copied(labels: Labels, folder_of: Callable[[LabelledImage], Path]) -> Iterator[tuple[Path, LabelledImage]]:
@@ -224,6 +273,8 @@ def write_yolo(labels: Labels, out: Path) -> None:
     ids = {name: number for number, name in enumerate(labels.classes)}
 
     def line(shape: Any, size: Any) -> str:
+        if shape.mask:
+            return f"{ids[shape.name]} {' '.join(f'{side:.6f}' for side in (outline(shape.mask) / size).flat)}\n"
         x, y, right, bottom = (side / length for side, length in zip(shape.box, size * 2, strict=True))
         return f"{ids[shape.name]} {(x + right) / 2:.7f} {(y + bottom) / 2:.7f} {right - x:.7f} {bottom - y:.7f}\n"
 
@@ -261,4 +312,6 @@ WRITERS = {
     "label-studio": write_label_studio,
     "cvat": write_cvat,
     "jsonl": write_jsonl,
+    "mot": write_mot,
 }
+WITH_MASKS, WITH_TRACKS = ("coco", "yolo", "cvat", "jsonl"), ("coco", "cvat", "jsonl", "mot")

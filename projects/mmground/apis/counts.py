@@ -1,0 +1,42 @@
+"""How many things of each class or phrase a run has found."""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Count:
+    boxes: int = 0
+    tracks: set[int] = field(default_factory=set)
+    best: float = 0  # the score of its best box, whether or not that reached the threshold
+
+
+class Counts:
+    """By name, in the order in which the names came up. A bare text counts under the phrases that were found in it."""
+
+    def __init__(self) -> None:
+        self._counts: dict[str, Count] = {}
+        self._answered: set[str] = set()
+
+    def add(
+        self,
+        asked: Collection[str],
+        found: Collection[tuple[str, int | None]],
+        best: Mapping[str, float],
+        text: str = "",
+    ) -> None:
+        """One answer: its classes or given phrases, each box's name and track, and the best score of each name."""
+        for name in asked or [text]:
+            count = self._counts.setdefault(name, Count())
+            count.best = max(count.best, best.get(name, 0) if asked else max(best.values(), default=0))
+        for name, track_id in found:
+            count = self._counts.setdefault(name, Count())
+            count.boxes += 1
+            count.tracks.update([track_id] if track_id else [])
+        self._answered.update([text] if found and not asked else [])
+
+    def __iter__(self) -> Iterator[tuple[str, Count]]:
+        return ((name, own) for name, own in self._counts.items() if own.boxes or name not in self._answered)
+
+    def __bool__(self) -> bool:
+        return bool(self._counts)

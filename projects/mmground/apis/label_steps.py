@@ -1,0 +1,76 @@
+"""Tracks and masks for the answers that `label` has stored. Each pass adds an image's new line to the unfinished file.
+
+A line's `found` holds a `Shape` for each box, as plain data.
+"""
+
+import hashlib
+import itertools
+import json
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from tqdm import tqdm
+
+from mmground.apis.label_job import LabelJob, Still
+from mmground.apis.progress import PartialFile
+from mmground.images import read_rgb
+from mmground.runtime.thresholds import Thresholds
+from mmground.steps.best_class import with_best_class
+
+
+class Answered(NamedTuple):
+    still: Still
+    key: str  # of its image
+    line: int  # in the unfinished file
+
+
+def with_tracks(
+    inferencer: Any,
+    job: LabelJob,
+    answered: Sequence[Answered],
+    partial: PartialFile,
+    least: Thresholds,
+    all_labels: bool,
+) -> Iterator[Answered]:
+    """An object that two classes have found keeps the one whose track scores more in all, so that it never flickers."""
+    from mmground.steps.tracks import Tracker
+
+    numbers = itertools.count(1)
+    shown = tqdm(answered, desc="Tracks", unit=" frames", disable=not inferencer.show_progress)
+    for clip, frames in itertools.groupby(shown, lambda each: each.still.clip):
+        assert clip is not None
+        tracker, tracked, totals = Tracker(job.rate(clip), numbers, inferencer.chooses_one), [], Counter[int]()
+        for each in frames:
+            found = json.loads(partial.line(each.line))["found"]
+            boxes, scores = (np.array([item[key] for item in found], float) for key in ("box", "score"))
+            names = [item["name"] for item in found]
+            thresholds = np.array([round(least.of(name), 5) for name in names])  # as the scores are
+            ids = tracker(read_rgb(each.still.readable), boxes.reshape(-1, 4), scores, thresholds, names).tolist()
+            for track_id, score in zip(ids, scores.tolist(), strict=True):
+                totals[track_id] += score
+            tracked.append((each, ids))
+        for each, ids in tracked:
+            line = json.loads(partial.line(each.line))
+            found = [item | {"track_id": own} for item, own in zip(line["found"], ids, strict=True) if own]
+            ranked = [item | {"label": item["name"], "score": totals[item["track_id"]]} for item in found]
+            best = {item["track_id"] for item in (ranked if all_labels else with_best_class(ranked))}
+            line.update(found=[item for item in found if item["track_id"] in best], repeats=len(found) - len(best))
+            yield each._replace(line=len(partial))
+            partial.append("tracked", line)
+
+
+def with_masks(
+    inferencer: Any, answered: Sequence[Answered], partial: PartialFile, line_of: Mapping[str, int]
+) -> Iterator[Answered]:
+    """`line_of` has the lines of an earlier run by their keys."""
+    for each in tqdm(answered, desc="Masks", unit=" images", disable=not inferencer.show_progress):
+        key = hashlib.sha256(each.key.encode() + (text := partial.line(each.line))).hexdigest()
+        if key not in line_of and (line := json.loads(text))["found"]:
+            boxes = [item["box"] for item in line["found"]]
+            masks = inferencer.masker.in_tiles(read_rgb(each.still.readable), boxes, line["tile"])
+            line["found"] = [item | {"mask": mask} for item, mask in zip(line["found"], masks, strict=True)]
+            each = each._replace(line=len(partial))
+            partial.append(key, line)
+        yield each._replace(line=line_of.get(key, each.line))

@@ -1,0 +1,92 @@
+"""Several views of one question, such as its tiles or its prompts, merged into one answer."""
+
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from mmground.formats.limits import MAX_PREDICTIONS
+from mmground.formats.predictions import to_array
+from mmground.formats.records import rows_by_key
+from mmground.pictures.findings import predicted_spans
+from mmground.scoring.boxes import box_iou
+from mmground.spans import Phrase, phrase_text
+
+Columns: TypeAlias = dict[str, np.ndarray]  # the fields of `pred_instances`, and any that a step adds
+_NUMBERS = ("bboxes", "scores", "labels", "phrase_scores")
+
+
+def columns_of(sample: Any) -> Columns:
+    instances = sample.pred_instances
+    columns = {name: to_array(getattr(instances, name)) for name in _NUMBERS if name in instances}
+    columns["bboxes"] = columns["bboxes"].reshape(-1, 4)
+    columns["spans"] = objects(predicted_spans(sample))
+    return columns | ({"label_names": objects(instances.label_names)} if "label_names" in instances else {})
+
+
+def best_scores(sample: Any) -> dict[str, float]:
+    """Of each phrase that has a box, before any step left boxes out."""
+    if (earlier := sample.get("best_scores")) is not None:
+        return earlier
+    pairs = sorted(zip(sample.pred_instances.scores.tolist(), map(list, predicted_spans(sample)), strict=True))
+    return {phrase_text(sample.text, spans): score for score, spans in pairs}
+
+
+def objects(values: Iterable[Any]) -> np.ndarray:
+    return np.fromiter(values, object)
+
+
+def set_columns(sample: Any, columns: Columns) -> None:
+    """Make these the sample's `pred_instances`, of the same kind and on the same device as those that it has."""
+    old, new = sample.pred_instances, {}
+    for name in _NUMBERS:
+        if name in old and name in columns:
+            like = getattr(old, name)
+            new[name] = (
+                like.new_tensor(columns[name]) if hasattr(like, "new_tensor") else columns[name].astype(like.dtype)
+            )
+    sample.pred_instances = type(old)(
+        **new, **{n: columns[n].tolist() for n in ("spans", "label_names") if n in columns}
+    )
+
+
+def keep_rows(sample: Any, rows: np.ndarray) -> None:
+    """Leave only these of the sample's `pred_instances`, with all of their fields."""
+    old = sample.pred_instances
+    fields = {name: [v[row] for row in rows] if isinstance(v, list) else v[rows] for name, v in old.items()}
+    sample.pred_instances = type(old)(**fields)
+
+
+def chosen(columns: Columns, rows: np.ndarray) -> Columns:
+    return {name: values[rows] for name, values in columns.items()}
+
+
+def joined(*parts: Columns) -> Columns:
+    """The best `MAX_PREDICTIONS` of all, best first."""
+    columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    return chosen(columns, np.argsort(-columns["scores"], kind="stable")[:MAX_PREDICTIONS])
+
+
+def phrase_ends(spans: Iterable[Phrase]) -> list[int]:
+    """Phrases that end alike are one, since one view may say "two dogs" and another "dogs"."""
+    return [max((end for _, end in own), default=0) for own in spans]
+
+
+def same_words(columns: Columns) -> Iterable[np.ndarray]:
+    """The rows of each phrase."""
+    return map(np.array, rows_by_key(phrase_ends(columns["spans"])).values())
+
+
+def without_repeats(columns: Columns, iou: float) -> Columns:
+    """Of boxes that are best first, without those on which a better one of the same phrase lies from another `view`.
+
+    Boxes of one view never remove each other: that is the model's own choice.
+    """
+    is_kept = np.ones(len(columns["scores"]), bool)
+    for rows in same_words(columns):
+        boxes, views = columns["bboxes"][rows], columns["view"][rows]
+        for place, row in enumerate(rows[:-1] if len(set(views)) > 1 else (), 1):
+            if is_kept[row]:
+                is_apart = box_iou(boxes[place - 1 : place], boxes[place:])[0] < iou
+                is_kept[rows[place:]] &= is_apart | (views[place:] == views[place - 1])
+    return chosen(columns, is_kept)

@@ -1,0 +1,160 @@
+import itertools
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import av
+import motmetrics
+import numpy as np
+import pytest
+from PIL import Image
+from scipy import ndimage
+from trackers import load_mot_file
+
+from mmground import to_detections
+from mmground.cli import main
+from support.colours import scene, street
+
+CLASSES = ["--classes", "red", "blue"]
+# The frames of each track of `street`: the flicker has none, and the blue thing has its own from its second frame.
+TRACKS = {1: [*range(20)], 2: [*range(12), *range(14, 20)], 3: [*range(11, 20)]}
+
+
+def tracks(pairs):
+    pairs = list(pairs)
+    return {own: [frame for frame, other in pairs if other == own] for _, own in pairs}
+
+
+def of_results(results):
+    return tracks((item["frame"], item["track_id"]) for result in results for item in result["predictions"])
+
+
+@pytest.fixture
+def folder(finder):
+    """Its names are not in the order of their characters."""
+    Path("frames").mkdir()
+    for frame in range(20):
+        Image.fromarray(street(frame)).save(f"frames/f{frame}.png")
+    return "frames"
+
+
+def test_a_video_a_folder_and_arrays_give_the_same_tracks(finder, street_video, folder):
+    for source in (street_video, folder, map(street, range(20))):
+        results = finder(source, classes=["red", "blue"], track=True, frame_rate=10)["predictions"]
+        assert of_results(results) == TRACKS
+        assert [result["time"] for result in results] == pytest.approx(np.arange(20) / 10)
+    assert results[7]["predictions"][0]["time"] == 0.7
+
+
+def test_texts_and_clips_share_no_track(finder, street_video):
+    results = finder([street_video] * 2, [["red", "blue"]] * 2, track=True)["predictions"]
+    assert sorted(of_results(results).values()) == sorted([*TRACKS.values()] * 2)
+
+
+def test_the_generator_reads_no_further_than_it_is_asked(finder):
+    numbers = itertools.count()
+    frames = finder.frames((street(min(n, 19)) for n in numbers), classes=["blue", "red"], track=True)
+    rgb, result = list(itertools.islice(frames, 12))[-1]
+    assert next(numbers) == 12 and (rgb == street(11)).all()
+    found = to_detections(result)
+    assert (found.tracker_id.tolist(), found.class_id.tolist()) == ([1, 3, 2], [1, 0, 1])
+    assert found["class_name"].tolist() == ["red", "blue", "red"] and found.xyxy[1].tolist() == [20, 90, 44, 114]
+
+
+def test_a_small_thing_keeps_its_track_under_a_jerking_camera(finder):
+    rng = np.random.default_rng(0)
+    ground = ndimage.gaussian_filter(rng.random((300, 400)), 2)
+    world = np.repeat(((ground - ground.min()) / np.ptp(ground) * 255).astype(np.uint8)[..., None], 3, 2)
+    world[140:152, 190:202] = (250, 20, 20)
+    views = [world[50:250, x : x + 280] for x in (40, 42, 64, 42, 66, 40, 62)]
+    assert of_results(finder(views, "red", track=True)["predictions"]) == {1: [*range(7)]}
+
+
+def test_a_weak_box_keeps_a_track_alive_and_is_not_shown(finder):
+    views = [scene((90, 60), ((9, 9, 40, 40), (100 if 1 < n < 9 else 250, 20, 20))) for n in range(10)]
+    assert of_results(finder(views, "red", track=True, frame_rate=2)["predictions"]) == {1: [0, 1, 9]}
+
+
+def test_the_one_thing_that_was_named_is_followed_when_the_words_no_longer_fit(finder, street_video, tmp_path):
+    finder.chooses_one = True
+    results = finder(street_video, "the red one on the left", track=True)["predictions"]
+    assert of_results(results) == {1: [*range(20)]} and results[-1]["predictions"][0]["box"][0] == pytest.approx(
+        124, abs=2
+    )
+    assert main(["label", str(street_video), "--classes", "red", "--format", "mot", "--out", "one.txt"]) == 0
+    assert np.loadtxt("one.txt", delimiter=",")[:, 1:4:2] == pytest.approx(np.array([[1, 10]] * 20), abs=2)
+
+
+def test_infer_draws_a_video_and_counts_the_tracks(finder, street_video, capsys):
+    assert main(["infer", str(street_video), *CLASSES, "--track", "--json", "--out-dir", "out"]) == 0
+    said = capsys.readouterr()
+    assert of_results(map(json.loads, said.out.splitlines())) == TRACKS
+    assert said.err.endswith("Counts:\n  red: 38 boxes in 2 tracks\n  blue: 9 boxes in 1 track\n")
+    (drawn,) = Path("out").glob("[!.]*")
+    with av.open(str(drawn)) as video:
+        assert (video.streams.video[0].frames, video.streams.video[0].average_rate) == (20, 10)
+    assert main(["infer", str(street_video), "a red thing", "--every", "5"]) == 0
+    assert capsys.readouterr().out.splitlines()[1:] == ["Counts:", "  a red thing: 9 boxes"]
+
+
+def test_a_bad_video_is_named_and_the_others_are_answered(finder, street_video, capsys):
+    Path("bad.mp4").write_text("words")
+    assert main(["infer", "bad.mp4", str(street_video), "red", "--every", "10"]) == 2
+    assert "bad.mp4: not a video" in capsys.readouterr().err and len(list(Path("outputs").glob("*.mp4"))) == 1
+    assert main(["infer", "absent.mp4", "red"]) == 2
+    assert "absent.mp4: there is no such file" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("source", ["video", "folder"])
+def test_motmetrics_and_trackers_read_the_mot_file(street_video, folder, source, capsys):
+    arguments = [str(street_video) if source == "video" else folder, *CLASSES, "--frame-rate", "10"]
+    assert main(["label", *arguments, "--format", "mot", "--out", "tracks.txt", "--pictures", "drawn"]) == 0
+    assert "red: 38 boxes in 2 tracks" in capsys.readouterr().out and len(list(Path("drawn").glob("*.mp4"))) == 1
+    table = motmetrics.io.loadtxt("tracks.txt", fmt="mot15-2D")
+    assert tracks((frame - 1, own) for frame, own in table.index) == TRACKS and len(load_mot_file("tracks.txt")) == 20
+    assert table.loc[(12, 3)][["X", "Y", "Width", "Height", "ClassId"]].tolist() == pytest.approx(
+        [19, 89, 24, 24, 2], abs=3
+    )
+
+
+def test_an_object_keeps_one_class_along_its_track(finder):
+    Path("frames").mkdir()
+    for n in range(6):
+        Image.fromarray(scene((90, 60), ((9, 9, 40, 40), (220, 20, 250 if n == 3 else 150)))).save(f"frames/{n}.png")
+    assert main(["label", "frames", *CLASSES, "--track", "--out", "labels.json"]) == 0
+    labels = json.loads(Path("labels.json").read_text())
+    assert [(item["category_id"], item["track_id"]) for item in labels["annotations"]] == [(1, 1)] * 6
+    assert [(image["frame"], image["time"]) for image in labels["images"]][-1] == (5, 0.2)
+
+
+def test_cvat_gets_tracks_that_end(finder, street_video):
+    assert main(["label", str(street_video), *CLASSES, "--track", "--format", "cvat", "--out", "annotations.xml"]) == 0
+    found = ElementTree.parse("annotations.xml").findall("track")
+    assert [[box.get("frame") for box in track if box.get("outside") == "1"] for track in found] == [[], ["12"], []]
+    if not (python := os.environ.get("MMGROUND_DATUMARO")):
+        pytest.skip("tools/check_tools.sh installs Datumaro for the rest")
+    program = """import datumaro, json
+items = datumaro.Dataset.import_from("annotations.xml", "cvat")
+shapes = [(item.attributes["frame"], a.attributes) for item in items for a in item.annotations]
+print(json.dumps(sorted((int(frame), int(own["track_id"])) for frame, own in shapes if not own["outside"])))"""
+    assert tracks(json.loads(subprocess.check_output([python, "-c", program]))) == TRACKS
+
+
+def test_what_cannot_hold_tracks_is_refused_at_once(finder, folder, street_video, capsys, monkeypatch):
+    (Path(folder) / "clip.mp4").write_bytes(street_video.read_bytes())
+    for form, cause in (("mot", "one video or one folder"), ("yolo", "holds no tracks")):
+        assert main(["label", folder, *CLASSES, "--track", "--format", form, "--out", "out"]) == 2
+        assert cause in capsys.readouterr().err
+    monkeypatch.setitem(sys.modules, "trackers", None)
+    assert main(["infer", str(street_video), "red", "--track"]) == 2
+    assert "needs the `track` extra: pip install trackers" in capsys.readouterr().err and not finder.asked
+
+
+def test_real_models_track_and_their_samples_keep_every_field(make_inferencer, noise):
+    options = {"track": True, "return_datasamples": True}
+    samples = make_inferencer("resc", rounds=True)([noise()] * 3, "a circle", **options)["predictions"]
+    assert [sample.pred_instances.track_ids.tolist() for sample in samples] == [[1]] * 3
+    assert "heat_maps" in samples[2].pred_instances and samples[2].frame == 2
