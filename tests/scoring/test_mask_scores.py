@@ -90,3 +90,23 @@ def test_a_bad_mask_gets_one_message(data, tmp_path, mask, message, capsys):
     path = dump(tmp_path / "results.json", [{**shifted_results(data, 0)[0], "segmentation": mask}])
     assert main(["eval", str(data), str(path)]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_model_gets_masks_where_they_are_asked_for(data, tmp_path, model_folder, capsys, monkeypatch):
+    def filled(self, rgb, boxes, window=None):
+        """In place of SAM 2, each box is its own mask."""
+        masks = coco_mask.frPyObjects(np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]]), *rgb.shape[:2])
+        return [{**mask, "counts": mask["counts"].decode()} for mask in masks]
+
+    monkeypatch.setattr("mmground.steps.masks.Masker.__init__", lambda *_, **__: None)
+    monkeypatch.setattr("mmground.steps.masks.Masker.__call__", filled)
+    model, path = ["--model", str(model_folder), "--masks"], str(tmp_path / "masked.jsonl")
+    assert main(["predict", str(data), *model, "--out", path]) == 0
+    scores = []
+    for source in ([path], model):
+        capsys.readouterr()
+        assert main(["eval", str(data), *source, "--json"]) == 0
+        scores.append({key: value for key, value in json.loads(capsys.readouterr().out).items() if "segm/" in key})
+    assert scores[0] == scores[1] and "segm/AP50" in scores[0]
+    assert main(["eval", str(data), path, "--masks"]) == 2
+    assert "are for --model" in capsys.readouterr().err

@@ -19,7 +19,9 @@ from mmground.cli.data_options import positive_integer
 from mmground.cli.model_options import (
     add_batch_size,
     add_model_arguments,
+    add_steps,
     add_threshold,
+    given_steps,
     given_threshold,
     load_any_inferencer,
     logs_on_stderr,
@@ -62,6 +64,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw precision against recall (.png, .pdf, .svg)")
     drawn = f"draw the classes' confusion matrix (default: {CONFUSION}, for --model without --json)"
     parser.add_argument("--confusion", type=Path, metavar="FILE", help=drawn)
+    add_steps(parser, for_videos=False)
     add_overwrite(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     add_batch_size(parser)
@@ -77,6 +80,8 @@ def run(args: argparse.Namespace) -> int:
         raise GroundingError("--seed must not be negative")
     if (args.predictions is None) == (args.model is None):
         raise GroundingError("say what to score: give either a file of predictions or --model")
+    if args.predictions and (args.masks or args.tile):
+        raise GroundingError("--masks and --tile are for --model; the masks that a file has are always scored")
     threshold, inputs = _threshold(args), (args.data, args.predictions, args.compare)
     plot = args.plot and Output.file(args.plot, "eval", args.overwrite, inputs)
     records = data_options.read_viewed(args)
@@ -91,7 +96,8 @@ def run(args: argparse.Namespace) -> int:
     picture = args.confusion or (CONFUSION if classes and args.model and not args.json else None)
     confusion = picture and Output.file(picture, "eval", args.overwrite, inputs)
     target_score = by_name(threshold).get(OTHERS, benchmarks.TARGET_SCORE)
-    options = (args.partial, args.iou_type, args.topk, args.length_bins, target_score)
+    as_captions = bool(args.json or args.plot or not classes)  # the table of classes shows no score of captions
+    options = (args.partial, args.iou_type, args.topk, args.length_bins, target_score, as_captions)
     if args.model:
         ours, least = _of_model(args, records, classes, threshold, options)
     else:
@@ -135,13 +141,14 @@ def _threshold(args: argparse.Namespace) -> Threshold:
 def _of_model(
     args: argparse.Namespace, records: Records, classes: Sequence[str], threshold: Threshold, options: tuple[Any, ...]
 ) -> tuple[Evaluation, Thresholds]:
+    steps = given_steps(args)
     with logs_on_stderr(), tempfile.TemporaryDirectory() as folder:
         inferencer, path = load_any_inferencer(args, show_progress=True), Path(folder, "predictions.jsonl")
 
         from mmground.apis.predicting import predict_records
 
         on_bad = (lambda _, error: warn(f"{error}; the sample counts as a miss")) if args.skip_bad_samples else None
-        predict_records(inferencer, records, path, args.batch_size, on_bad=on_bad)
+        predict_records(inferencer, records, path, args.batch_size, on_bad=on_bad, steps=steps)
         asked = dict(zip(classes, class_prompts(records[0], inferencer.classes or {}), strict=False))
         return evaluate(records, path, *options), inferencer.thresholds(threshold, asked)
 

@@ -82,7 +82,7 @@ class Evaluation:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class _Result:
-    recalled: recall.RecallResult
+    recalled: recall.RecallResult | None = None
     referred: referring.ReferringResult | None = None
     matched: cmap.CMAPResult | None = None
     diagnosed: diagnosis.Diagnosis | None = None
@@ -100,6 +100,7 @@ def evaluate(
     topk: Sequence[int] = recall.TOP_K,
     length_bins: str | Sequence[int] = "refcoco",
     score_threshold: float = benchmarks.TARGET_SCORE,
+    as_captions: bool = True,
 ) -> Evaluation:
     """Score the predictions format, the labels that `mmground label` wrote, or a result file of COCO, MDETR or GLIP.
 
@@ -107,11 +108,13 @@ def evaluate(
         partial: Score the samples that the file has, instead of refusing it for those that it lacks.
         iou_type, length_bins: Of referring accuracy.
         score_threshold: From which a box counts in gRefCOCO.
+        as_captions: Give class data the scores of captions too, such as CMAP and recall.
     """
     path, length_bins = Path(path), referring.length_edges(length_bins)
     benchmark, scoring = benchmarks.benchmark_of(records[0]), benchmarks.Scoring(score_threshold, iou_type)
     has_classes = bool(records.source and records.source.classes)
-    reduce = scoring.reduce if benchmark else lambda sample: _reduce(sample, iou_type, has_classes)
+    as_captions = as_captions or not has_classes
+    reduce = scoring.reduce if benchmark else lambda sample: _reduce(sample, iou_type, has_classes, as_captions)
     by_row: dict[int, Any] = {}
     notes: list[str] = []
     with paused_collector():
@@ -140,13 +143,14 @@ def evaluate(
     names, numbers = np.array([set_names[row] for row in rows]), records.image_numbers[rows]
     sets = {name: names == name for name in sorted(set(names.tolist()))} if len(set(set_names)) > 1 else {}
     table = scoring.table(results) if benchmark else None
-    if not (table.scores() if table else any(result.recalled.types for result in results)):
+    if not (table.scores() if table else any(len(Truth.from_record(records[row]).boxes) for row in rows)):
         raise GroundingError(f"{path}: the scores are undefined, since no scored sample has a ground-truth box")
     if table:
         return Evaluation(
             rows, numbers, None, [], [], False, sets=sets, notes=notes, benchmark=benchmark, tables=[table]
         )
-    hit_rates = [recall.recall_table([result.recalled for result in results], topk)]
+    recalled = [result.recalled for result in results if result.recalled]
+    hit_rates = [recall.recall_table(recalled, topk)] if recalled else []
     if expressions := [result.referred for result in results if result.referred]:
         hit_rates.append(referring.referring_table(expressions, iou_type, topk=topk, length_bins=length_bins))
     matched = [result.matched for result in results if result.matched]
@@ -215,10 +219,12 @@ def _predicted(
         raise GroundingError(f"{scales[True][0]}: the predictions are {UNIT_SCALE}")
 
 
-def _reduce(sample: Sample, iou_type: str, has_classes: bool) -> _Result:
-    result = _Result(recall.recall_result(sample), referring.referring_result(sample, iou_type))
-    result = replace(result, masked=masks.Masked.of(sample, has_classes))
-    if sample.predictions.spans is not None:
+def _reduce(sample: Sample, iou_type: str, has_classes: bool, as_captions: bool) -> _Result:
+    result = _Result(masked=masks.Masked.of(sample, has_classes))
+    if as_captions:
+        result = replace(result, recalled=recall.recall_result(sample))
+        result = replace(result, referred=referring.referring_result(sample, iou_type))
+    if as_captions and sample.predictions.spans is not None:
         matched = cmap.cmap_result(sample)
         diagnosed = diagnosis.diagnose(sample, matched.pairs)
         result = replace(result, matched=matched, diagnosed=diagnosed, uses_given_phrases=matched.uses_given_phrases)
