@@ -71,6 +71,7 @@ nav:
       - The open model: open-model.md
       - The small models: small-models.md
       - Peers: peers.md
+      - Reference runs: runs.md
       - Model cards:
           - dq-detr-open: projects/mmground/bundled/dq-detr-open/README.md
           - dq-detr-tiny: projects/mmground/bundled/dq-detr-tiny/README.md

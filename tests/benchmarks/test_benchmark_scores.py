@@ -1,6 +1,9 @@
 """Seeded random predictions get the outside scorer's figures from `mmground eval`, in each benchmark's own format."""
 
 import json
+import re
+import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -107,6 +110,27 @@ def test_grefcoco_reads_as_converted_too_and_takes_a_threshold(tmp_path, capsys)
     for options in ((), ("--whole-caption",)):
         scores = scored(capsys, [row.converted["val"]], path, "--threshold", 0.8, *options)
         assert all(scores[name] == pytest.approx(expected[f"val/{name}"]) for name in ("Pr@(F1=1)", "N-acc", "T-acc"))
+
+
+def test_the_manuals_ten_lines_score_a_model_from_outside(repo, tmp_path, capsys, monkeypatch):
+    row = make(benchmarks.GRefCoco, tmp_path)
+
+    def ask(path, text):
+        """It finds every thing, and one too many of the red ones."""
+        (image_id,) = (key for key, own in row.images.items() if path.endswith(f"/{own['file_name']}"))
+        own = [each for each in row.coco["annotations"] if each["image_id"] == image_id]
+        boxes = [each["bbox"] for each in own if f"a {row.names[each['category_id']]}" == text]
+        return [[x, y, x + w, y + h] for x, y, w, h in boxes + [[0, 0, 5, 5]] * ("red" in text)]
+
+    (script,) = re.findall(r"```python\n(.*?)```", (repo / "docs/reproduce.md").read_text("utf-8"), re.DOTALL)
+    assert len([line for line in script.splitlines() if line]) == 10
+    monkeypatch.setitem(sys.modules, "my_model", SimpleNamespace(ask=ask))
+    monkeypatch.chdir(tmp_path)
+    exec(script, {})
+    texts = [own["caption"] for own in json.loads(row.converted["val"].read_text())["images"]]
+    scores = scored(capsys, ["data/grefcoco", "--split", "val"], "mine.jsonl")
+    assert scores["Pr@(F1=1)"] == pytest.approx(100 * np.mean(["red" not in text for text in texts]))
+    assert 50 < scores["Pr@(F1=1)"] < 100
 
 
 def test_giou_is_stricter_in_grefcoco(tmp_path, capsys):
