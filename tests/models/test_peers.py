@@ -8,11 +8,14 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from mmengine.registry import RUNNERS
 from PIL import Image
 from skimage import data
 
 from mmground import GroundingInferencer
 from mmground.apis.loading import load_config
+from mmground.cli import main
+from support.benchmarks import Coco, drawn_coco
 
 OWL = "google/owlvit-base-patch32"
 PHOTO = Image.fromarray(data.coffee())
@@ -87,6 +90,24 @@ def test_a_small_random_peer_gives_transformers_boxes_and_scores(config, tmp_pat
     assert {
         item["label"] for item in inferencer(PHOTO, classes=names, threshold=0)["predictions"][0]["predictions"]
     } == set(names)
+
+
+@pytest.mark.parametrize("config", ["owlv2", "mm-grounding-dino"])
+def test_a_benchmarks_config_scores_a_peer_as_eval_does(config, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    load_config(config, small_peer(config, tmp_path / "peer")).dump("peer.py")
+    row = Coco(tmp_path, drawn_coco(tmp_path / "drawn", 0, 3), tmp_path / "drawn")
+    options = {"tested.model": "peer.py", "load_from": "none", "work_dir": "run", "test_dataloader.num_workers": 0}
+    scores = RUNNERS.build(load_config("benchmarks/coco", options | {"test_evaluator.outfile": "run.jsonl"})).test()
+    assert main(["predict", str(*row.parts[""]), "--model", "peer.py", "--out", "predict.jsonl"]) == 0
+    best = [
+        {own["id"]: own["predictions"][0]["box"] for own in map(json.loads, (tmp_path / name).read_text().splitlines())}
+        for name in ("run.jsonl", "predict.jsonl")
+    ]
+    assert len(best[0]) == 3 and all(box == pytest.approx(best[1][key], abs=0.01) for key, box in best[0].items())
+    capsys.readouterr()
+    assert main(["eval", str(*row.parts[""]), "run.jsonl", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["bbox/AP"] == pytest.approx(scores["bbox/AP"])
 
 
 def test_one_rank_and_two_give_the_same_metrics(repo, tmp_path):
