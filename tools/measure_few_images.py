@@ -65,7 +65,7 @@ def scores(model, cfg, classes, records):
     """AP50, and that of each class."""
     learner = learner_of(model, cfg, prompts_of(classes, cfg, None))
     with stored_examples(learner, model, cfg, records) as examples:
-        found = (answer_of(learner, each.maps(), r) for each, r in zip(examples, records, strict=True))
+        found = (answer_of(learner, each, r) for each, r in zip(examples, records, strict=True))
         results = [box_ap_result(Sample(Truth.from_record(r), own)) for r, own in zip(records, found, strict=True)]
     return BoxAPTable(results).scores_at_half()
 
@@ -95,7 +95,7 @@ def main():
     for part, most in zip(map(list, parts), args.most, strict=True):
         random.Random(0).shuffle(part)
         sets.append(of_classes(part[:most], classes))
-    model, cfg = load_model("dq-detr-open")
+    model, cfg = load_model("dq-detr-open", cfg_options={"tile": 0})
     measure(model, own_settings(cfg), classes, *sets, args.kinds, args.draws)
 
 

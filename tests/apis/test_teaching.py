@@ -163,3 +163,26 @@ def test_what_cannot_be_learned_from_gets_one_message(tmp_path, model_folder):
         GroundingInferencer(examples=write(tmp_path / "none.json", ["kip"], {"0.png": []}))
     with pytest.raises(GroundingError, match="cannot learn from examples"):
         GroundingInferencer(model_folder, examples=write(tmp_path / "like.json", ["kip"], {"0.png": truth}))
+
+
+def test_small_boxes_are_learned_in_tiles_which_the_folder_remembers(tmp_path):
+    """A disc is a fortieth of its strip's length."""
+
+    def strip(name, seed):
+        rng, image = np.random.default_rng(seed), Image.new("RGB", (1280, 480), "white")
+        corners = [(160 * place + int(rng.integers(120)), int(rng.integers(440))) for place in range(8)]
+        for x, y in corners:
+            ImageDraw.Draw(image).ellipse([x, y, x + 32, y + 32], "red")
+        image.save(tmp_path / name)
+        return [("kip", [x, y, x + 32, y + 32]) for x, y in corners]
+
+    data = write(tmp_path / "data.json", ["kip"], {f"{n}.png": strip(f"{n}.png", n) for n in range(2)})
+    outcome = finetune(data, tmp_path / "model")
+    assert "tiles of 640 pixels" in outcome.method and outcome.scores["bbox/AP50"].score > 90
+    assert json.loads((tmp_path / "model/model.json").read_text())["tile"] == 640
+    truth, tuned = strip("new.png", 9), GroundingInferencer(tmp_path / "model", device="cpu")
+    (result,) = tuned(tmp_path / "new.png")["predictions"]
+    assert result["tile"] == 640
+    assert_finds(result["predictions"], truth)
+    with pytest.raises(GroundingError, match="takes one prompt"):
+        finetune(data, tmp_path / "other", prompts={"kip": "disc|ball"}, model="resc-tiny")

@@ -7,7 +7,7 @@ from PIL import Image
 
 from mmground.cli import main
 from mmground.errors import GroundingError
-from mmground.steps.tiles import auto_side, grid, windows
+from mmground.steps.tiles import auto_side, grid, side_for, windows
 from support.colours import scene
 
 RED, BLUE = (250, 20, 20), (20, 20, 250)
@@ -116,3 +116,9 @@ def test_real_models_take_tiles_and_prompts(inferencer, noise):
     assert (found.bboxes >= 0).all() and (found.bboxes[:, 2:] <= found.bboxes.new_tensor([110, 70])).all()
     result = inferencer(noise(0, 70, 110), "a circle and a square", ["a square"], tile=64)["predictions"][0]
     assert result["tile"] == 64 and result["phrases"][0]["boxes"]
+
+
+def test_tiles_are_chosen_for_small_boxes_alone():
+    assert side_for([]) == side_for([(60, 640, 480)] * 3 + [(5, 640, 480)]) == side_for([(200, 4000, 3000)]) == 0
+    assert side_for([(40, 1920, 1080)] * 3 + [(900, 1920, 1080)]) == 800
+    assert len(grid(4000, 3000, side_for([(4, 4000, 3000)]))) <= 24

@@ -8,6 +8,7 @@ from mmground.apis.loading import PathLike, build_model, load_config
 from mmground.apis.teaching import learner_of
 from mmground.models import hub
 from mmground.runtime.preprocessing import ImagePreprocessor, config_scope
+from mmground.steps.masks import Masker
 
 
 def download(model: PathLike, cfg_options: Mapping[str, Any] | None = None, trust: bool = False) -> set[Path]:
@@ -25,4 +26,11 @@ def download(model: PathLike, cfg_options: Mapping[str, Any] | None = None, trus
         if getattr(network, "warm_start", None):
             with config_scope(cfg):
                 network.init_weights()
+    return set(hub.used)
+
+
+def download_masks() -> set[Path]:
+    """`download` for the model of the masks."""
+    hub.used.clear()
+    Masker()
     return set(hub.used)

@@ -1,9 +1,10 @@
 """Teaching a model classes from labelled images: what `--like` and a fine-tune on classes share."""
 
 import hashlib
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -27,12 +28,33 @@ from mmground.models.samples import rows_of
 from mmground.runtime.configs import RUNTIME, model_settings
 from mmground.runtime.folding import shallow_copy
 from mmground.runtime.preprocessing import ImagePreprocessor, config_scope, image_transforms
+from mmground.steps.prompts import alternatives
+from mmground.steps.tiles import Window, check_tile, side_for, windows
+
+Views = dict[Window, Example]  # of one image: the whole of it, then its tiles
+_WHOLE = 0.95  # of a thing's area: with less of it in a tile, it is neither an example nor a counter-example
 
 
 def prompts_of(classes: Sequence[str], cfg: Config, given: Mapping[str, str] | None) -> dict[str, str]:
     """What each class is asked by: the words that were given, or else the model's, or else its name."""
     own = {**(cfg.get("class_prompts") or {}), **(given or {})}
-    return {name: own.get(name) or default_prompt(name) for name in classes}
+    prompts = {name: own.get(name) or default_prompt(name) for name in classes}
+    if several := [name for name, prompt in prompts.items() if alternatives(name, prompt) != [prompt]]:
+        raise GroundingError(f"the class {several[0]!r} is learned from its boxes, so it takes one prompt, without |")
+    return prompts
+
+
+def tile_of(cfg: Config, records: Sequence[Record]) -> int:
+    """The side of the tiles in which classes are taught and then asked: the model's own, or one for their boxes."""
+    check_tile(own := cfg.get("tile"))
+    if own not in (None, "auto"):
+        return own
+    things: list[tuple[float, int, int]] = []
+    for record in records:
+        boxes = [item["bbox"] for item in record["instances"] if has_area(item) and not item["ignore_flag"]]
+        size = image_size(record["img_path"])
+        things += [(math.sqrt((right - left) * (bottom - top)), *size) for left, top, right, bottom in boxes]
+    return side_for(things)
 
 
 def own_settings(cfg: Config) -> Config:
@@ -55,19 +77,17 @@ def expected_threshold(images: int) -> float:
 
 
 @contextmanager
-def stored_examples(
-    learner: ClassLearner, model: Any, cfg: Config, records: Sequence[Record]
-) -> Iterator[list[Example]]:
-    """An example for each record, whose maps are in the feature cache. The images that it lacks are encoded first."""
+def stored_examples(learner: ClassLearner, model: Any, cfg: Config, records: Sequence[Record]) -> Iterator[list[Views]]:
+    """Each record's views, by the config's `tile`. Their maps are in the feature cache, or are encoded first."""
     root, prepare = cache_folder("features"), ImagePreprocessor(cfg, model)
     recipe = [image_transforms(cfg), cfg.model.get("data_preprocessor")]
     store = FeatureStore(root / f"image-{encoder_key(learner.encoder, recipe)}")
-    keys = [hashlib.sha256(image_digest(record["img_path"]).encode()).hexdigest()[:32] for record in records]
-    device = next(model.parameters()).device
+    keys = [_view_keys(record["img_path"], cfg.get("tile", 0)) for record in records]
+    device, pixels_of = next(model.parameters()).device, lru_cache(1)(read_rgb)
 
-    def encode(jobs: list[tuple[str, str]]) -> None:
-        for key, path in jobs:
-            image = prepare(read_rgb(path), path)
+    def encode(jobs: list[tuple[str, tuple[str, Window]]]) -> None:
+        for key, (path, (left, top, right, bottom)) in jobs:
+            image = prepare(pixels_of(path)[top:bottom, left:right], path)
             (height, width), (across, down) = image.metainfo["ori_shape"], image.metainfo.get("scale_factor", (1, 1))
             if (round(height * down), round(width * across)) != image.pixels.shape[2:]:
                 raise GroundingError("classes are taught only to a model whose test pipeline neither pads nor crops")
@@ -78,19 +98,31 @@ def stored_examples(
 
     with ExitStack() as stack:
         stack.callback(bound.lease(root))
-        fill(store, {key: record["img_path"] for key, record in zip(keys, records, strict=True)}, encode, 1, "image")
+        pairs = list(zip(records, keys, strict=True))
+        jobs = {key: (record["img_path"], window) for record, own in pairs for window, key in own.items()}
+        fill(store, jobs, encode, 1, "image")
         bound.trim(root, bound.MAX_GB)
-        yield [_example(record, partial(maps, key)) for key, record in zip(keys, records, strict=True)]
+        yield [{view: _example(record, view, partial(maps, key)) for view, key in own.items()} for record, own in pairs]
 
 
-def _example(record: Record, maps: Any) -> Example:
-    size, parts = torch.tensor(image_size(record["img_path"])).repeat(2), []
-    for is_crowd in (0, 1):
-        own = [item for item in record["instances"] if item["ignore_flag"] == is_crowd]
-        boxes = (torch.tensor([item["bbox"] for item in own]).reshape(-1, 4) / size).clamp(0, 1)
-        has_size = (boxes[:, 2:] > boxes[:, :2]).all(1)
-        parts += [boxes[has_size], torch.tensor([item["bbox_label"] for item in own], dtype=torch.long)[has_size]]
-    return Example(maps, *parts, torch.tensor([name in record["labelled"] for name in names_of(record)]))  # type: ignore[call-arg]
+def _view_keys(path: str, tile: int) -> dict[Window, str]:
+    digest, (width, height) = image_digest(path), image_size(path)
+    names = {(0, 0, width, height): digest} | {view: f"{digest} {view}" for view in windows(width, height, tile, path)}
+    return {view: hashlib.sha256(name.encode()).hexdigest()[:32] for view, name in names.items()}
+
+
+def _example(record: Record, view: Window, maps: Any) -> Example:
+    items, corners = record["instances"], torch.tensor(view).reshape(2, 2)
+    in_image = torch.tensor([item["bbox"] for item in items]).reshape(-1, 2, 2).float().clamp(min=0)
+    in_image = in_image.minimum(torch.tensor(image_size(record["img_path"])))
+    in_view = in_image.clamp(corners[0], corners[1])
+    areas, shown = ((boxes[:, 1] - boxes[:, 0]).clamp(min=0).prod(1) for boxes in (in_image, in_view))
+    is_crowd = torch.tensor([bool(item["ignore_flag"]) for item in items], dtype=torch.bool) | (shown < _WHOLE * areas)
+    boxes = ((in_view - corners[0]) / (corners[1] - corners[0])).flatten(1)
+    labels = torch.tensor([item["bbox_label"] for item in items], dtype=torch.long)
+    things, crowds = ~is_crowd & (shown > 0), is_crowd & (shown > 0)
+    is_labelled = torch.tensor([name in record["labelled"] for name in names_of(record)])
+    return Example(maps, boxes[things], labels[things], boxes[crowds], labels[crowds], is_labelled)
 
 
 def can_start_afresh(history: History, classes: Sequence[str], records: Sequence[Record]) -> Tensor:
@@ -118,6 +150,7 @@ def learn_examples(
     if (learner := learner_of(model, cfg, asked)) is None:
         raise GroundingError(f"{type(model).__name__} cannot learn from examples; dq-detr-open and its fine-tunes can")
     cfg, records = own_settings(cfg), examples.records
+    cfg.tile = tile_of(cfg, records)
     history = History.model_validate(cfg.get("history") or {})
     marks = (
         {item["bbox_label"] for item in r["instances"] if has_area(item) and not item["ignore_flag"]} for r in records
@@ -125,7 +158,8 @@ def learn_examples(
     images = torch.bincount(torch.tensor([label for own in marks for label in own]), minlength=len(asked))
     with stored_examples(learner, model, cfg, records) as stored:
         afresh = can_start_afresh(history, examples.classes, records)
-        (lesson,) = learner.fit(stored, torch.ones(1, len(stored), dtype=torch.bool), images[None] > 0, afresh, False)
+        shown = [each for views in stored for n, each in enumerate(views.values()) if not n or len(each.boxes)]
+        (lesson,) = learner.fit(shown, torch.ones(1, len(shown), dtype=torch.bool), images[None] > 0, afresh, False)
     taught = {label: name for label, name in enumerate(asked) if images[label]}
     cfg.model, cfg.class_prompts = learner.adopt(lesson, taught, cfg.model.to_dict()), asked
     thresholds = {name: expected_threshold(int(images[label])) for label, name in taught.items()}

@@ -29,7 +29,7 @@ READER = "reader.json"  # in an export: the tokenizer of a text encoder that has
 IF_TRUSTED = "If you trust its author, pass --trust (`trust=True` in Python)"
 
 _Score = Annotated[float, Field(ge=0, le=1)]
-_Tile = Annotated[int, Field(ge=0)]
+_Tile = Annotated[int, Field(ge=0)] | Literal["auto"]
 _Colour = Annotated[list[float], Field(min_length=1, max_length=3)]
 
 

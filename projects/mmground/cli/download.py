@@ -11,15 +11,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     meaning = f"a bundled model, a model folder, a peer or a config (default: {DEFAULT_MODEL})"
     parser.add_argument("models", nargs="*", default=[DEFAULT_MODEL], metavar="MODEL", help=meaning)
     parser.add_argument("--cfg-options", nargs="+", default=[], metavar="KEY=VALUE", help="changes to the config")
+    parser.add_argument("--masks", action="store_true", help="also fetch the model that --masks needs")
     add_trust(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    from mmground.apis.downloading import download
+    from mmground.apis.downloading import download, download_masks
 
     with logs_on_stderr():
         options = parse_cfg_options(args.cfg_options)
         paths = {path for model in args.models if not is_export(model) for path in download(model, options, args.trust)}
+        paths |= download_masks() if args.masks else set()
     heading = "Everything is on this machine. For another one, copy these with `cp -RL` into its own caches:"
     print(heading if paths else "Nothing needs a download.", *sorted(paths), sep="\n")
     return 0

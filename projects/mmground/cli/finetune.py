@@ -12,6 +12,7 @@ from mmground.cli.tables import aligned
 from mmground.compat import allocator
 from mmground.errors import GroundingError
 from mmground.formats.class_lists import read_classes
+from mmground.steps.tiles import parse_tile
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,6 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--classes", nargs="+", metavar="NAME=PROMPT", help="other words for some of the data's classes"
     )
+    meaning = "learn and ask classes in tiles of N pixels; 0 takes none (default: chosen from the boxes' sizes)"
+    parser.add_argument("--tile", metavar="N|auto", help=meaning)
     parser.add_argument("--seed", type=int, default=0, help="of the training, and of a val split that is made")
     parser.add_argument("--device", help="such as cpu or cuda:1 (default: the GPU where there is one)")
     add_trust(parser)
@@ -41,6 +44,7 @@ def run(args: argparse.Namespace) -> int:
     options = {
         **{name: getattr(args, name) for name in ("split", "seed", "device", "trust", "overwrite")},
         "images": args.images if len(args.images or ()) == len(args.data) > 1 else image_folders(args),
+        "tile": parse_tile(args.tile),
         "prompts": args.classes and read_classes(args.classes),
     }
     allocator.keep_large_blocks()

@@ -150,6 +150,8 @@ def _load_taught(args: argparse.Namespace, examples: Examples, **options: Any) -
     inputs = [args.like, *resolve_model(args.model, args.weights)]
     output = args.save_model and Output.folder(args.save_model, "examples", args.overwrite, inputs, PARTS)
     prompts = read_classes(args.classes) if getattr(args, "classes", None) else None
+    if (tile := parse_tile(getattr(args, "tile", None))) is not None:  # the examples are learned as they will be asked
+        args = argparse.Namespace(**{**vars(args), "cfg_options": [*args.cfg_options, f"tile={tile}"]})
     inferencer = load_inferencer(args, examples=examples, prompts=prompts, **options)
     if output:
         inferencer.save_model(output)

@@ -6,6 +6,7 @@ seam has cut, so each part of a large thing can stay as a thing of its own.
 
 import itertools
 import math
+from collections.abc import Sequence
 from numbers import Integral
 from typing import Any, Literal, TypeAlias
 
@@ -13,18 +14,19 @@ import numpy as np
 
 from mmground.errors import GroundingError
 from mmground.scoring.boxes import covered_share
-from mmground.steps.merging import Columns, chosen, columns_of, joined, same_words, set_columns, without_repeats
+from mmground.steps.merging import Columns, chosen, joined, same_words, without_repeats
 
 Tile: TypeAlias = int | Literal["auto"] | None  # a side in pixels; 0 is no tiles, and None the model's own choice
 Window: TypeAlias = tuple[int, int, int, int]  # xyxy
 
 SMALLEST_TILE, MAX_TILES = 64, 1_000
-_MOST_AUTO_TILES = 64
+_MOST_AUTO_TILES, _MOST_LEARNED_TILES = 64, 24
 _OVERLAP = 0.2  # of a side, at least. A thing of this size lies whole in some tile
 _LEVEL = 4  # a thing that the overlap cannot hold is still large enough in a tile of so many sides
 _WORTH_IT = 1.25  # an image up to so many sides is seen well enough whole
 _EDGE = 0.01  # of a side: a box this near to a seam is cut by it
 _SAME_THING_IOU = 0.5
+_TOO_SMALL, _LARGE_ENOUGH = 1 / 32, 1 / 20  # a thing's side, of its view's; OWL-ViT's patch is 1 / 24
 
 
 def check_tile(tile: Any) -> None:
@@ -41,8 +43,22 @@ def parse_tile(text: str | None) -> Tile:
 
 def auto_side(width: int, height: int, input_side: int) -> int:
     """The model's own input size, so that it sees every pixel; more where that would take too many tiles."""
-    side = max(input_side, SMALLEST_TILE)
-    while _count(width, height, side) > _MOST_AUTO_TILES:
+    return _bounded(width, height, input_side, _MOST_AUTO_TILES)
+
+
+def side_for(things: Sequence[tuple[float, int, int]]) -> int:
+    """The tiles that some labelled things need, or 0. Each is the root of a box's area, and its image's size."""
+    sides, widths, heights = np.reshape(things, (-1, 3)).T
+    if not len(sides) or np.median(sides / np.maximum(widths, heights)) >= _TOO_SMALL:
+        return 0
+    side = 32 * round(np.median(sides) / _LARGE_ENOUGH / 32)
+    side = _bounded(int(np.median(widths)), int(np.median(heights)), side, _MOST_LEARNED_TILES)
+    return side and _bounded(int(widths.max()), int(heights.max()), side, MAX_TILES // 4)
+
+
+def _bounded(width: int, height: int, side: int, most: int) -> int:
+    side = max(side, SMALLEST_TILE)
+    while _count(width, height, side) > most:
         side += side // 8
     return side if max(width, height) > _WORTH_IT * side else 0
 
@@ -91,24 +107,22 @@ def is_cut(boxes: np.ndarray, window: Window, width: int, height: int) -> np.nda
 class Mosaic:
     """The answer for a whole image, to which those of its tiles are added one by one."""
 
-    def __init__(self, sample: Any) -> None:
-        self.sample, self._views = sample, itertools.count()
-        self._columns = self._numbered(columns_of(sample))
+    def __init__(self, whole: Columns, width: int, height: int) -> None:
+        self._size, self._views = (width, height), itertools.count()
+        self._columns = self._numbered(whole)
 
     def _numbered(self, columns: Columns) -> Columns:
         return columns | {"view": np.full(len(columns["scores"]), next(self._views))}
 
-    def add(self, window: Window, sample: Any) -> None:
+    def add(self, window: Window, columns: Columns) -> None:
         """A box that a seam cuts is left out: a neighbouring tile or a larger view has its thing whole."""
-        columns, (height, width) = self._numbered(columns_of(sample)), self.sample.ori_shape[:2]
-        columns["bboxes"] += window[:2] * 2
-        self._columns = joined(self._columns, chosen(columns, ~is_cut(columns["bboxes"], window, width, height)))
+        columns = self._numbered(columns) | {"bboxes": columns["bboxes"] + window[:2] * 2}
+        self._columns = joined(self._columns, chosen(columns, ~is_cut(columns["bboxes"], window, *self._size)))
 
-    def finish(self, side: int, chooses_one: bool = False) -> Any:
-        """The sample with the merged boxes. A model that chooses one thing keeps the view that it is surest of."""
+    def merged(self, chooses_one: bool = False) -> Columns:
+        """For a model that chooses one thing, each phrase keeps only the view that it is surest of."""
         columns = self._columns
+        is_kept = np.ones(len(columns["scores"]), bool)
         for rows in same_words(columns) if chooses_one else ():
-            columns["view"][rows[columns["view"][rows] != columns["view"][rows[0]]]] = -1
-        set_columns(self.sample, without_repeats(chosen(columns, columns["view"] >= 0), _SAME_THING_IOU))
-        self.sample.set_field(side, "tile", field_type="metainfo")
-        return self.sample
+            is_kept[rows] = columns["view"][rows] == columns["view"][rows[0]]
+        return without_repeats(chosen(columns, is_kept), _SAME_THING_IOU)

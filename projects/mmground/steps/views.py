@@ -7,6 +7,7 @@ from typing import Any
 from mmground.errors import GroundingError
 from mmground.runtime.queries import Photo, Query
 from mmground.steps import prompts
+from mmground.steps.merging import columns_of, set_columns
 from mmground.steps.tiles import Mosaic, windows
 
 Forward = Callable[[list[Query]], list[Any]]
@@ -29,12 +30,16 @@ def ask_tiles(forward: Forward, queries: Sequence[Query], side: int, at_once: in
         return forward(list(queries))
     if any("candidates" in query.metainfo for query in queries):
         raise GroundingError("candidates are chosen in the whole image, so they take no tiles")
-    mosaics, step = list(map(Mosaic, forward(list(queries)))), max(at_once // len(queries), 1)
+    wholes, step = forward(list(queries)), max(at_once // len(queries), 1)
+    mosaics = [Mosaic(columns_of(whole), width, height) for whole in wholes]
     for start in range(0, len(parts), step):
         batch = parts[start : start + step]
         tiles = [Photo(photo.rgb[top:bottom, left:right]) for left, top, right, bottom in batch]
         samples = iter(forward([replace(query, photo=tile) for tile in tiles for query in queries]))
         for window in batch:
             for mosaic in mosaics:
-                mosaic.add(window, next(samples))
-    return [mosaic.finish(side, chooses_one) for mosaic in mosaics]
+                mosaic.add(window, columns_of(next(samples)))
+    for whole, mosaic in zip(wholes, mosaics, strict=True):
+        set_columns(whole, mosaic.merged(chooses_one))
+        whole.set_field(side, "tile", field_type="metainfo")
+    return wholes

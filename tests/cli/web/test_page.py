@@ -6,7 +6,9 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
-from PIL import Image
+from PIL import Image, ImageDraw
+
+from mmground.formats import rle
 
 TEXT = "the <b>red</b> circle and a  $blue$ square <img src=x onerror=document.title='ran'>"
 
@@ -181,3 +183,35 @@ def test_a_drawn_video_plays_in_a_browser(tab, finder, street_video):
     tab.goto(Path(drawn).resolve().as_uri())
     tab.wait_for_function("document.querySelector('video').currentTime > 0.2")
     assert tab.evaluate("document.querySelector('video').duration") == pytest.approx(2, abs=0.11)
+
+
+def test_a_marked_example_finds_its_like_with_masks(tab, expect, open_model, small_masker, monkeypatch, tmp_path):
+    monkeypatch.setenv("GRADIO_ANALYTICS_ENABLED", "False")
+    monkeypatch.setenv("GRADIO_TEMP_DIR", str(tmp_path / "gradio"))
+    monkeypatch.setattr("mmground.apis.base.Inferencer.masker", small_masker)
+    from mmground.cli.web.page import build_page, serve
+
+    image = Image.new("RGB", (200, 100), "white")
+    for left in (20, 120):
+        ImageDraw.Draw(image).ellipse((left, 25, left + 50, 75), "red")
+    image.save(tmp_path / "discs.png")
+    page = build_page("dq-detr-open", lambda _: open_model)
+    try:
+        tab.goto(serve(page))
+        tab.locator("input[type=file]").set_input_files(tmp_path / "discs.png")
+        expect(tab.get_by_role("alert")).to_contain_text("type either a sentence")
+        tab.get_by_label("Masks").check()
+        tab.get_by_text("An example in place of words").click()
+        canvas = tab.locator("#marks img")
+        for x, y in ((20, 25), (70, 75)):
+            expect(canvas).to_have_js_property("naturalWidth", 1024)
+            before, place = canvas.get_attribute("src"), canvas.bounding_box()
+            scale = place["width"] / 200
+            canvas.click(position={"x": x * scale, "y": place["height"] / 2 + (y - 50) * scale})
+            expect(canvas).not_to_have_attribute("src", before)
+        expect(report(tab)).to_have_value(re.compile("object"))
+        found = downloaded(tab)["predictions"]
+    finally:
+        page.close()
+    assert sorted(item["box"][0] for item in found) == pytest.approx([20, 120], abs=4)
+    assert [rle.area(item["mask"]) for item in found] == pytest.approx([3.14 * 25.5**2] * 2, rel=0.1)

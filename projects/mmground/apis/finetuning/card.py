@@ -25,7 +25,8 @@ _FITTED = """\
 ## What changed
 
 Only the tuned classes have changed: each now means what it does in this data, and may no longer be found in other
-pictures. A class that keeps the start's answers, and any other word, gets the same boxes and threshold as before.
+pictures. A class that keeps the start's answers, and any other word, gets the same boxes and threshold as before,
+given the same tiles.
 """
 _TRAINED = f"""\
 The weights are those of the best epoch.

@@ -16,19 +16,21 @@ from tqdm import tqdm
 from mmground.apis.finetuning import judging
 from mmground.apis.finetuning.data import Splits
 from mmground.apis.finetuning.outcome import Outcome, Tuned
-from mmground.apis.teaching import can_start_afresh, expected_threshold, stored_examples, with_lesson
+from mmground.apis.teaching import Views, can_start_afresh, expected_threshold, stored_examples, with_lesson
 from mmground.bundled.folders import History
 from mmground.decoding.answers import kept_class_boxes
 from mmground.errors import GroundingError
 from mmground.formats.image_groups import image_groups
 from mmground.formats.predictions import Predictions, write_predictions
 from mmground.formats.records import Record
-from mmground.images import image_digest, image_size
+from mmground.images import image_digest
 from mmground.models.learning import ClassLearner, Example
 from mmground.scoring.box_ap import BoxAPTable, ClassMatches, box_ap_result
 from mmground.scoring.diagnosis import Curve
 from mmground.scoring.intervals import Difference, paired_comparison
 from mmground.scoring.samples import Sample, Truth
+from mmground.steps.merging import Columns, objects
+from mmground.steps.tiles import Mosaic, Window
 
 _METRIC, _RESAMPLES = "bbox/AP50", 400
 _KEPT = "keeps the start's answers"
@@ -134,19 +136,20 @@ def fit_classes(
 ) -> Tuned:
     """Teach `model` the classes that come out better, and write the predictions that judged them into `folder`."""
     names, records, count = splits.classes, [*splits.train, *splits.val], len(splits.train)
-    with stored_examples(learner, model, cfg, records) as examples:
-        plan = _Plan.of(splits, examples, history, seed)
+    with stored_examples(learner, model, cfg, records) as views:
+        plan = _Plan.of(splits, [next(iter(own.values())) for own in views], history, seed)
         if not plan.shows[:count].any():
             raise GroundingError("no box of the train split has an area inside its image")
         rows = np.flatnonzero(plan.judges.any(1))
         trial = _Trial([records[row] for row in rows], [], [], plan.judges[rows], plan.shows[rows], names)
         with tqdm(total=len(rows), desc="Fitting", unit="image") as bar:
-            lessons = learner.fit(examples[:count], *plan.fits(), can_start_afresh(history, names, splits.train), True)
+            examples, (subsets, wanted) = [each for own in views[:count] for each in own.values()], plan.fits()
+            subsets = subsets.repeat_interleave(torch.tensor(list(map(len, views[:count]))), 1)
+            lessons = learner.fit(examples, subsets, wanted, can_start_afresh(history, names, splits.train), True)
             bar.set_description("Judging")
             for row in rows.tolist():
-                maps = examples[row].maps()
-                trial.before.append(answer_of(learner, maps, records[row]))
-                trial.after.append(answer_of(learner, maps, records[row], lessons[plan.fit_without(row)]))
+                trial.before.append(answer_of(learner, views[row], records[row]))
+                trial.after.append(answer_of(learner, views[row], records[row], lessons[plan.fit_without(row)]))
                 bar.update()
     before, tried = trial.table(()), trial.table(names)
     trials = trial.compared(tried, before)
@@ -161,6 +164,8 @@ def fit_classes(
     cfg.class_thresholds = {**cfg.get("class_thresholds", {}), **thresholds}
     cfg.history = with_lesson(history, splits.train, thresholds).model_dump()
     outcome = Outcome(_METRIC, trial.compared(after, before), cfg.get("score_threshold"), plan.method(splits))
+    if tile := cfg.get("tile"):
+        outcome.method += f" Before and after, classes are asked in tiles of {tile} pixels, which the folder remembers."
     outcome.keeps_start, outcome.remarks = not labels, remarks
     curves = {"Before": Curve.of(before.pooled()), "After": Curve.of(after.pooled())}
     log = [f"With every class tuned, {key}: {own.baseline:.2f} to {own.score:.2f}" for key, own in trials.items()]
@@ -199,9 +204,19 @@ def _verdicts(
     return thresholds, remarks
 
 
-def answer_of(learner: ClassLearner, maps: Sequence[Tensor], record: Record, lesson: Any = None) -> Predictions:
+def answer_of(learner: ClassLearner, views: Views, record: Record, lesson: Any = None) -> Predictions:
     """What the model would answer for a record's image."""
-    boxes, scores = (part.cpu().numpy() for part in learner.detect(maps, lesson))
-    labels, queries = kept_class_boxes(scores)
-    boxes = boxes[labels, queries].clip(0, 1) * np.tile(image_size(record["img_path"]), 2)
-    return Predictions(record["img_id"], boxes, scores[labels, queries].astype(float), labels=labels)
+
+    def found(view: Window) -> Columns:
+        boxes, scores = (part.cpu().numpy() for part in learner.detect(views[view].maps(), lesson))
+        labels, queries = kept_class_boxes(scores)
+        boxes = boxes[labels, queries].clip(0, 1) * np.tile(np.subtract(view[2:], view[:2]), 2)
+        spans = objects(record["tokens_positive"][label] for label in labels)
+        return {"bboxes": boxes, "scores": scores[labels, queries].astype(float), "labels": labels, "spans": spans}
+
+    whole, *tiles = views
+    mosaic = Mosaic(found(whole), *whole[2:])
+    for tile in tiles:
+        mosaic.add(tile, found(tile))
+    columns = mosaic.merged()
+    return Predictions(record["img_id"], columns["bboxes"], columns["scores"], labels=columns["labels"])

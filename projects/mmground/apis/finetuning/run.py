@@ -14,7 +14,7 @@ from mmground.apis.finetuning.outcome import Outcome, Tuned
 from mmground.apis.finetuning.training import train
 from mmground.apis.loading import choose_device, load_model
 from mmground.apis.packing import write_model_folder
-from mmground.apis.teaching import learner_of, own_settings, prompts_of
+from mmground.apis.teaching import learner_of, own_settings, prompts_of, tile_of
 from mmground.bundled.catalog import DEFAULT_MODEL, resolve_model
 from mmground.bundled.folders import LOG, PARTS, PLOT, RUN, History, is_model_folder, read_manifest
 from mmground.compat.chosen_device import running_on
@@ -24,6 +24,7 @@ from mmground.formats.records import ImageFolders
 from mmground.images import image_digest
 from mmground.outputs import Output
 from mmground.scoring.plot import plot_curves
+from mmground.steps.tiles import Tile, check_tile
 
 
 def finetune(
@@ -37,6 +38,7 @@ def finetune(
     split: str | None = None,
     images: ImageFolders | list[PathLike] = None,
     prompts: Mapping[str, str] | None = None,
+    tile: Tile = None,
     seed: int = 0,
     device: str | torch.device | None = None,
     trust: bool = False,
@@ -49,9 +51,12 @@ def finetune(
         minutes: For a model that is trained, the feature cache included. The run is shorter where more would not help.
         images: The image folder of all data sets, or a list with that of each.
         prompts: Other words for some of the classes.
+        tile: The side of the tiles in which fitted classes are learned and asked, or 0. The default is the start's own,
+            or else follows from the sizes of the boxes.
         device, trust: As in `mmground.apis.loading.load_model`.
         overwrite: Also replace files in `out` that `finetune` did not write, or that were changed since.
     """
+    check_tile(tile)
     started, target = time.monotonic(), choose_device(device)
     paths = [data] if isinstance(data, (str, os.PathLike)) else list(data)
     where, inputs = ", ".join(map(str, paths)), [*paths, val, *resolve_model(model, weights)]
@@ -66,6 +71,8 @@ def finetune(
     start, classes = own_settings(start), prompts_of(splits.classes, start, prompts)
     history = History.model_validate(start.get("history") or {})
     learner = learner_of(network.to(target), start, classes) if classes else None
+    if tile and learner is None:
+        raise GroundingError("tiles are for classes that are fitted on dq-detr-open or its fine-tunes")
     splits.hold_out(history, seed, learner is None)
     splits.check_boxes(where, learner is None)
     for note in splits.notes:
@@ -81,6 +88,8 @@ def finetune(
             tuned.cfg.history = history.after((digest, classes) for digest in digests).model_dump()
         else:
             start.class_prompts = {**start.class_prompts, **classes}
+            start.tile = start.get("tile") if tile is None else tile
+            start.tile = tile_of(start, splits.train)
             tuned = fit_classes(network, start, learner, splits, history, seed, stage)
         tuned.outcome.minutes = (time.monotonic() - started) / 60
         if learner is not None and tuned.outcome.minutes > minutes:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from mmground.apis.detections import asked_names, shown_predictions
 from mmground.apis.results import draw_answer
 from mmground.errors import GroundingError
 from mmground.formats.class_lists import parse_classes
@@ -13,6 +14,7 @@ from mmground.pictures import draw_rounds
 from mmground.pictures.findings import rounds_of
 from mmground.runtime.queries import Query, make_queries
 from mmground.spans import Span, find_all
+from mmground.steps.options import Steps
 
 _ABOUT = (
     "A box is [x1, y1, x2, y2] in pixels from the top left corner of the photograph as a viewer shows it. A score is "
@@ -29,24 +31,20 @@ class Shown:
     rounds: np.ndarray | None
 
 
-def show(inferencer: Any, path: str, sentence: str, classes: str, phrases: str, threshold: float) -> Shown:
+def show(
+    inferencer: Any, path: str, sentence: str, classes: str, phrases: str, threshold: float, steps: Steps
+) -> Shown:
     """Ask for the classes where there are some, and else the sentence, with one phrase a line or none."""
+    least = None if threshold == inferencer.score_threshold else threshold  # tuned classes then have their own
     try:
-        ((query, sample),) = inferencer.stream([_query(path, sentence, classes, phrases)])
+        ((query, sample),) = inferencer.answers([_query(path, sentence, classes, phrases)], steps, least)
     except GroundingError as error:
         if not _TOO_MANY_TOKENS.search(str(error)):
             raise
         raise GroundingError(f"{'a class' if classes else 'the sentence'} is too long for this model") from None
-    least = None if threshold == inferencer.score_threshold else threshold  # tuned classes then have their own
     result = {"about": _ABOUT, **inferencer.postprocess(sample, least)}
-    asked = result.get("classes", [])
-    if given := result.pop("phrases", None):  # the model's boxes for other words are not shown
-        asked = [each["phrase"] for each in given]
-        result["predictions"] = [
-            {"box": box, "score": score, "spans": each["spans"], "phrase": each["phrase"]}
-            for each in given
-            for box, score in zip(each["boxes"], each["scores"], strict=True)
-        ]
+    asked, result["predictions"] = asked_names(result), shown_predictions(result)
+    result.pop("phrases", None)  # the model's boxes for other words are not shown
     found = {item["phrase"] for item in result["predictions"]}
     lines = [_line(item) for item in result["predictions"]]
     lines += [f"Not found: {name}" for name in dict.fromkeys(asked) if name not in found]

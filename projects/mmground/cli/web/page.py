@@ -7,7 +7,7 @@ import os
 import tempfile
 import warnings
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +15,11 @@ import gradio as gr
 from gradio.utils import get_upload_folder
 
 from mmground.cli.web.answers import show
+from mmground.cli.web.marks import NAME, Marks
 from mmground.errors import GroundingError, GroundingWarning
 from mmground.images import read_rgb
 from mmground.pictures.panels import scaled
+from mmground.steps.options import Steps
 
 # scikit-image's photographs, which are in the public domain or under CC0, each with a sentence or with classes.
 EXAMPLES = {
@@ -26,6 +28,7 @@ EXAMPLES = {
     "Cat": ("chelsea.png", "the eye on the left", ""),
 }
 _BASELINE = "This is a small research baseline: it draws a box for almost any text, even where the thing is absent."
+_MASKS, _TILES = "Masks", "Small things (slower)"
 # The settings stand under the question on a wide screen, and under the answer on a phone.
 _CSS = """
 #parts {display: grid; grid-template: "question result" auto "settings result" 1fr / minmax(0, 2fr) minmax(0, 3fr)}
@@ -70,7 +73,20 @@ def build_page(name: str, load: Callable[[str], Any], baselines: Sequence[str] =
     first_threshold = load(name).score_threshold
     os.makedirs(get_upload_folder(), exist_ok=True)
 
-    def answer(model: str, path: str | None, sentence: Any, classes: Any, phrases: Any, threshold: Any) -> Any:
+    @lru_cache(1)
+    def taught(model: str, marks: Marks) -> Any:
+        return load(model).like(marks.examples())
+
+    def answer(
+        model: str,
+        path: str | None,
+        sentence: Any,
+        classes: Any,
+        phrases: Any,
+        threshold: Any,
+        extras: Any,
+        marks: Marks,
+    ) -> Any:
         if type(threshold) not in (int, float) or not 0 <= threshold <= 1:  # its field is being edited
             return gr.skip()
         if path is None:
@@ -83,11 +99,14 @@ def build_page(name: str, load: Callable[[str], Any], baselines: Sequence[str] =
         except GroundingError as error:
             return _outputs([f"This file cannot be used. {error}"])
         try:
-            if bool(sentence.strip()) == bool(classes):
+            by_example = bool(marks.boxes) and not (sentence.strip() or classes)
+            if bool(sentence.strip()) == bool(classes) and not by_example:
                 raise GroundingError("now type either a sentence or some classes.")
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always", GroundingWarning)
-                shown = show(load(model), path, sentence, classes, phrases or "", threshold)
+                steps = Steps("auto" if _TILES in (extras or ()) else None, _MASKS in (extras or ()))
+                inferencer, classes = (taught(model, marks), NAME) if by_example else (load(model), classes)
+                shown = show(inferencer, path, sentence, classes, phrases or "", threshold, steps)
         except GroundingError as error:
             return _outputs([str(error).replace(path, "the photograph")], scaled(rgb, min(1, 1280 / max(rgb.shape))))
         notes = [str(each.message) for each in caught if each.category is GroundingWarning]
@@ -106,9 +125,16 @@ def build_page(name: str, load: Callable[[str], Any], baselines: Sequence[str] =
         file, *question = EXAMPLES[title]
         return os.path.join(importlib.import_module("skimage.data").data_dir, file), *question, ""
 
+    def mark(marks: Marks, path: str, click: gr.SelectData) -> tuple[Any, ...]:
+        marks = marks.clicked(path, *click.index)
+        return marks, marks.picture(path), "", ""
+
+    def answer_marks(*values: Any) -> Any:
+        return gr.skip() if len(values[-1].corners) % 2 else answer(*values)
+
     with gr.Blocks(title="mmground", analytics_enabled=False, delete_cache=(3600, 3600)) as page:
         gr.Markdown("**mmground** finds the things you name.")
-        photograph = gr.State(None)
+        photograph, marks = gr.State(None), gr.State(Marks())
         with gr.Row(elem_id="parts"):
             with gr.Column(elem_id="question"):
                 drop = gr.File(label="Photograph", height=110, elem_id="drop")
@@ -132,19 +158,29 @@ def build_page(name: str, load: Callable[[str], Any], baselines: Sequence[str] =
                 # Its own reset button would return to the first model's threshold.
                 threshold = gr.Slider(0, 1, first_threshold, step=0.01, label="Threshold", buttons=[])
                 reset = gr.Button("Use the model's own threshold", size="sm")
+                extras = gr.CheckboxGroup([_MASKS, _TILES], show_label=False)
                 phrases = gr.Textbox(
                     label="Phrases (optional)", info="Find only these words of the sentence, one phrase a line", lines=2
                 )
+                with gr.Accordion("An example in place of words", open=False):
+                    gr.Markdown("Click two opposite corners of a thing. It also serves for your next photograph.")
+                    canvas = gr.Image(interactive=False, elem_id="marks", **{**plain, "buttons": []})
+                    forget = gr.Button("Forget the examples", size="sm")
                 with gr.Accordion("Research baselines", open=False, visible=bool(baselines)):
                     choices = [(name, name), *((f"{each} (research baseline)", each) for each in baselines)]
                     model = gr.Radio(choices, value=name, label="Model")
 
         # Unprocessed inputs, or Gradio would answer an emptied threshold with an error of its own.
         options: dict[str, Any] = {"concurrency_id": "model", "concurrency_limit": 1, "show_progress": "minimal"}
-        inputs = [model, photograph, sentence, classes, phrases, threshold]
+        inputs = [model, photograph, sentence, classes, phrases, threshold, extras, marks]
         outputs = [message, picture, boxes, rounds, download]
         ask: dict[str, Any] = {"fn": answer, "inputs": inputs, "outputs": outputs, "preprocess": False, **options}
         gr.on([button.click, sentence.submit, classes.submit, threshold.change], trigger_mode="always_last", **ask)
+        extras.change(**ask)
+        photograph.change(Marks.picture, [marks, photograph], canvas, show_progress="hidden")
+        marked = canvas.select(mark, [marks, photograph], [marks, canvas, sentence, classes], show_progress="hidden")
+        marked.then(**ask | {"fn": answer_marks})
+        forget.click(lambda path: (Marks(), Marks().picture(path)), photograph, [marks, canvas])
         drop.upload(lambda path: (None, path), drop, [drop, photograph]).then(**ask)
         # There is no mode to forget: typing into one box empties the other.
         for box, other in ((sentence, classes), (classes, sentence)):
