@@ -52,6 +52,7 @@ nav:
       - Extend DQ-DETR: extending.md
   - Guides:
       - Run a model: inference.md
+      - Small things, masks and tracks: steps.md
       - Serve a model: serving.md
       - Hand over a model: model-folders.md
       - Export to ONNX: export.md

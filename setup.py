@@ -73,7 +73,7 @@ setup(
         "safetensors",
         "scipy",
         "setuptools<81",  # mim imports pkg_resources
-        "tokenizers",
+        "tokenizers<1",  # 1.0 has another interface
         "torch>=2.1",
         "tqdm",
         "transformers>=4.49",
