@@ -166,17 +166,16 @@ def test_what_cannot_be_learned_from_gets_one_message(tmp_path, model_folder):
 
 
 def test_small_boxes_are_learned_in_tiles_which_the_folder_remembers(tmp_path):
-    """A disc is a fortieth of its strip's length."""
-
     def strip(name, seed):
-        rng, image = np.random.default_rng(seed), Image.new("RGB", (1280, 480), "white")
-        corners = [(160 * place + int(rng.integers(120)), int(rng.integers(440))) for place in range(8)]
-        for x, y in corners:
-            ImageDraw.Draw(image).ellipse([x, y, x + 32, y + 32], "red")
+        rng, image = np.random.default_rng(seed), Image.new("RGB", (1100, 200), "white")
+        corners = [(136 * place + int(rng.integers(90)), int(rng.integers(160))) for place in range(8)]
+        marks = [(("kip", "zorb")[place % 2], [x, y, x + 32, y + 32]) for place, (x, y) in enumerate(corners)]
+        for kind, box in marks:
+            ImageDraw.Draw(image).ellipse(box, COLOURS[kind])
         image.save(tmp_path / name)
-        return [("kip", [x, y, x + 32, y + 32]) for x, y in corners]
+        return marks
 
-    data = write(tmp_path / "data.json", ["kip"], {f"{n}.png": strip(f"{n}.png", n) for n in range(2)})
+    data = write(tmp_path / "data.json", ["kip", "zorb"], {f"{n}.png": strip(f"{n}.png", n) for n in range(2)})
     outcome = finetune(data, tmp_path / "model")
     assert "tiles of 640 pixels" in outcome.method and outcome.scores["bbox/AP50"].score > 90
     assert json.loads((tmp_path / "model/model.json").read_text())["tile"] == 640

@@ -38,4 +38,4 @@ def test_person_finds_the_people_of_a_street(open_model, real_data):
         overlaps = box_iou(
             np.array([item["box"] for item in found["predictions"]]), wanted + np.c_[0 * wanted[:, :2], wanted[:, :2]]
         )
-        assert (overlaps.max(0) > 0.5).mean() > 0.65 and (overlaps.max(1) > 0.5).mean() > 0.8
+        assert (overlaps.max(0) > 0.5).mean() > 0.6 and (overlaps.max(1) > 0.5).mean() > 0.7

@@ -130,7 +130,7 @@ def run(args: argparse.Namespace) -> int:
         raise GroundingError(next(iter(faults)))
     _say([f"Wrote {path}" for path in videos], notes)
     _say([f"Wrote {len(crops):,} crops to {Path(folder, CROPS)}"] if crops and folder else [], notes)
-    _say(count_lines(counts, steps), notes)
+    _say(count_lines(counts, steps, inferencer.tile if classes else 0), notes)
     return report_bad_files(list(faults))
 
 

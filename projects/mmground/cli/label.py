@@ -76,5 +76,5 @@ def run(args: argparse.Namespace) -> int:
         warn(f"in CVAT, make the task from the images in {job.frame_folder}; for a video's own task, label it alone")
     if others := job.unlabelled_copies():
         warn(f"{len(others):,} other photographs stay in {others[0].parent} without labels, such as {others[0].name}")
-    print(*map(printable, count_lines(report.counts, job.steps)), sep="\n")
+    print(*map(printable, count_lines(report.counts, job.steps, inferencer.tile)), sep="\n")
     return report_bad_files(job.faults)

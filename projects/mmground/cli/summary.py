@@ -7,6 +7,7 @@ from typing import Any
 from mmground.apis.counts import Count, Counts
 from mmground.cli.data_options import printable
 from mmground.steps.options import Steps
+from mmground.steps.tiles import Tile
 
 _NAMED = 20  # of the classes that were not found
 
@@ -42,7 +43,7 @@ def _counted(number: int, one: str, many: str) -> str:
     return f"{number:,} {one if number == 1 else many}"
 
 
-def count_lines(counts: Counts, steps: Steps) -> list[str]:
+def count_lines(counts: Counts, steps: Steps, own_tile: Tile) -> list[str]:
     """The end of a run: how many of each name, and for what was not found its best score and what to try."""
 
     def line(name: str, count: Count) -> str:
@@ -56,7 +57,7 @@ def count_lines(counts: Counts, steps: Steps) -> list[str]:
     lines += [f"  and none of {len(absent) - _NAMED:,} more"] * (len(absent) > _NAMED)
     if absent and not any(count.boxes for _, count in counts):
         lower = float(f"{0.8 * absent[0][1]:.1g}")
-        hints = [f"--threshold {lower:g}"] * (lower > 0) + ["--tile auto for small things"] * (not steps.tile)
+        hints = [f"--threshold {lower:g}"] * (lower > 0) + ["--tile auto for small things"] * (not (steps.tile or own_tile))
         hints += ["a lower --every, since a track needs two frames in a row"] * (steps.track and steps.every > 1)
         lines.append(f"Try {', '.join([*hints, 'plainer words'])}, or --like with a marked example")
     return [heading, *lines] if counts else []

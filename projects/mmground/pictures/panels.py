@@ -21,6 +21,7 @@ MARGIN = 12
 _SHORTEST, _LONGEST = 512, 1280  # an image's long side is brought into this range
 _NARROWEST = 320
 _MASK_OPACITY = 115
+_SMALLEST_TAG, _MOST_TAGGED = 13, 0.25  # a font's size, and a share of the image
 # Light enough to carry dark text, and far apart where they follow each other.
 PALETTE: tuple[Colour, ...] = (
     *((255, 196, 0), (64, 196, 255), (255, 110, 160), (90, 225, 120), (190, 150, 255)),
@@ -123,11 +124,15 @@ def _draw_boxes(
         for finding, colour in zip(findings, colours, strict=True)
         if finding.box is not None
     ]
+    sides = [max(right - left, bottom - top) for _, _, (left, top, right, bottom) in boxes]
+    size = min(size, max(_SMALLEST_TAG, round(np.median(sides or [0]) / 3)))  # small things get small tags
     for finding, colour, _ in reversed(boxes):
         if finding.mask:
             _tint(image, rle.decode(finding.mask), colour, scale)
     for _, colour, box in reversed(boxes):
         draw.rectangle(box, outline=colour, width=max(2, round(size / 5)))
+    if len(boxes) * 6 * size * (size + 6) > _MOST_TAGGED * image.width * image.height:
+        return  # the tags would hide the things, and the caption has the colours
     taken: list[Rectangle] = []
     tags = []
     for finding, colour, box in boxes:

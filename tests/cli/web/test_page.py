@@ -185,17 +185,18 @@ def test_a_drawn_video_plays_in_a_browser(tab, finder, street_video):
     assert tab.evaluate("document.querySelector('video').duration") == pytest.approx(2, abs=0.11)
 
 
-def test_a_marked_example_finds_its_like_with_masks(tab, expect, open_model, small_masker, monkeypatch, tmp_path):
+def test_a_marked_example_finds_its_like_with_masks(tab, expect, small_masker, finder, monkeypatch, tmp_path):
     monkeypatch.setenv("GRADIO_ANALYTICS_ENABLED", "False")
     monkeypatch.setenv("GRADIO_TEMP_DIR", str(tmp_path / "gradio"))
-    monkeypatch.setattr("mmground.apis.base.Inferencer.masker", small_masker)
+    learned = []
+    finder.like = lambda examples: learned.append(examples) or finder
     from mmground.cli.web.page import build_page, serve
 
-    image = Image.new("RGB", (200, 100), "white")
+    image = Image.new("RGB", (200, 100))
     for left in (20, 120):
-        ImageDraw.Draw(image).ellipse((left, 25, left + 50, 75), "red")
+        ImageDraw.Draw(image).ellipse((left, 25, left + 50, 75), "lime")
     image.save(tmp_path / "discs.png")
-    page = build_page("dq-detr-open", lambda _: open_model)
+    page = build_page("colours", lambda _: finder)
     try:
         tab.goto(serve(page))
         tab.locator("input[type=file]").set_input_files(tmp_path / "discs.png")
@@ -209,9 +210,11 @@ def test_a_marked_example_finds_its_like_with_masks(tab, expect, open_model, sma
             scale = place["width"] / 200
             canvas.click(position={"x": x * scale, "y": place["height"] / 2 + (y - 50) * scale})
             expect(canvas).not_to_have_attribute("src", before)
-        expect(report(tab)).to_have_value(re.compile("object"))
+        expect(report(tab)).to_have_value(re.compile("example"))
         found = downloaded(tab)["predictions"]
     finally:
         page.close()
+    ((record,),) = (examples.records for examples in learned)
+    assert [item["bbox"] for item in record["instances"]] == [pytest.approx([20, 25, 70, 75], abs=1.5)]
     assert sorted(item["box"][0] for item in found) == pytest.approx([20, 120], abs=4)
     assert [rle.area(item["mask"]) for item in found] == pytest.approx([3.14 * 25.5**2] * 2, rel=0.1)

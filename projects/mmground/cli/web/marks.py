@@ -12,7 +12,7 @@ from mmground.formats.records import make_record
 from mmground.images import image_size, read_rgb
 from mmground.pictures.panels import PALETTE, scaled
 
-NAME = "object"
+NAME = "example"  # a word that finds nothing by itself
 _LONGEST = 1024  # side of the picture that is clicked
 
 
