@@ -29,10 +29,10 @@ def overlaps(masks, truth):
 
 
 def test_masks_follow_shapes_and_the_image_is_encoded_once(masker, scene):
-    calls = []
+    calls, _ = [], masker(scene[0][::-1], BOXES)
     with masker.network.vision_encoder.register_forward_hook(lambda *_: calls.append(1)):
         masks = masker(scene[0], BOXES * 3)
-        assert masker(scene[0], []) == []
+        assert masker(scene[0], []) == [] and masker(scene[0].copy(), BOXES * 3) == masks
     assert len(calls) == 1 and all(mask["size"] == [180, 320] for mask in masks)
     assert (overlaps(masks, np.tile(scene[1], 3)) > 0.9).all()
 

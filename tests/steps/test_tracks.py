@@ -112,7 +112,8 @@ def test_a_bad_video_is_named_and_the_others_are_answered(finder, street_video, 
 def test_motmetrics_and_trackers_read_the_mot_file(street_video, folder, source, capsys):
     arguments = [str(street_video) if source == "video" else folder, *CLASSES, "--frame-rate", "10"]
     assert main(["label", *arguments, "--format", "mot", "--out", "tracks.txt", "--pictures", "drawn"]) == 0
-    assert "red: 38 boxes in 2 tracks" in capsys.readouterr().out and len(list(Path("drawn").glob("*.mp4"))) == 1
+    assert "Left out 2 boxes that belong to no track" in (said := capsys.readouterr().out)
+    assert "red: 38 boxes in 2 tracks" in said and len(list(Path("drawn").glob("*.mp4"))) == 1
     table = motmetrics.io.loadtxt("tracks.txt", fmt="mot15-2D")
     assert tracks((frame - 1, own) for frame, own in table.index) == TRACKS and len(load_mot_file("tracks.txt")) == 20
     assert table.loc[(12, 3)][["X", "Y", "Width", "Height", "ClassId"]].tolist() == pytest.approx(

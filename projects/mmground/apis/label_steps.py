@@ -54,9 +54,14 @@ def with_tracks(
         for each, ids in tracked:
             line = json.loads(partial.line(each.line))
             found = [item | {"track_id": own} for item, own in zip(line["found"], ids, strict=True) if own]
+            pairs = zip(line["found"], ids, strict=True)
+            untracked = sum(
+                not (own or inferencer.chooses_one) and i["score"] >= least.of(i["name"]) for i, own in pairs
+            )
             ranked = [item | {"label": item["name"], "score": totals[item["track_id"]]} for item in found]
             best = {item["track_id"] for item in (ranked if all_labels else with_best_class(ranked))}
             line.update(found=[item for item in found if item["track_id"] in best], repeats=len(found) - len(best))
+            line["untracked"] = untracked
             yield each._replace(line=len(partial))
             partial.append("tracked", line)
 

@@ -41,6 +41,7 @@ class LabelReport:
     boxes: int = 0
     resumed: int = 0  # images that an earlier run had answered
     repeats: int = 0  # boxes left out, since their object has a better class
+    untracked: int = 0  # boxes left out, since they belong to no track
     capped: int = 0  # images that had more than `BOXES_AT_ZERO`
     counts: Counts = field(default_factory=Counts)
 
@@ -138,6 +139,7 @@ def _report(partial: PartialFile, answered: Sequence[Answered], names: list[str]
     for line in (json.loads(partial.line(each.line)) for each in answered):
         report.boxes += len(line["found"])
         report.repeats += line["repeats"]
+        report.untracked += line.get("untracked", 0)
         report.capped += line["is_capped"]
         report.counts.add(names, [(item["name"], item.get("track_id")) for item in line["found"]], line["best"])
     return report

@@ -67,6 +67,8 @@ def run(args: argparse.Namespace) -> int:
     print(printable(f"Wrote {report.boxes:,} boxes of {report.images:,} images{earlier} to {job.out}"))
     if report.repeats:
         print(f"Left out {report.repeats:,} boxes whose object has a better class; --all-labels keeps them")
+    if report.untracked:
+        print(f"Left out {report.untracked:,} boxes that belong to no track; one starts in a thing's second frame")
     if report.capped:
         print(f"At threshold 0 an image keeps its best {BOXES_AT_ZERO} boxes; {report.capped:,} images had more")
     if job.format == "label-studio":

@@ -57,9 +57,11 @@ def count_lines(counts: Counts, steps: Steps, own_tile: Tile) -> list[str]:
     lines += [f"  and none of {len(absent) - _NAMED:,} more"] * (len(absent) > _NAMED)
     if absent and not any(count.boxes for _, count in counts):
         lower = float(f"{0.8 * absent[0][1]:.1g}")
-        hints = [f"--threshold {lower:g}"] * (lower > 0) + ["--tile auto for small things"] * (not (steps.tile or own_tile))
-        hints += ["a lower --every, since a track needs two frames in a row"] * (steps.track and steps.every > 1)
+        hints = [f"--threshold {lower:g}"] * (lower > 0) + ["--tile auto for small things"] * (
+            not (steps.tile or own_tile)
+        )
         lines.append(f"Try {', '.join([*hints, 'plainer words'])}, or --like with a marked example")
+        lines += ["With --track, a thing counts only once it is in two frames in a row"] * steps.track
     return [heading, *lines] if counts else []
 
 

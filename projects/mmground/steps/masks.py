@@ -8,6 +8,7 @@ import numpy as np
 import torch
 import transformers
 from PIL import Image
+from scipy.ndimage import gaussian_filter
 
 from mmground.errors import GroundingError
 from mmground.formats import rle
@@ -25,6 +26,7 @@ _MEAN, _STD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
 _VIDEO_SETTINGS = "transformers.models.sam2_video.configuration_sam2_video"  # it warns of parts that are not loaded
 _BOXES_AT_ONCE = 4
 _SAME_BOX_IOU = 0.95
+_BLUR, _LEAST_LOGIT = 0.7, -1.0  # against the pinholes and frayed edges that the smaller size brings
 _MARGIN = 0.1  # of a box's sides: how far its mask may reach past it
 
 
@@ -52,6 +54,7 @@ class Masker:
         self.network.to(device).eval()
         self.size, self.device = size, torch.device(device)
         self._in_bf16 = fast and has_native_bf16(device)
+        self._last: tuple[torch.Tensor, list[torch.Tensor]] | None = None
 
     @torch.no_grad()
     def __call__(self, rgb: np.ndarray, boxes: Any, window: tuple[int, int, int, int] | None = None) -> list[rle.Rle]:
@@ -66,13 +69,11 @@ class Masker:
         extent = np.array([right - left, bottom - top])
         corners = (boxes.reshape(-1, 2, 2) - (left, top)).clip(0, extent)
         prompts = torch.tensor(corners / extent * self.size, dtype=torch.float32, device=self.device).reshape(1, -1, 4)
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self._in_bf16):
-            image = self.network.get_image_embeddings(self._pixels(rgb[top:bottom, left:right]))
-        image, masks = [level.float() for level in image], list[rle.Rle]()
+        image, masks = self._encoded(self._pixels(rgb[top:bottom, left:right])), list[rle.Rle]()
         for part in prompts.split(_BOXES_AT_ONCE, 1):
             found = self.network(image_embeddings=image, input_boxes=part, multimask_output=False).pred_masks
             for logits in found[0, :, 0].cpu().numpy():
-                patch = _patch(logits, corners[len(masks)], extent)
+                patch = _patch(gaussian_filter(logits, _BLUR), corners[len(masks)], extent)
                 masks.append(rle.encode(patch._replace(left=patch.left + left, top=patch.top + top), height, width))
         return masks
 
@@ -91,6 +92,13 @@ class Masker:
             masks.update(zip(own[places].tolist(), self(rgb, boxes[own[places]], window), strict=True))
         return [masks[row] for row in first.tolist()]
 
+    def _encoded(self, pixels: torch.Tensor) -> list[torch.Tensor]:
+        """The last image is remembered, for its next text."""
+        if self._last is None or not torch.equal(self._last[0], pixels):
+            with torch.autocast(self.device.type, torch.bfloat16, enabled=self._in_bf16):
+                self._last = pixels, [level.float() for level in self.network.get_image_embeddings(pixels)]
+        return self._last[1]
+
     def _pixels(self, rgb: np.ndarray) -> torch.Tensor:
         scaled = np.array(Image.fromarray(rgb).resize((self.size, self.size), Image.Resampling.BILINEAR))
         return torch.from_numpy((scaled - _MEAN) / _STD).float().permute(2, 0, 1)[None].contiguous().to(self.device)
@@ -103,7 +111,7 @@ def _patch(logits: np.ndarray, corners: np.ndarray, extent: np.ndarray) -> rle.P
     last = np.ceil(corners[1] + reach).clip(first + 1, extent).astype(int)
     source = (np.stack([first, last]) / extent * logits.shape[::-1]).ravel().tolist()
     values = np.asarray(Image.fromarray(logits).resize((last - first).tolist(), Image.Resampling.BILINEAR, source))
-    if not (is_inside := values > 0).any():
+    if not (is_inside := values > _LEAST_LOGIT).any():
         (left, top), (right, bottom) = np.minimum(corners - first, last - first - 1).astype(int)
         is_inside[top : max(bottom, top + 1), left : max(right, left + 1)] = True
     return rle.Patch(is_inside, *first.tolist())

@@ -1,10 +1,12 @@
 """The same number for a thing from frame to frame, by BoT-SORT (Aharon et al., 2022) from the `trackers` package."""
 
 import itertools
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import numpy as np
 from PIL import Image
@@ -90,7 +92,8 @@ class Tracker:
         """The camera's (2, 3) affine motion since the last frame."""
         factor = -(-max(rgb.shape) // _MOTION_SIDE)
         small = np.ascontiguousarray(np.asarray(Image.fromarray(rgb).reduce(factor))[..., ::-1])
-        return self._camera.estimate(small) * (1, 1, factor)
+        with mock.patch.object(logging.getLogger(CMC.__module__), "disabled", True):  # it warns at each plain frame
+            return self._camera.estimate(small) * (1, 1, factor)
 
 
 def tracked(
