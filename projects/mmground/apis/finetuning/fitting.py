@@ -25,6 +25,7 @@ from mmground.formats.predictions import Predictions, write_predictions
 from mmground.formats.records import Record
 from mmground.images import image_digest
 from mmground.models.learning import ClassLearner, Example
+from mmground.pictures import DEFAULT_THRESHOLD
 from mmground.scoring.box_ap import BoxAPTable, ClassMatches, box_ap_result
 from mmground.scoring.diagnosis import Curve
 from mmground.scoring.intervals import Difference, paired_comparison
@@ -154,7 +155,9 @@ def fit_classes(
     before, tried = trial.table(()), trial.table(names)
     trials = trial.compared(tried, before)
     on_val = [table.scores_at_half((rows >= count).astype(int)) for table in (before, tried)]
-    thresholds, remarks = _verdicts(names, plan, trials, tried, on_val)
+    named, least = cfg.get("class_thresholds") or {}, cfg.get("score_threshold", DEFAULT_THRESHOLD)
+    silent = {name for name, pools in before.pools.items() if not (pools[0].scores >= named.get(name, least)).any()}
+    thresholds, remarks = _verdicts(names, plan, trials, tried, on_val, silent)
     after, labels = trial.table(thresholds), [names.index(name) for name in thresholds]
     for name, own in (("before", []), ("after", labels)):
         write_predictions(folder / f"{name}.jsonl", trial.lines(np.flatnonzero(rows >= count * bool(splits.val)), own))
@@ -178,10 +181,11 @@ def _verdicts(
     trials: Mapping[str, Difference],
     tried: BoxAPTable,
     on_val: list[dict[str, float]],
+    silent: Collection[str],
 ) -> tuple[dict[str, Any], dict[str, str]]:
     """The threshold of each class that is delivered, and what the card says of the others.
 
-    `on_val` has the scores of the val images alone, before and after.
+    `on_val` has the scores of the val images alone, before and after. The start gives the `silent` classes no box.
     """
     count, judged = len(plan.folds), plan.shows & plan.judges
     thresholds, remarks = dict[str, Any](), {}
@@ -193,7 +197,7 @@ def _verdicts(
         elif key in on_val[0] and judging.is_clear_loss(on_val[0][key], on_val[1][key]):
             remarks[key] = f"{_KEPT}: tuned, it fell from {on_val[0][key]:.1f} to {on_val[1][key]:.1f} on val"
         elif judged[count:, label].any() or len(set(plan.folds[shown])) > 1:
-            if judging.is_delivered(score, judged[:, label].sum()):
+            if judging.is_delivered(score, judged[:, label].sum(), name in silent):
                 thresholds[name] = judging.best_threshold(tried.pools[name][0], expected)
             else:
                 remarks[key] = f"{_KEPT}: tuned, it scored {score.score:.1f}"

@@ -34,8 +34,13 @@ def folds_of(records: Sequence[Record], seed: int) -> np.ndarray:
     return np.array([fold_of[groups[record["img_path"]]] for record in records])
 
 
-def is_delivered(score: Difference, images: int) -> bool:
-    """Whether a class's AP50 rose on the images that show it; on very few, clearly or from nearly nothing."""
+def is_delivered(score: Difference, images: int, is_silent: bool) -> bool:
+    """Whether a class's AP50 rose on the images that show it; on very few, clearly or from nearly nothing.
+
+    A start that `is_silent` has no box of it at its threshold, however well it ranks them, so a tie is enough.
+    """
+    if is_silent and not finds_nothing(score):
+        return score.difference >= 0
     is_clear = images >= FEWEST_FOR_AN_INTERVAL or finds_nothing(score)
     return score.difference > (0 if is_clear else _CLEAR_GAIN)
 

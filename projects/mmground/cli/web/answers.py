@@ -32,12 +32,12 @@ class Shown:
 
 
 def show(
-    inferencer: Any, path: str, sentence: str, classes: str, phrases: str, threshold: float, steps: Steps
+    inferencer: Any, path: str, sentence: str, classes: str, phrases: str, threshold: float, steps: Steps | None = None
 ) -> Shown:
     """Ask for the classes where there are some, and else the sentence, with one phrase a line or none."""
     least = None if threshold == inferencer.score_threshold else threshold  # tuned classes then have their own
     try:
-        ((query, sample),) = inferencer.answers([_query(path, sentence, classes, phrases)], steps, least)
+        ((query, sample),) = inferencer.answers([_query(path, sentence, classes, phrases)], steps or Steps(), least)
     except GroundingError as error:
         if not _TOO_MANY_TOKENS.search(str(error)):
             raise
