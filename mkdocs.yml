@@ -70,11 +70,13 @@ nav:
       - ReSC: projects/resc/README.md
       - MDETR: projects/mdetr/README.md
       - The open model: open-model.md
+      - The referring model: referring.md
       - The small models: small-models.md
       - Peers: peers.md
       - Reference runs: runs.md
       - Model cards:
           - dq-detr-open: projects/mmground/bundled/dq-detr-open/README.md
+          - resc-open: projects/mmground/bundled/resc-open/README.md
           - dq-detr-tiny: projects/mmground/bundled/dq-detr-tiny/README.md
           - resc-tiny: projects/mmground/bundled/resc-tiny/README.md
   - Reference:

@@ -108,6 +108,12 @@ Models:
   - Name: resc_large_referit
     In Collection: ReSC
     Config: configs/resc/resc_large_referit.py
+  - Name: resc_open
+    In Collection: ReSC
+    Config: configs/resc/resc_open.py
+    Weights: projects/mmground/bundled/resc-open/weights.safetensors
+    Metadata:
+      Training Data: Expressions made by rule from Flickr30k Entities and from 600 photographs of COCO's val2017
   - Name: resc_tiny_flickr30k
     In Collection: ReSC
     Config: configs/resc/resc_tiny_flickr30k.py

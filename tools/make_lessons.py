@@ -6,44 +6,25 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
-from tqdm import tqdm
-
-from mmground.apis.loading import build_model, choose_device, config_scope, load_config
+from mmground.apis.loading import build_model, choose_device, load_config
 from mmground.bundled.catalog import bundled_file
 from mmground.compat import allocator
-from mmground.engine.feature_cache import with_feature_cache
 from mmground.errors import report_errors_briefly
 from mmground.formats import read_records
-from mmground.formats.jsonl import relative_image
 from mmground.formats.records import rows_by_key
 from mmground.formats.text_files import write_json_lines
 from mmground.spans import phrase_text
-from open_vocab.training_texts.making import THINGS, Photograph, training_texts
+from open_vocab.training_texts.making import training_texts
+from open_vocab.training_texts.seeing import photographs
 from open_vocab.training_texts.wording import as_line
-
-# isort: split
-from mmdet.structures.bbox import bbox_cxcywh_to_xyxy
 
 
 def lines(model: Any, cfg: Any, dataset: Any, captions: dict[str, list], phrases: list[str], count: int) -> Iterator:
     """The training texts of each photograph in `captions`, seen through the pipeline of their `dataset`."""
-    out = Path(dataset.ann_file)
-    images = {path: relative_image({"img_path": path}, out.parent) for path in captions}
-    listing = out.with_suffix(".photographs")
-    write_json_lines(listing, ({"image": image, "text": "a photograph"} for image in images.values()))
-    with config_scope(cfg):
-        stored = with_feature_cache({"dataset": {**dataset, "ann_file": listing}}, model, cfg)["dataset"]
-    listing.unlink()
-    vectors = model.text_neck.vectors_of(THINGS).cpu()
-    for row, (path, image) in enumerate(tqdm(images.items(), f"Writing {out}", unit=" photographs")):
-        sample = stored[row]["data_samples"]
-        keys, boxes = (level.flatten(1).float() for level in sample.stored_features.maps[1:])
-        size = sample.ori_shape[::-1]
-        corners = bbox_cxcywh_to_xyxy(boxes.T).clamp(0, 1) * torch.tensor(size * 2)
-        photograph, name = Photograph(size, captions[path], (vectors @ keys).numpy(), corners.numpy()), Path(path).stem
+    for path, (fields, photograph, _) in zip(captions, photographs(model, cfg, dataset, captions), strict=True):
+        name = Path(path).stem
         for number, sentence in enumerate(training_texts(photograph, phrases, count, random.Random(name))):
-            yield {"id": f"{name}_{number}", "image": image, "width": size[0], "height": size[1], **as_line(sentence)}
+            yield {"id": f"{name}_{number}", **fields, **as_line(sentence)}
 
 
 def main() -> None:
@@ -55,14 +36,15 @@ def main() -> None:
     args = parser.parse_args()
     report_errors_briefly()
     allocator.keep_large_blocks()
-    cfg = load_config(args.config)
+    cfg = load_config(args.config, for_training=True)
     model, settings = build_model(cfg).to(choose_device()), cfg.lessons
     records = list(read_records(settings.flickr.root, settings.flickr.split))
     phrases = [phrase_text(record["text"], spans) for record in records[:5000] for spans in record["tokens_positive"]]
     by_image = rows_by_key(record["img_path"] for record in records)
     flickr = {path: [records[row] for row in rows] for path, rows in list(by_image.items())[: settings.flickr.images]}
     folder = args.coco or Path(settings.everyday.root)
-    everyday: dict[str, list] = {str(folder / name): [] for name in bundled_file("everyday.txt").read_text().split()}
+    names = bundled_file("everyday.txt").read_text().split()[: settings.everyday.images]
+    everyday: dict[str, list] = {str(folder / name): [] for name in names}
     sources = zip(
         cfg.train_dataloader.dataset.datasets, (flickr, everyday), (settings.flickr, settings.everyday), strict=True
     )

@@ -9,7 +9,7 @@ _base_ = [
 # What tools/make_lessons.py reads, and how many texts it adds to each photograph.
 lessons = dict(
     flickr=dict(root=_base_.data_root, split="flickr8k-train", images=6000, texts=2),
-    everyday=dict(root="data/coco/val2017", texts=12),
+    everyday=dict(root="data/coco/val2017", images=400, texts=12),
 )
 feature_cache = dict(amp=True)
 

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from functools import partial
 from types import TracebackType
 
+NO_CANDIDATES = "this model cannot choose among given boxes; resc-open can, unless it is exported"
+
 
 class GroundingError(ValueError):
     """Bad input. The message names the file, the record and the cause; commands exit with 2."""

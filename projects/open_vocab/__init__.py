@@ -1,6 +1,7 @@
 """The open models: a frozen detector's candidates, chosen among by the papers' parts. Importing this registers them."""
 
 import dq_detr  # noqa: F401
+import resc  # noqa: F401
 
 # isort: split
 from open_vocab.candidates import ProposalEncoder, ProposalNeck
@@ -9,16 +10,26 @@ from open_vocab.detector import OpenDQDETR
 from open_vocab.head import ProposalHead
 from open_vocab.phrase_finder import PhraseFinder
 from open_vocab.queries import ProposalQueries, TextAttention
+from open_vocab.referring.choices import CandidateFinder
+from open_vocab.referring.detector import OpenReSC
+from open_vocab.referring.head import CandidateRounds
+from open_vocab.referring.parser import ExpressionParser
+from open_vocab.referring.second_look import SecondLook
 from open_vocab.text_encoder import RetokenisedTextEncoder
 
 __all__ = [
+    "CandidateFinder",
+    "CandidateRounds",
     "DescribedProposer",
+    "ExpressionParser",
     "OpenDQDETR",
+    "OpenReSC",
     "PhraseFinder",
     "ProposalEncoder",
     "ProposalHead",
     "ProposalNeck",
     "ProposalQueries",
     "RetokenisedTextEncoder",
+    "SecondLook",
     "TextAttention",
 ]

@@ -1,6 +1,6 @@
 """The text stage of `OpenDQDETR`: find a text's phrases, and encode each as the frozen detector reads it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,6 +40,20 @@ def span_masks(ends: Tensor, lengths: Tensor, like: Tensor) -> Tensor:
     return (back >= 0) & (back < lengths[..., None].round())
 
 
+def boundary_loss(end_logits: Tensor, link_logits: Tensor, lengths: Tensor, texts: TextFeatures) -> Tensor:
+    """For each phrase, the loss of not marking just the phrases of these (B, T) `lengths`."""
+    back = torch.arange(lengths.shape[1], device=lengths.device)
+    back = back[:, None] - back  # (end, token)
+    is_linked = ((back >= 0) & (back < lengths[..., None] - 1)).any(1)
+    errors = F.binary_cross_entropy_with_logits(
+        torch.stack([end_logits, link_logits]),
+        torch.stack([lengths > 0, is_linked]).float(),
+        weight=texts.is_word.float(),
+        reduction="sum",
+    )
+    return errors / (lengths > 0).sum().clamp(min=1)
+
+
 @MODELS.register_module()
 class PhraseFinder(nn.Module):
     """Marks where phrases end and how far back they reach. It reads no label, so CMAP is fair.
@@ -49,10 +63,13 @@ class PhraseFinder(nn.Module):
     Args:
         phrase_encoder: The frozen detector's text half, such as `OwlPhraseEncoder`. The text must be in its tokens.
         place_words: Words that the frozen detector is not shown at the start of a phrase, as in "the left horse".
+        link_words: Words that follow a phrase's head, as in "a cup of ...". A phrase that is too long for the frozen
+            detector keeps the words before the first of these. Without one, it keeps its last words.
         least_probability: Of a phrase's end. A text's likeliest phrase is always kept.
     """
 
     spare_words: Tensor
+    link_ids: Tensor
 
     def __init__(
         self,
@@ -63,12 +80,15 @@ class PhraseFinder(nn.Module):
         dropout: float = 0.1,
         place_words: Sequence[str] = (),
         least_probability: float = 0.1,
+        link_words: Sequence[str] = (),
     ) -> None:
         super().__init__()
         self.phrase_encoder = MODELS.build(phrase_encoder)
         self.tokenizer = TextTokenizer(self.phrase_encoder.backend, 0, 2**31)
         self.embed_dims, self.least_probability = embed_dims, least_probability
-        self.vector_settings = [phrase_encoder, sorted(place_words)]
+        self.vector_settings = [phrase_encoder, sorted(place_words), *link_words]
+        links = [self.tokenizer.backend.encode(word).ids[1] for word in link_words]
+        self.register_buffer("link_ids", torch.tensor([-1, *links]), persistent=False)
         words = [self.tokenizer.backend.encode(word).ids[1:-1] for word in (*ARTICLES, *place_words)]
         self.register_buffer("spare_words", pad_sequence(list(map(torch.tensor, words)), True, -1), persistent=False)
         width = text_dims + self.phrase_encoder.token_dims
@@ -98,14 +118,20 @@ class PhraseFinder(nn.Module):
         last = (places * is_word).amax(1, keepdim=True)
         ends = torch.where(is_class, 60.0 * (places == last) - 30, end_logits).masked_fill(~is_word, -1e4)
         is_end = (ends.sigmoid() >= self.least_probability) | (places == ends.argmax(1, keepdim=True))
-        is_linked = (is_class | (link_logits > 0)) & is_word.roll(1, 1)
-        first = ((places * ~is_linked)[:, None] * (places[:, None] <= places[..., None])).amax(2)
+        return FoundPhrases(tokens, ends.clamp(min=-30), *self.phrases_at(texts, is_end, is_class | (link_logits > 0)))
+
+    def phrases_at(self, texts: TextFeatures, is_end: Tensor, is_linked: Tensor) -> tuple[Tensor, Tensor]:
+        """The `lengths` and `vectors` of the phrases with these last tokens. `is_linked` joins a token to the last."""
+        assert texts.ids is not None and texts.is_class is not None
+        ids, is_word, places = texts.ids, texts.is_word, torch.ones_like(texts.ids).cumsum(1) - 1
+        is_first = ~(is_linked & is_word.roll(1, 1))
+        first = ((places * is_first)[:, None] * (places[:, None] <= places[..., None])).amax(2)
         lengths = ((places - first + 1) * is_end).float()
         rows, columns = is_end.nonzero().unbind(1)
         in_phrase = span_masks(columns, lengths[rows, columns], ids) & is_word[rows]
-        vectors = tokens.new_zeros((*ids.shape, self.phrase_encoder.out_channels), dtype=torch.float32)
-        vectors[rows, columns] = self.encode(ids[rows], in_phrase, is_class[rows]).float()
-        return FoundPhrases(tokens, ends.clamp(min=-30), lengths, vectors)
+        vectors = lengths.new_zeros((*ids.shape, self.phrase_encoder.out_channels))
+        vectors[rows, columns] = self.encode(ids[rows], in_phrase, texts.is_class[rows, None]).float()
+        return lengths, vectors
 
     def encode(self, ids: Tensor, in_phrase: Tensor, is_class: Tensor) -> Tensor:
         """The vector of each row's phrase, without the articles that it starts with, or a sentence's place words."""
@@ -116,6 +142,9 @@ class PhraseFinder(nn.Module):
         is_spare = torch.stack([(starts & (words[:, n] >= 0)).any(-1).roll(n, 1) for n in range(width)]).any(0)
         is_last = in_phrase.long().cumsum(1) == in_phrase.sum(1, keepdim=True)
         in_phrase = in_phrase & ((in_phrase & (is_last | ~is_spare)).long().cumsum(1) > 0)
+        places, limit = in_phrase.long().cumsum(1), self.phrase_encoder.max_tokens
+        is_link = (ids[..., None] == self.link_ids).any(-1) & in_phrase & (places > 1)
+        in_phrase = in_phrase & (is_class | (places <= limit) | (is_link.long().cumsum(1) == 0))
         return self.phrase_encoder(ids, in_phrase, is_class)
 
     @torch.no_grad()
@@ -132,22 +161,20 @@ class PhraseFinder(nn.Module):
         """The samples' true phrases, for the decoder to train on, and the loss of not finding just those."""
         tokens, end_logits, link_logits = self.read(texts)
         lengths, vectors = (upload(part, tokens.device) for part in self._truth(texts, samples))
-        back = torch.arange(lengths.shape[1], device=lengths.device)
-        back = back[:, None] - back  # (end, token)
-        is_linked = ((back >= 0) & (back < lengths[..., None] - 1)).any(1)
-        errors = F.binary_cross_entropy_with_logits(
-            torch.stack([end_logits, link_logits]),
-            torch.stack([lengths > 0, is_linked]).float(),
-            weight=texts.is_word.float(),
-            reduction="sum",
+        return FoundPhrases(tokens, end_logits, lengths, vectors), boundary_loss(
+            end_logits, link_logits, lengths, texts
         )
-        return FoundPhrases(tokens, end_logits, lengths, vectors), errors / (lengths > 0).sum()
+
+    def known_vectors(self, phrases: Iterable[str], samples: Sequence[DetDataSample]) -> dict[str, Tensor]:
+        """At least the vectors of these phrases, on the host. Those in the feature cache are not computed again."""
+        known = {key: row for s in samples if "stored_features" in s for key, row in s.stored_features.phrases.items()}
+        if new := sorted(set(phrases) - known.keys()):
+            known |= zip(new, self.vectors_of(new).cpu(), strict=True)
+        return known
 
     def _truth(self, texts: TextFeatures, samples: Sequence[DetDataSample]) -> tuple[Tensor, Tensor]:
         phrases = [self.true_phrases(sample) for sample in samples]
-        known = {key: row for s in samples if "stored_features" in s for key, row in s.stored_features.phrases.items()}
-        if new := sorted({text for own in phrases for text in own} - known.keys()):
-            known |= zip(new, self.vectors_of(new).cpu(), strict=True)
+        known = self.known_vectors((text for own in phrases for text in own), samples)
         lengths = torch.zeros(texts.is_token.shape)
         vectors = torch.zeros(*lengths.shape, self.phrase_encoder.out_channels)
         for row, (sample, own) in enumerate(zip(samples, phrases, strict=True)):

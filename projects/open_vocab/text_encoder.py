@@ -4,10 +4,19 @@ from typing import Any
 
 import torch
 from mmdet.registry import MODELS
+from tokenizers import Tokenizer
 from torch import Tensor
 
 from mmground.models import HFTextEncoder, TextTokenizer
 from mmground.models.tokenization import hub_backend
+
+
+def piece_table(source: Tokenizer, target: Tokenizer, max_pieces: int, spell_word_end: bool = False) -> Tensor:
+    """(vocabulary, max_pieces): the pieces in which `target` spells each token of `source`, then -1."""
+    letters = source.decode_batch([[number] for number in range(source.get_vocab_size())])
+    letters = letters if spell_word_end else [each.removesuffix("</w>") for each in letters]
+    rows = [encoding.ids[:max_pieces] for encoding in target.encode_batch(letters, add_special_tokens=False)]
+    return torch.tensor([row + [-1] * (max_pieces - len(row)) for row in rows])
 
 
 @MODELS.register_module()
@@ -18,20 +27,20 @@ class RetokenisedTextEncoder(HFTextEncoder):
 
     Args:
         tokenizer: The `name` and `revision` of the model whose tokens are read.
+        spell_word_end: Whether CLIP's mark of a word's end, "</w>", counts among a token's letters.
         kwargs: As in `HFTextEncoder`.
     """
 
     pieces: Tensor
 
-    def __init__(self, tokenizer: dict[str, str], max_pieces: int = 4, **kwargs: Any) -> None:
+    def __init__(
+        self, tokenizer: dict[str, str], max_pieces: int = 4, spell_word_end: bool = True, **kwargs: Any
+    ) -> None:
         super().__init__(**kwargs)
         own, (backend, pad_id, _) = self.tokenizer, hub_backend(**tokenizer)
-        letters = backend.decode_batch([[number] for number in range(backend.get_vocab_size())])
-        rows = [encoding.ids[:max_pieces] for encoding in own.backend.encode_batch(letters, add_special_tokens=False)]
-        for theirs, ours in zip(backend.encode("").ids, own.backend.encode("").ids, strict=True):
-            rows[theirs] = [ours]  # the tokens that start and end a text
-        table = [row + [-1] * (max_pieces - len(row)) for row in rows]
-        self.register_buffer("pieces", torch.tensor(table), persistent=False)
+        table = piece_table(backend, own.backend, max_pieces, spell_word_end)
+        table[backend.encode("").ids, 0] = torch.tensor(own.backend.encode("").ids)  # the tokens that start and end
+        self.register_buffer("pieces", table, persistent=False)
         self.tokenizer = TextTokenizer(backend, pad_id, own.max_tokens, own.truncate)
         self.tokenizer.reader = own.backend
 

@@ -32,7 +32,6 @@ class ReSC(GroundingDetector):
     """
 
     init_cfg: Any
-    learns_absence = False
 
     @property
     def reading(self) -> Reading:

@@ -47,6 +47,7 @@ FAMILIES = {  # each family's own config, with fewer layers
     "resc": ("resc_base_refcoco", {"model.init_cfg": None, "model.language_model.last_layers": 1, **ONE_LAYER}),
     "mdetr": ("mdetr_r101_flickr30k", {**SMALL_DETR, "model.num_layers": 1}),
     "open": ("dq-detr-open", {"load_from": "dq-detr-open"}),
+    "resc-open": ("resc/resc_open", {"load_from": "resc-open", "model.second_look.size": 32}),
     "demo": ("dq-detr_shapes", {}),
 }
 SMALL_IMAGES = {
@@ -101,9 +102,11 @@ def build_runner(family, options=()):
     for split in ("train", "val", "test"):
         if loader := cfg.get(f"{split}_dataloader"):
             pipeline = shrink_images(innermost_dataset(cfg, f"{split}_dataloader")["pipeline"])
-            kind = "referring" if family == "resc" else "phrases"
+            kind = "referring" if "resc" in family else "phrases"
             loader.dataset = dict(type="ShapesDataset", split=split, num_images=1, kind=kind, pipeline=pipeline)
             loader.dataset.test_mode, loader.batch_size, loader.num_workers = split != "train", 4, 0
+    if family == "resc-open":  # its recipe does not validate
+        cfg.update(val_cfg=dict(), val_dataloader=cfg.test_dataloader, val_evaluator=cfg.test_evaluator)
     if cfg.get("train_cfg"):
         cfg.train_cfg.update(max_epochs=2, val_interval=2)  # the first step of a warm-up has no rate
     if cfg.get("feature_cache"):
@@ -189,8 +192,11 @@ def planted_float64():
 
 
 SCENARIOS = {
-    **{f"{family} fp32": partial(whole_run, family, amp=False) for family in ("dq-detr", "resc", "mdetr", "open")},
-    **{f"{family} amp": partial(whole_run, family, amp=True) for family in ("dq-detr", "resc", "mdetr", "open")},
+    **{
+        f"{family} {precision}": partial(whole_run, family, amp=precision == "amp")
+        for family in ("dq-detr", "resc", "mdetr", "open", "resc-open")
+        for precision in ("fp32", "amp")
+    },
     "swin amp": partial(whole_run, "swin", amp=True),
     "t4": partial(feature_cache_on, (7, 5)),
     "fast": fast_answer,

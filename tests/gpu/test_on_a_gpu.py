@@ -19,7 +19,11 @@ pytestmark = pytest.mark.skipif(backend.obstacle() is not None, reason=str(backe
 def report(tmp_path_factory, repo):
     for name in ("FacebookAI/roberta-base", "google-bert/bert-base-uncased"):
         hub.folder(name, None, hub.WEIGHTS, hub.TOKENIZER)
-    for name in ("google/owlvit-base-patch32", "sentence-transformers/all-MiniLM-L6-v2"):
+    for name in (
+        "google/owlvit-base-patch32",
+        "google/siglip-base-patch16-224",
+        "sentence-transformers/all-MiniLM-L6-v2",
+    ):
         hub.folder(name, None, hub.WEIGHTS, hub.TOKENIZER)
     folder = tmp_path_factory.mktemp("gpu")
     paths = os.pathsep.join(map(str, (repo / "tests", repo / "projects")))
@@ -36,7 +40,7 @@ def facts_of(report, scenario):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "amp"])
-@pytest.mark.parametrize("family", ["dq-detr", "resc", "mdetr", "open"])
+@pytest.mark.parametrize("family", ["dq-detr", "resc", "mdetr", "open", "resc-open"])
 def test_a_family_trains_validates_tests_and_answers(report, family, precision):
     """In fp32, the GPU also lacks float64, as Apple's do."""
     facts = facts_of(report, f"{family} {precision}")

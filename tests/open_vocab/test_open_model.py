@@ -44,6 +44,18 @@ def test_it_tells_left_from_right(open_model, wording):
     assert overlap(left, CUP) > 0.5 and overlap(right, np.add(CUP, [600, 0, 600, 0])) > 0.5
 
 
+@pytest.mark.parametrize(("text", "count"), [("one cup", 1), ("Two cups", 2)])
+def test_a_count_gives_that_many_boxes(open_model, text, count):
+    assert len(shown(open_model, np.concatenate([data.coffee()] * 2, 1), text)) == count
+
+
+def test_a_long_phrase_keeps_its_head(open_model):
+    text = "a cup of very strong dark freshly brewed hot italian espresso roast coffee drink mix"
+    cut, whole = open_model.model.text_neck.vectors_of([text.removesuffix(" mix"), text])
+    torch.testing.assert_close(whole, cut)
+    assert overlap(open_model(data.coffee(), text, threshold=0)["predictions"][0]["predictions"][0], CUP) > 0.5
+
+
 def test_a_class_depends_on_no_other_and_a_thousand_names_work(open_model):
     alone = shown(open_model, data.astronaut(), classes=["helmet"])
     assert overlap(alone[0], HELMET) > 0.5

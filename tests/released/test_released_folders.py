@@ -37,9 +37,10 @@ def assert_same_answer(found, expected, is_class_list):
 
 
 @pytest.mark.parametrize("name", record.QUESTIONS)
-def test_a_model_answers_as_it_did(name, released_folder, request):
+def test_a_model_answers_as_it_did(name, released_folder, request, monkeypatch):
     if name == "dq-detr-open":
         inferencer = request.getfixturevalue("open_model")
+        monkeypatch.setitem(inferencer.model.test_cfg, "follow_wording", False)  # the release had no such rules
     else:
         inferencer = record.open_model(released_folder(name) if (RELEASE / name).is_dir() else name)
     for title, (image, question) in record.QUESTIONS[name].items():

@@ -28,6 +28,7 @@ model = dict(
             *("leftmost", "rightmost", "topmost", "bottommost", "uppermost", "highest", "lowest", "most", "-"),
             *("largest", "biggest", "larger", "bigger", "smallest", "smaller"),
         ],
+        link_words=["of", "that", "which", "who", "with", "in", "on", "for", "from"],
     ),
     encoder=dict(type="ProposalEncoder", num_proposals=100, num_trained=32, scale=1.5, shift=2.5),
     general_words="owlvit-b32-1",
@@ -47,7 +48,7 @@ model = dict(
         refine=dict(type="BoxSampler", channels=16),
         criterion=dict(phrase_weight=1.0, bbox_weight=2.0, iou_weight=2.0),
     ),
-    test_cfg=dict(split_lists=True),
+    test_cfg=dict(split_lists=True, follow_wording=True),
 )
 export_weights_apart = True
 

@@ -17,6 +17,7 @@ from mmground.formats.class_lists import Classes, read_classes
 from mmground.formats.predictions import to_array
 from mmground.pictures import draw_rounds
 from mmground.pictures.findings import predicted_spans, rounds_of
+from mmground.runtime.candidates import with_boxes
 from mmground.runtime.queries import Query, make_queries
 from mmground.runtime.thresholds import Threshold, Thresholds, check_threshold, settle
 from mmground.spans import given_phrases, phrase_text
@@ -50,6 +51,7 @@ class Inferencer:
         *,
         classes: Classes | None = None,
         examples: Any = None,
+        candidates: Any = None,
         threshold: Threshold = None,
         tile: Tile = None,
         masks: bool = False,
@@ -75,6 +77,7 @@ class Inferencer:
             classes: In place of texts: names, a mapping from names to prompts, or a file of names. Each is asked by
                 itself. A model folder's own classes are the default.
             examples: Labelled images whose things are to be found. The last ones are remembered from call to call.
+            candidates: For one image, another detector's (N, 4) xyxy boxes, among which `resc-open` then chooses.
             threshold: Leave out the boxes that score lower. 0 gives every box. A mapping sets those of some classes,
                 and under "*" that of all others. The default is the model's `class_thresholds` for its tuned classes,
                 and its `score_threshold` for every other word.
@@ -101,7 +104,7 @@ class Inferencer:
         if examples is not None:
             options: Any = {"classes": classes, "threshold": threshold, "batch_size": batch_size, "out_dir": out_dir}
             options |= {"channel_order": channel_order, "overwrite": overwrite, "return_vis": return_vis}
-            options |= {"crops": crops, **vars(steps)}
+            options |= {"crops": crops, "candidates": candidates, **vars(steps)}
             return self._with_examples(examples)(
                 inputs, texts, phrases, return_datasamples=return_datasamples, **options
             )
@@ -111,6 +114,7 @@ class Inferencer:
         if crops and out_dir is None:
             raise GroundingError("`crops` are written to `out_dir`; give one")
         queries = self._queries(inputs, texts, phrases, classes, threshold, channel_order, track)
+        queries = queries if candidates is None else with_boxes(queries, candidates)
         with nullcontext() if out_dir is None else Gallery(out_dir, overwrite) as gallery:
             answers = self.answers(queries, steps, threshold, batch_size, gallery=gallery)
             for query, sample in tqdm(answers, unit=" texts", disable=not self.show_progress):

@@ -9,6 +9,7 @@ from mmground.apis.base import Inferencer
 from mmground.bundled.exports import vet_export
 from mmground.bundled.folders import ONNX_WEIGHTS
 from mmground.decoding import decode, divide
+from mmground.errors import NO_CANDIDATES, GroundingError
 from mmground.formats.records import PathLike
 from mmground.runtime.exported import ExportedNetwork, prepare
 from mmground.runtime.language import LanguageCheck
@@ -62,6 +63,8 @@ class ExportedInferencer(Inferencer):
 
     def forward(self, inputs: list[Query]) -> list[Fields]:
         self._check_words(inputs)
+        if any("candidates" in query.metainfo for query in inputs):
+            raise GroundingError(NO_CANDIDATES)
         network, samples = self.network, []
         for photo, group in groupby(inputs, lambda query: query.photo):
             own = [Fields(each.metainfo, text=each.text, tokens_positive=each.phrases) for each in group]

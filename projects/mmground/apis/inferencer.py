@@ -17,7 +17,7 @@ from mmground.apis.packing import write_model_folder
 from mmground.apis.teaching import learn_examples
 from mmground.bundled.catalog import DEFAULT_MODEL
 from mmground.bundled.folders import PARTS
-from mmground.errors import GroundingError, is_out_of_memory
+from mmground.errors import NO_CANDIDATES, GroundingError, is_out_of_memory
 from mmground.files import PathLike
 from mmground.formats.class_data import Examples, read_examples
 from mmground.images import image_digest
@@ -148,6 +148,8 @@ class GroundingInferencer(Inferencer, BaseInferencer):
         """A sample with `pred_instances` for each query of a batch."""
         if self.stages is not None:
             self._check_words(inputs)
+        elif any("candidates" in query.metainfo for query in inputs):
+            raise GroundingError(NO_CANDIDATES)
         try:
             return self._answerer(inputs)
         except Exception as error:  # each library has a kind of its own for this

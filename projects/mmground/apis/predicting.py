@@ -32,6 +32,7 @@ def predict_records(
     restart: bool = False,
     on_bad: Callable[[Query, GroundingError], None] | None = None,
     steps: Steps | None = None,
+    candidates: Callable[[Query], Query] = lambda query: query,
 ) -> int:
     """Write a line for each record, in their order, and return how many an earlier run had finished.
 
@@ -39,10 +40,11 @@ def predict_records(
     model is the same, and so are the id, the text, the phrases and the image's bytes of each finished sample.
     With `on_bad`, a sample that cannot be answered is handed to it, and gets a line without predictions.
     Of the `steps`, masks go to a sample's best `MASKED_BOXES` boxes, and to all that reach the model's threshold.
+    `candidates`, such as a `CandidateFile`, adds another detector's boxes to each query.
     """
     output = out if isinstance(out, Output) else Output.file(out, "predict")
     order = np.argsort(records.image_numbers, kind="stable")  # an image's captions together
-    queries = _queries(inferencer, records, order)
+    queries = map(candidates, _queries(inferencer, records, order))
     steps = steps or Steps()
     tile = inferencer.tile if steps.tile is None else steps.tile
     model_key = inferencer.key() + f" tile {tile}" * bool(tile) + " masks" * steps.masks
@@ -94,4 +96,5 @@ def query_key(query: Query) -> str:
     except GroundingError as error:  # a sample that was skipped is the same while its fault is
         image = str(error)
     inputs = (query.metainfo["img_id"], query.text, query.phrases, image, query.metainfo.get("class_prompts"))
-    return hashlib.sha256(ascii(inputs).encode()).hexdigest()[:16]
+    given = [query.metainfo["candidates"]] if "candidates" in query.metainfo else []
+    return hashlib.sha256(ascii((*inputs, *given)).encode()).hexdigest()[:16]

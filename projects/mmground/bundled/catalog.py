@@ -13,9 +13,11 @@ CONFIG_ROOT = _SHIPPED / "configs"
 TOOLS_ROOT = _SHIPPED / "tools"
 
 DEFAULT_MODEL = "dq-detr-open"
+REFERRING_MODEL = "resc-open"
 NO_WEIGHTS = "none"  # the checkpoint that a test script is given for a model which brings its weights
 BUNDLED = {  # each is a model folder here; these are the configs that trained them
     DEFAULT_MODEL: "dq_detr/dq-detr_open.py",
+    REFERRING_MODEL: "resc/resc_open.py",
     "dq-detr-tiny": "dq_detr/dq-detr_tiny_flickr30k.py",
     "resc-tiny": "resc/resc_tiny_flickr30k.py",
 }

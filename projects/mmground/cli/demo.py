@@ -3,15 +3,18 @@
 import argparse
 import importlib.util
 import os
+from typing import Any
 
-from mmground.bundled.catalog import BUNDLED, DEFAULT_MODEL
+from mmground.bundled.catalog import BUNDLED, DEFAULT_MODEL, REFERRING_MODEL
 from mmground.cli.model_options import add_model_arguments, load_inferencer
 from mmground.cli.serve import listen
 from mmground.errors import GroundingError
 
+_BASELINES = [name for name in BUNDLED if name not in (DEFAULT_MODEL, REFERRING_MODEL)]
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = f"Without --model, the page uses {DEFAULT_MODEL}. It is served on 127.0.0.1 only."
+    parser.epilog = "Without --model, the page offers both open models. It is served on 127.0.0.1 only."
     parser.add_argument("--port", type=int, metavar="N", help="default: the first free one from 7860")
     parser.add_argument("--open", action="store_true", help="open the page in a browser")
     add_model_arguments(parser, default=None)
@@ -28,8 +31,10 @@ def run(args: argparse.Namespace) -> int:
 
     from mmground.cli.web.page import build_page, serve
 
-    baselines = [] if args.model or args.weights else [name for name in BUNDLED if name != DEFAULT_MODEL]
-    page = build_page(args.model or DEFAULT_MODEL, lambda model: load_inferencer(args, model, rounds=True), baselines)
+    others: dict[str, Any] = (
+        {} if args.model or args.weights else {"referring": REFERRING_MODEL, "baselines": _BASELINES}
+    )
+    page = build_page(args.model or DEFAULT_MODEL, lambda model: load_inferencer(args, model, rounds=True), **others)
     print(f"The page is at {serve(page, args.port, args.open)} (Ctrl+C stops it)", flush=True)
     page.block_thread()
     return 0

@@ -17,12 +17,14 @@ from mmground.apis.gallery import CROPS, Gallery
 from mmground.apis.results import shown_findings
 from mmground.cli.model_options import (
     add_batch_size,
+    add_candidates,
     add_classes,
     add_examples,
     add_model_arguments,
     add_steps,
     add_threshold,
     asked_classes,
+    given_candidates,
     given_examples,
     given_steps,
     given_threshold,
@@ -71,6 +73,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--crops", action="store_true", help=f"also write each thing to D/{CROPS}, cut out by its mask")
     parser.add_argument("--json", action="store_true", help="print the predictions format: a line for each text")
     add_steps(parser)
+    add_candidates(parser)
     add_overwrite(parser)
     add_batch_size(parser)
     add_model_arguments(parser)
@@ -97,6 +100,7 @@ def run(args: argparse.Namespace) -> int:
         raise GroundingError("say what to find: give a TEXT in quotes after the images, --classes or --like")
     check_threshold(threshold, classes)
     queries = make_queries(images, [words] * len(images) if words else None, args.phrases, classes=classes)
+    queries = map(given_candidates(args), queries)
     if len(images) == 1:  # bad input shows before the model is loaded
         _ = frame_rate(Path(images[0])) if is_video(images[0]) else Photo(images[0]).key
     folder = args.out_dir or (None if args.json and not (args.rounds or args.crops) else DEFAULT_FOLDER)

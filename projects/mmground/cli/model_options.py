@@ -2,7 +2,7 @@
 
 import argparse
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,6 +17,8 @@ from mmground.formats.class_data import Examples, read_examples
 from mmground.formats.class_lists import default_prompt, read_classes
 from mmground.outputs import Output
 from mmground.runtime import require_onnx
+from mmground.runtime.candidates import CandidateFile
+from mmground.runtime.queries import Query
 from mmground.runtime.thresholds import Threshold, parse_threshold
 from mmground.steps.options import FRAME_RATE, Steps
 from mmground.steps.tiles import parse_tile
@@ -42,6 +44,15 @@ def add_model_arguments(parser: Any, default: str | None = DEFAULT_MODEL, withou
 def add_trust(parser: Any) -> None:
     meaning = "let a model folder run code of its own, and read files outside itself"
     parser.add_argument("--trust", action="store_true", help=meaning)
+
+
+def add_candidates(parser: argparse.ArgumentParser) -> None:
+    described = "have resc-open choose among the boxes of this predictions file, from another detector"
+    parser.add_argument("--candidates", metavar="PRED", help=described)
+
+
+def given_candidates(args: argparse.Namespace) -> Callable[[Query], Query]:
+    return CandidateFile(args.candidates) if args.candidates else lambda query: query
 
 
 def add_batch_size(parser: argparse.ArgumentParser, default: int = 8) -> None:

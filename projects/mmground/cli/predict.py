@@ -7,8 +7,10 @@ from pathlib import Path
 from mmground.cli import data_options
 from mmground.cli.model_options import (
     add_batch_size,
+    add_candidates,
     add_model_arguments,
     add_steps,
+    given_candidates,
     given_steps,
     load_inferencer,
     logs_on_stderr,
@@ -25,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, required=True, metavar="PRED", help="the JSONL file to write")
     parser.add_argument("--restart", action="store_true", help="discard what an interrupted run has left")
     add_steps(parser, for_videos=False)
+    add_candidates(parser)
     add_overwrite(parser)
     add_batch_size(parser)
     add_model_arguments(parser)
@@ -33,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     steps, records = given_steps(args), data_options.read_viewed(args)
     output = Output.file(args.out, "predict", args.overwrite, input_files(args, records))
+    candidates = given_candidates(args)
     with logs_on_stderr():
         inferencer = load_inferencer(args, show_progress=True)
 
@@ -41,7 +45,9 @@ def run(args: argparse.Namespace) -> int:
         skipped: list[GroundingError] = []
         on_bad = (lambda _, error: skipped.append(error)) if args.skip_bad_samples else None
         try:
-            resumed = predict_records(inferencer, records, output, args.batch_size, args.restart, on_bad, steps)
+            resumed = predict_records(
+                inferencer, records, output, args.batch_size, args.restart, on_bad, steps, candidates
+            )
         except KeyboardInterrupt:
             print(f"Interrupted. The same command goes on from {args.out}.partial", file=sys.stderr)
             raise

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from mmground.decoding.rows import Reading, Row
+from mmground.decoding.wording import score_factors
 from mmground.formats.limits import LEAST_CLASS_SCORE, MAX_PREDICTIONS
 from mmground.spans import Phrase, given_phrases, masks_to_spans, shift_spans
 
@@ -42,6 +43,11 @@ def decode(outputs: Outputs, offsets: np.ndarray, rows: Sequence[Row], sample: A
     Every network gives (R, Q, 4) `boxes` and (R, Q) `scores`. One that finds phrases also gives `in_phrase` and
     `token_probabilities`, both (R, Q, T).
     """
+    if reading.follows_wording and not rows[0].is_class:
+        parts = (outputs["boxes"], outputs["scores"], outputs["in_phrase"], offsets, [row.text for row in rows])
+        factors = np.stack(list(map(score_factors, *parts)))
+        words = outputs["token_probabilities"] * factors[..., None]
+        outputs = {**outputs, "scores": outputs["scores"] * factors, "token_probabilities": words}
     return (_of_classes if rows[0].is_class else _of_texts)(outputs, offsets, rows, sample, reading)
 
 

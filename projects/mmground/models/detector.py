@@ -12,7 +12,7 @@ from mmengine.structures import InstanceData
 from torch import Tensor, nn
 
 from mmground.decoding import Reading
-from mmground.errors import GroundingError
+from mmground.errors import NO_CANDIDATES, GroundingError
 from mmground.models import batches, predicting
 from mmground.models.features import ImageFeatures, TextFeatures, TextOutput, Tokens
 from mmground.models.learning import ClassLearner
@@ -39,6 +39,7 @@ class FineTuning:
 
     options: dict[str, Any] = field(default_factory=dict)  # with dotted keys, as in --cfg-options
     new_weights: list[str] = field(default_factory=list)  # prefixes of those that start anew
+    keeps_threshold: bool = False  # or else the val data chooses a new one
 
 
 class GroundingDetector(BaseDetector):
@@ -53,16 +54,15 @@ class GroundingDetector(BaseDetector):
         bbox_head: The head.
         feature_augment: Changes the backbone's maps in training; see `MirrorFeatures`.
         test_cfg: `split_lists=True` asks each item of a text such as "cat . red cup" by itself.
+            `follow_wording=True` corrects a phrase finder's scores by counts and by words such as "with".
 
     Attributes:
         comes_trained: Building it loads all of its weights, so that it needs no file.
-        learns_absence: It can be trained to give a text no box.
         takes_padding: Its backbone gives the same maps for an image that is padded.
         chooses_one: A text names one thing, so tiles keep one box for it, and a track follows that thing alone.
     """
 
     comes_trained = False
-    learns_absence = True
     takes_padding = True
     chooses_one = False
 
@@ -99,7 +99,8 @@ class GroundingDetector(BaseDetector):
     @property
     def reading(self) -> Reading:
         """How it takes texts, lists and classes."""
-        return Reading(splits_lists=bool(self.test_cfg.get("split_lists")))
+        splits, follows = (bool(self.test_cfg.get(key)) for key in ("split_lists", "follow_wording"))
+        return Reading(splits_lists=splits, follows_wording=follows)
 
     @property
     def max_boxes(self) -> int | None:
@@ -120,6 +121,10 @@ class GroundingDetector(BaseDetector):
 
     def keep_rounds(self) -> None:
         """From now on, add to each answer what it read in each round. A model without rounds ignores this."""
+
+    def with_candidates(self, images: ImageFeatures, boxes: Sequence[Tensor]) -> ImageFeatures:
+        """Maps with which `ground` chooses among another detector's xyxy boxes, given as fractions for each text."""
+        raise GroundingError(NO_CANDIDATES)
 
     def fine_tuning(self, classes: Sequence[str], most_boxes: int) -> FineTuning:
         """The changes for data with these class prompts, or none, and with up to so many boxes for a text."""

@@ -16,7 +16,7 @@ from mmground.errors import GroundingError
 from mmground.formats.records import rows_by_key
 from mmground.models.batches import encode_images, encode_texts
 from mmground.models.features import ImageFeatures, Stages, TextFeatures, joined
-from mmground.models.samples import restore_boxes, rows_of, sample_name
+from mmground.models.samples import candidate_boxes, restore_boxes, rows_of, sample_name
 from mmground.spans import phrase_text
 
 if TYPE_CHECKING:
@@ -57,15 +57,20 @@ def predict_encoded(
 ) -> list[DetDataSample]:
     """Fill each sample's `pred_instances`, on the host. `images.index` gives the image of each sample."""
     texts, counts = encode_texts(model, samples, stages)
-    outputs = _in_parts((stages or model).ground, images.repeat(counts), texts)
+    images, given = images.repeat(counts), [candidate_boxes(sample) for sample in samples]
+    if any("candidates" in sample for sample in samples):
+        images = model.with_candidates(
+            images, [own for own, count in zip(given, counts, strict=True) for _ in range(count)]
+        )
+    outputs = _in_parts((stages or model).ground, images, texts)
     texts = texts.masks_on_host()
-    for sample, (start, stop) in zip(samples, pairwise(accumulate(counts, initial=0)), strict=True):
+    for sample, boxes, (start, stop) in zip(samples, given, pairwise(accumulate(counts, initial=0)), strict=True):
         own = tuple(output[start:stop] for output in outputs), texts[start:stop], sample
         is_classes = sample.get("class_prompts")  # a subclass's own `decode` expects its own `queries`
         instances = as_instances(answer_of(model, *own), sample) if is_classes else model.decode(*own)
         if rescale:
             instances.bboxes = restore_boxes(instances.bboxes, sample)
-        sample.pred_instances = instances
+        sample.pred_instances = instances[:0] if "candidates" in sample and not len(boxes) else instances
     return samples
 
 

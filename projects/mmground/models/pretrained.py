@@ -95,7 +95,9 @@ def load_pretrained(kind: Any, name: str, revision: str | None, overrides: dict[
 
 def _read_config(folder: Path, overrides: dict[str, Any]) -> Any:
     try:
-        return AutoConfig.from_pretrained(folder, **{**overrides, "trust_remote_code": False})
+        # It warns of settings that a model's authors left unused, such as SigLIP's token ids.
+        with mock.patch.object(logging.get_logger("transformers.configuration_utils"), "disabled", True):
+            return AutoConfig.from_pretrained(folder, **{**overrides, "trust_remote_code": False})
     except ValueError as error:  # a kind of model that transformers does not know, or that brings its own code
         cause = str(error).partition("\n")[0]
         raise GroundingError(f"{folder}: transformers has no code for this model: {cause}") from None

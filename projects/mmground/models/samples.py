@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+import torch
 from mmdet.structures import DetDataSample
 from mmengine.structures import InstanceData
 from torch import Tensor
@@ -59,6 +60,15 @@ def _row_sample(sample: DetDataSample, row: Row) -> DetDataSample:
         kept, places = (truth.labels[:, None] == truth.labels.new_tensor(labels)).nonzero().unbind(1)
         part.gt_instances = InstanceData(bboxes=truth.bboxes[kept], labels=places)
     return part
+
+
+def candidate_boxes(sample: DetDataSample) -> Tensor:
+    """The sample's `candidates` that show in the image, from its own pixels to fractions of the network's input."""
+    corners = torch.tensor(sample.get("candidates", ()), dtype=torch.float32).reshape(-1, 2, 2)
+    if len(corners):
+        scale, offset = torch.tensor(sample.get("scale_factor", (1, 1))), torch.tensor(sample.get("pad_offset", (0, 0)))
+        corners = ((corners * scale + offset) / torch.tensor(sample.img_shape[1::-1])).clamp(0, 1).float()
+    return corners[(corners[:, 1] > corners[:, 0]).all(1)].flatten(1)
 
 
 def restore_boxes(boxes: Tensor, sample: DetDataSample) -> Tensor:

@@ -64,6 +64,7 @@ class ExportedNetwork:
             class_score=self.settings.get("class_score"),
             class_template=self.settings.get("class_prefix", "") + "{}",
             max_class_tokens=self.settings.get("max_class_tokens"),
+            follows_wording=bool(self.settings.get("follow_wording")),
             max_boxes=self.settings.get("max_boxes"),
         )
 

@@ -1,1 +1,1 @@
-"""The texts that dq-detr-open trains on beside Flickr30k's captions: about absent things, and about places."""
+"""The texts that the open models train on, made by rule from labelled boxes and from what a frozen detector sees."""

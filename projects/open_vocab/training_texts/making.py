@@ -11,6 +11,7 @@ from scipy.special import expit
 from mmground.formats.records import Record, boxes_by_phrase
 from mmground.scoring.boxes import box_iou
 from mmground.spans import phrase_text
+from open_vocab.head import INCOMPLETE
 from open_vocab.training_texts.wording import Sentence, Thing, listed, named, placed, related, singular
 
 THINGS = [name for line in Path(__file__).with_name("things.txt").read_text().splitlines() for name in line.split(", ")]
@@ -94,17 +95,16 @@ def training_texts(
     def anything(present: float) -> Thing:
         """Left to the detector's own judgement."""
         if rng.random() < 0.2:
-            return Thing(rng.choice(phrases), is_incomplete=True)
-        return Thing(
-            named(rng.choice(list(seen) if seen and rng.random() < present else THINGS), rng), is_incomplete=True
-        )
+            return Thing(rng.choice(phrases), types=[INCOMPLETE])
+        noun = rng.choice(list(seen) if seen and rng.random() < present else THINGS)
+        return Thing(named(noun, rng), types=[INCOMPLETE])
 
     def unknown() -> Sentence:
         return listed([anything(0.5) for _ in range(rng.choice((1, 1, 1, 1, 2, 2, 3, 5)))], rng)
 
     def alone() -> Sentence:
         thing = rng.choice([part for caption in captions for part in caption if isinstance(part, Thing) and part.boxes])
-        return listed([Thing(thing.words, thing.boxes, True)], rng)
+        return listed([Thing(thing.words, thing.boxes, [INCOMPLETE])], rng)
 
     def falsified() -> Sentence:
         caption = rng.choice(captions)

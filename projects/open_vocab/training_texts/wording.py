@@ -11,11 +11,11 @@ import numpy as np
 
 @dataclass
 class Thing:
-    """The words of a phrase, its xyxy boxes, and whether the picture may hold more than those."""
+    """The words of a phrase, its xyxy boxes, and its types in the JSONL format."""
 
     words: str
     boxes: Sequence[Sequence[float]] = field(default_factory=list)
-    is_incomplete: bool = False
+    types: Sequence[str] = ()
 
 
 Sentence = list[str | Thing]
@@ -177,7 +177,7 @@ def as_line(sentence: Sentence) -> dict[str, Any]:
     for part in sentence:
         if isinstance(part, Thing):
             boxes = [[round(value, 1) for value in box] for box in part.boxes]
-            spans, types = [[len(text), len(text) + len(part.words)]], ["incomplete"] * part.is_incomplete
-            phrases.append({"spans": spans, "boxes": boxes, "types": types})
+            spans = [[len(text), len(text) + len(part.words)]]
+            phrases.append({"spans": spans, "boxes": boxes, "types": list(part.types)})
         text += part.words if isinstance(part, Thing) else part
     return {"text": text, "phrases": phrases}

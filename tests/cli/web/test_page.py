@@ -20,7 +20,7 @@ def address(make_inferencer, monkeypatch, tmp_path):
     pytest.importorskip("gradio")
     from mmground.cli.web.page import build_page, serve
 
-    page = build_page("dq-detr", lambda name: make_inferencer(name, rounds=True), ["resc"])
+    page = build_page("dq-detr", lambda name: make_inferencer(name.split()[0], rounds=True), ["resc"], "resc open")
     assert not page.analytics_enabled
     yield serve(page)
     page.close()
@@ -91,6 +91,12 @@ def test_the_page_in_a_browser(tab, expect, address, make_inferencer, noise, tmp
 
     tab.get_by_label("range slider for Threshold").press("End")
     expect(report(tab)).to_have_value(re.compile("Nothing was found"))
+
+    tab.get_by_label("The one that is described").check()
+    expect(tab.locator("#rounds img")).to_be_visible()
+    expect(tab.get_by_role("alert")).to_have_count(0)
+    tab.get_by_label("All that is named").check()
+    expect(tab.locator("#rounds img")).to_have_count(0)
 
     expect(tab.get_by_label("resc (research baseline)")).to_be_hidden()
     tab.get_by_text("Research baselines").click()

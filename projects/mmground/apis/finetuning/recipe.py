@@ -28,7 +28,7 @@ _MOST_EPOCHS, _FEWEST_STEPS, _VALIDATIONS = 50, 500, 8
 
 def leading_metric(model: GroundingDetector, has_classes: bool) -> str:
     """The score that chooses the best epoch."""
-    return "bbox/AP50" if has_classes else "CMAP50" if model.learns_absence else "Acc@0.5"
+    return "bbox/AP50" if has_classes else "CMAP50" if model.reading.finds_phrases else "Acc@0.5"
 
 
 def make_config(

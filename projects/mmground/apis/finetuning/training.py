@@ -69,7 +69,8 @@ def train(
         own and own.interval and own.interval[1] < 0 for own in of_classes
     )
     kept, result = (start, before) if keeps_start else (cfg, after)
-    if best := _curve(result).best_f1():
+    keeps_threshold = network.fine_tuning(list(classes.values()), splits.most_boxes).keeps_threshold
+    if not keeps_threshold and (best := _curve(result).best_f1()):
         kept.score_threshold = int(best["threshold"] * 1e4) / 1e4  # rounded down, so that the box at it stays
     if result.box_table:
         expected = min(max(kept.get("score_threshold", DEFAULT_THRESHOLD), 1e-4), 1 - 1e-4)

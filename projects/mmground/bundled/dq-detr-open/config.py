@@ -58,6 +58,7 @@ model = dict(
             'smallest',
             'smaller',
         ],
+        link_words=['of', 'that', 'which', 'who', 'with', 'in', 'on', 'for', 'from'],
     ),
     encoder=dict(type='ProposalEncoder', num_proposals=100, num_trained=32, scale=1.5, shift=2.5),
     general_words='owlvit-b32-1',
@@ -77,7 +78,7 @@ model = dict(
         refine=dict(type='BoxSampler', channels=16),
         criterion=dict(phrase_weight=1.0, bbox_weight=2.0, iou_weight=2.0),
     ),
-    test_cfg=dict(split_lists=True),
+    test_cfg=dict(split_lists=True, follow_wording=True),
 )
 export_weights_apart = True
 weight_keys = dict(missing=['backbone.', 'language_model.', 'text_neck.phrase_encoder.'])

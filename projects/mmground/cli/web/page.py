@@ -63,8 +63,10 @@ def _saved(result: dict[str, Any]) -> str:
     return str(file)
 
 
-def build_page(name: str, load: Callable[[str], Any], baselines: Sequence[str] = ()) -> gr.Blocks:
-    """A page for a model, which is loaded now. The research baselines are loaded when they are chosen.
+def build_page(
+    name: str, load: Callable[[str], Any], baselines: Sequence[str] = (), referring: str | None = None
+) -> gr.Blocks:
+    """A page for a model, which is loaded now. The referring model and the baselines are loaded when chosen.
 
     Gradio never opens the photograph, so that a bad file gets our message. What the user typed comes back only in text
     boxes, in pictures and escaped: Gradio reads its Markdown and toasts as HTML.
@@ -112,7 +114,7 @@ def build_page(name: str, load: Callable[[str], Any], baselines: Sequence[str] =
         notes = [str(each.message) for each in caught if each.category is GroundingWarning]
         file = _saved({**shown.result, "image": Path(path).name})
         return _outputs(
-            notes + [_BASELINE] * (model != name), shown.picture, "\n".join(shown.lines), shown.rounds, file
+            notes + [_BASELINE] * (model in baselines), shown.picture, "\n".join(shown.lines), shown.rounds, file
         )
 
     def own_threshold(model: str) -> Any:
@@ -144,6 +146,11 @@ def build_page(name: str, load: Callable[[str], Any], baselines: Sequence[str] =
                 sentence = gr.Textbox(label="Sentence", placeholder="A man throws a ball.", max_lines=1)
                 # With more than one line, a pasted column keeps its line breaks.
                 classes = gr.Textbox(label="Or classes", placeholder="cat, dog, traffic light", lines=1, max_lines=3)
+                tasks = [
+                    ("All that is named", name),
+                    *([("The one that is described", referring)] if referring else []),
+                ]
+                task = gr.Radio(tasks, value=name, show_label=False, container=False, visible=bool(referring))
                 button = gr.Button("Find", variant="primary")
             with gr.Column(elem_id="result"):
                 plain: dict[str, Any] = {"format": "png", "show_label": False, "buttons": ["download", "fullscreen"]}
@@ -167,7 +174,8 @@ def build_page(name: str, load: Callable[[str], Any], baselines: Sequence[str] =
                     canvas = gr.Image(interactive=False, elem_id="marks", **{**plain, "buttons": []})
                     forget = gr.Button("Forget the examples", size="sm")
                 with gr.Accordion("Research baselines", open=False, visible=bool(baselines)):
-                    choices = [(name, name), *((f"{each} (research baseline)", each) for each in baselines)]
+                    choices = [(each, each) for _, each in tasks]
+                    choices += [(f"{each} (research baseline)", each) for each in baselines]
                     model = gr.Radio(choices, value=name, label="Model")
 
         # Unprocessed inputs, or Gradio would answer an emptied threshold with an error of its own.
@@ -185,6 +193,8 @@ def build_page(name: str, load: Callable[[str], Any], baselines: Sequence[str] =
         # There is no mode to forget: typing into one box empties the other.
         for box, other in ((sentence, classes), (classes, sentence)):
             box.change(None, [box, other], other, js="(own, other) => own ? '' : other")
+        task.input(None, task, model, js="chosen => chosen")
+        model.change(lambda chosen: None if chosen in baselines else chosen, model, task, show_progress="hidden")
         gr.on([model.change, reset.click], own_threshold, model, threshold, **options).then(**ask)
         for title, each in examples.items():
             each.click(partial(example, title), None, [photograph, sentence, classes, phrases]).then(**ask)

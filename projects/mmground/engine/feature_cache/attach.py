@@ -47,11 +47,11 @@ def with_feature_cache(dataloader: dict[str, Any], model: GroundingDetector, cfg
         raise GroundingError(f"feature_cache takes `root`, and may take `amp` and `max_gb`, not {sorted(settings)}")
     was_training, root = model.training, Path(settings["root"])
     try:
-        frozen = _cached_parts(model)
-        model.eval()
-        print_log(f"Using the feature cache in {root} for: {', '.join(frozen) or 'nothing'}", "current")
         dataset = dataloader["dataset"]
         dataset = DATASETS.build(dataset) if isinstance(dataset, dict) else dataset
+        frozen = _cached_parts(model, any(part.test_mode for part in dataset_parts(dataset)))
+        model.eval()
+        print_log(f"Using the feature cache in {root} for: {', '.join(frozen) or 'nothing'}", "current")
         weakref.finalize(dataset, bound.lease(root))
         for part in dataset_parts(dataset):
             _attach(part, model, cfg, frozen, root)
@@ -61,12 +61,13 @@ def with_feature_cache(dataloader: dict[str, Any], model: GroundingDetector, cfg
     return {**dataloader, "dataset": dataset}
 
 
-def _cached_parts(model: GroundingDetector) -> list[str]:
+def _cached_parts(model: GroundingDetector, test_mode: bool) -> list[str]:
     """The encoders whose stored output can stand for running them."""
     model.train()
     parts = [name for name, part in model.named_children() if name in _STAGES and _is_constant(part)]
     if not parts:
         raise GroundingError("feature_cache needs a frozen backbone or text encoder, with its dropout off")
+    model.train(not test_mode)
     for name, (stage, neck) in _STAGES.items():
         if name in parts and not model.has_usual_stage(stage):
             parts.remove(name)

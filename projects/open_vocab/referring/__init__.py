@@ -1,0 +1,1 @@
+"""`resc-open`: one box for a referring expression, or none."""

@@ -1,0 +1,95 @@
+"""A frozen SigLIP (Zhai et al., 2023) compares the whole expression with the crops of the best few candidates."""
+
+from collections.abc import Sequence
+
+import torch
+from mmdet.registry import MODELS
+from tokenizers import Tokenizer
+from torch import Tensor
+from torch.nn import functional as F
+
+from mmground.errors import GroundingError
+from mmground.models import hub
+from mmground.models.pretrained import HFEncoder
+from open_vocab.text_encoder import piece_table
+
+
+@MODELS.register_module()
+class SecondLook(HFEncoder):
+    """It runs only for an expression that leaves rivals.
+
+    Args:
+        source: The tokenizer whose ids it is given.
+        mean, std: With which the pixels were normalised.
+        size: Of a crop. The time grows with its square.
+        num_crops, least_probability: A rival is one of so many best candidates, and at least so likely.
+        weight: Of SigLIP's logits, beside those of the rounds.
+    """
+
+    pieces: Tensor
+    pixel_scale: Tensor
+    pixel_shift: Tensor
+
+    def __init__(
+        self,
+        name: str,
+        source: Tokenizer,
+        mean: Sequence[float],
+        std: Sequence[float],
+        revision: str | None = None,
+        size: int = 160,
+        num_crops: int = 3,
+        least_probability: float = 0.02,
+        weight: float = 0.5,
+    ) -> None:
+        super().__init__(name, None, True, True, False, revision)
+        if self.model.config.model_type != "siglip":
+            raise GroundingError(f"{name}: SecondLook reads SigLIP, not {self.model.config.model_type}")
+        self.size, self.num_crops, self.least_probability, self.weight = size, num_crops, least_probability, weight
+        own = Tokenizer.from_file(str(hub.folder(name, self.revision, hub.TOKENIZER) / "tokenizer.json"))
+        self.end_id = own.encode("").ids[-1]
+        self.register_buffer("pieces", piece_table(source, own, 4), persistent=False)
+        self.register_buffer("pixel_scale", torch.tensor(std)[:, None, None] / 127.5, persistent=False)
+        self.register_buffer("pixel_shift", torch.tensor(mean)[:, None, None] / 127.5 - 1, persistent=False)
+
+    def encode_texts(self, ids: Tensor, is_word: Tensor) -> Tensor:
+        """(B, C) unit vectors. SigLIP was trained on texts that are padded to its full length."""
+        pieces = self.pieces[ids].flatten(1)
+        is_piece = ((self.pieces[ids] >= 0) & is_word[..., None]).flatten(1)
+        places = torch.arange(1, self.model.config.text_config.max_position_embeddings, device=ids.device)
+        is_source = is_piece[:, None] & (is_piece.long().cumsum(1)[:, None] == places[:, None])
+        own = torch.where(is_source.any(2), (is_source * pieces[:, None]).sum(2), self.end_id)
+        return F.normalize(self.model.text_model(input_ids=F.pad(own, (0, 1), value=self.end_id))[1].float(), dim=-1)
+
+    def encode_crops(self, pixels: Tensor, boxes: Tensor) -> Tensor:
+        """(R, C) unit vectors of one box in each of (R, 3, H, W) images, stretched to a square."""
+        steps = (torch.arange(2 * self.size, device=boxes.device) + 0.5) / (2 * self.size)
+        x, y = (2 * (boxes[:, :2, None] + steps * (boxes[:, 2:] - boxes[:, :2])[..., None]) - 1).unbind(1)
+        grid = torch.stack(torch.broadcast_tensors(x[:, None], y[..., None]), -1)
+        crops = F.avg_pool2d(F.grid_sample(pixels.float(), grid, padding_mode="border", align_corners=False), 2)
+        output = self.model.vision_model(crops * self.pixel_scale + self.pixel_shift, interpolate_pos_encoding=True)
+        return F.normalize(output[1].float(), dim=-1)
+
+    def forward(
+        self, pixels: Tensor, images: Tensor, ids: Tensor, is_word: Tensor, boxes: Tensor, logits: Tensor
+    ) -> Tensor:
+        """The (B, K) logits of the (B, K, 4) boxes, corrected. `images` gives each text's row of `pixels`."""
+        likely, best = logits.softmax(-1).topk(self.num_crops)
+        is_rival = (likely >= self.least_probability) & (likely[:, 1:2] >= self.least_probability)
+        if not torch.jit.is_tracing() and not is_rival.any():
+            return logits
+        is_first = torch.ones_like(best).flatten().cumsum(0).reshape(best.shape) == 1  # a graph takes no empty batch
+        is_seen = is_rival | (is_first & ~is_rival.any())
+        (rows, ranks), asked = is_seen.nonzero().unbind(1), is_seen.any(1).nonzero()[:, 0]
+        # Texts about one image often share a rival. On this grid they then share its crop too.
+        corners = (boxes[rows, best[rows, ranks]] * 63).round().long()
+        keys = (torch.cat([corners, images[rows, None]], 1) * 64 ** torch.arange(5, device=rows.device)).sum(1)
+        keys, places = keys.unique(return_inverse=True)
+        corners = torch.stack([keys // 64**n % 64 for n in range(4)], 1) + corners.new_tensor(
+            [-0.5, -0.5, 0.5, 0.5], dtype=torch.float32
+        )
+        crops = self.encode_crops(pixels[keys // 64**4], corners / 63)[places]
+        texts = self.encode_texts(ids[asked], is_word[asked])[(is_seen.any(1).long().cumsum(0) - 1)[rows]]
+        fits = torch.zeros_like(likely).index_put((rows, ranks), (crops * texts).sum(1) * self.model.logit_scale.exp())
+        worst = fits.masked_fill(~is_rival, 1e4).amin(1, keepdim=True)
+        return logits + torch.zeros_like(logits).scatter(1, best, self.weight * (fits - worst) * is_rival)

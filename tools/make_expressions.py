@@ -1,0 +1,65 @@
+"""Write the training files of resc-open. This fills the feature cache with their photographs on the way."""
+
+import argparse
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from mmengine.config import DictAction
+
+from mmground.apis.loading import build_model, choose_device, load_config
+from mmground.bundled.catalog import bundled_file
+from mmground.compat import allocator
+from mmground.errors import report_errors_briefly
+from mmground.formats import read_records
+from mmground.formats.records import rows_by_key
+from mmground.formats.text_files import write_json_lines
+from open_vocab.training_texts.expressions import Words, expressions_line
+from open_vocab.training_texts.scenes import boxed_items, captioned_items, has_rivals, scene_of
+from open_vocab.training_texts.seeing import photographs
+
+PER_SAMPLE = 16
+
+
+def lines(model: Any, cfg: Any, dataset: Any, known: dict[str, Any], words: Words, count: int) -> Iterator[Any]:
+    """`known` holds the captions and the items of each photograph."""
+    finder, captions = model.encoder, {path: own for path, (own, _) in known.items()}
+    for path, (fields, photograph, keys) in zip(known, photographs(model, cfg, dataset, captions), strict=True):
+        colours = dict(zip(finder.colours, (finder.probes[-len(finder.colours) :].cpu() @ keys).numpy(), strict=True))
+        scene, name = scene_of(known[path][1], photograph, colours), Path(path).stem
+        for number in range(count):
+            seeds = [f"{name} {number} {n}" for n in range(PER_SAMPLE)]
+            if (line := expressions_line(scene, words, photograph.size, seeds))["phrases"]:
+                yield {"id": f"{name}_{number}", **fields, **line}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--config", default="resc-open", help="its `expressions` say what to read (default: resc-open)")
+    parser.add_argument("--cfg-options", nargs="+", action=DictAction, metavar="KEY=VALUE")
+    args = parser.parse_args()
+    report_errors_briefly()
+    allocator.keep_large_blocks()
+    cfg = load_config(args.config, {**(args.cfg_options or {}), "model.second_look": None}, for_training=True)
+    model, flickr, everyday = build_model(cfg).to(choose_device()), cfg.expressions.flickr, cfg.expressions.everyday
+    model.init_weights()
+
+    records = read_records(flickr.root, flickr.split)
+    by_image = rows_by_key(record["img_path"] for record in records)
+    captions = ((path, [records[row] for row in rows]) for path, rows in by_image.items())
+    described = ((path, (own, captioned_items(own))) for path, own in captions)
+    with_rivals = dict(islice((pair for pair in described if has_rivals(pair[1][1])), flickr.images))
+    listed = set(bundled_file("everyday.txt").read_text().split())
+    boxed = read_records(everyday.annotations, images=everyday.root)
+    labelled = {each["img_path"]: ([], boxed_items(each)) for each in boxed if Path(each["img_path"]).name in listed}
+    items = [item for known in (with_rivals, labelled) for _, own in known.values() for item in own]
+    words = Words.of(items, model.encoder.colours)
+    for dataset, known, source in zip(
+        cfg.train_dataloader.dataset.datasets, (with_rivals, labelled), (flickr, everyday), strict=True
+    ):
+        write_json_lines(dataset.ann_file, lines(model, cfg, dataset, known, words, source.samples))
+
+
+if __name__ == "__main__":
+    main()
