@@ -36,9 +36,10 @@ def test_a_resumed_run_is_one_curve(plot, tmp_path):
         plot(tmp_path / "absent.json")
 
 
-def test_each_reference_has_a_falling_loss_a_score_and_its_picture(plot, repo):
+def test_each_reference_has_a_falling_loss_and_its_picture(plot, repo):
     paths = sorted((repo / "docs/runs").glob("*.json"))
     assert len(paths) >= 3
     for path in paths:
-        (losses,), (scores,) = plot(path)
-        assert losses[-1][1] < losses[0][1] / 2 and scores and path.with_suffix(".png").is_file()
+        (losses,), *scores = plot(path)
+        assert losses[-1][1] < losses[0][1] / 2 and path.with_suffix(".png").is_file()
+        assert bool(scores) == ("shapes" in path.name)

@@ -48,10 +48,10 @@ def plot_confusion(matrix: np.ndarray, names: Sequence[str], path: Path) -> None
 
 
 def plot_runs(runs: Mapping[str, Sequence[Mapping[int, float]]], score: str, path: Path) -> None:
-    """Draw each named run's loss by iteration, and its score by epoch."""
+    """Draw each named run's loss by iteration, and its score by epoch unless no run was validated."""
     figure = Figure(figsize=(8, 3.2), layout="constrained")
     labels = (("Iteration", "Training loss"), ("Epoch", f"Validation {score}"))
-    for column, axes in enumerate(figure.subplots(1, 2)):
+    for column, axes in enumerate(figure.subplots(1, 1 + any(own[1] for own in runs.values()), squeeze=False)[0]):
         lines = [axes.plot(list(own[column]), list(own[column].values()), ".-")[0] for own in runs.values()]
         axes.set_xlabel(labels[column][0])
         axes.set_ylabel(labels[column][1], parse_math=False)
