@@ -159,3 +159,11 @@ def test_real_models_track_and_their_samples_keep_every_field(make_inferencer, n
     samples = make_inferencer("resc", rounds=True)([noise()] * 3, "a circle", **options)["predictions"]
     assert [sample.pred_instances.track_ids.tolist() for sample in samples] == [[1]] * 3
     assert "heat_maps" in samples[2].pred_instances and samples[2].frame == 2
+
+
+def test_a_followed_thing_that_is_hidden_is_not_taken_for_the_one_that_hides_it(finder):
+    finder.chooses_one, red = True, (250, 20, 20)
+    views = [scene((200, 60), ((40, 10, 80, 50), red), ((left, 10, left + 40, 50), red)) for left in range(100, 80, -6)]
+    views += [scene((200, 60), ((left, 10, left + 40, 50), red)) for left in range(76, 0, -6)]  # the first one is gone
+    results = finder(views, "the red one on the left", track=True)["predictions"]
+    assert of_results(results) == {1: [0, 1, 2, 3]}

@@ -22,6 +22,7 @@ from mmground.steps.options import GOES_ON
 
 _SECONDS_LOST = 1.0  # for which a hidden thing keeps its number
 _BUFFER = 0.3  # of a box's sides: it is widened so for matching, which keeps small and fast things (Yang et al., 2023)
+_IOU, _FOLLOWED_IOU = 0.25, 0.45  # the least of a match; one thing is sought among boxes that may be of nothing
 _MOTION_SIDE = 480  # the camera's motion is estimated on frames of at most this size
 # Models score on scales of their own, so the tracker is told only how a score stands to the threshold.
 _STARTS, _SURE, _WEAK = 0.9, 0.8, 0.5
@@ -58,24 +59,29 @@ class Tracker:
                 self._of_phrase[phrase] = self._new_tracker(), {}
             tracker, numbers = self._of_phrase[phrase]
             CMC.apply_batch(motion, tracker.tracks)
-            levels = self._levels(scores[rows], least[rows], bool(tracker.tracks))
+            levels = self._levels(scores[rows], least[rows])
             rows, levels = rows[levels > 0], levels[levels > 0]
             found: Any = tracker.update(Detections(boxes[rows], confidence=levels, data={"row": rows}))
-            for row, own in zip(found.data.get("row", ()), found.tracker_id.tolist(), strict=True):
-                if own >= 0:
-                    ids[row] = numbers[own] = numbers.get(own) or next(self.numbers)
+            pairs = zip(found.data.get("row", ()), found.tracker_id.tolist(), strict=True)
+            matched = {int(row): own for row, own in pairs if own >= 0}
+            if self.follows_one:
+                followed: set[int | None] = {
+                    track.tracker_id for track in tracker.tracks if track.tracker_id in numbers
+                }
+                if not followed and len(rows) and scores[best := rows[scores[rows].argmax()]] >= least[best]:
+                    followed = {matched.get(best)}
+                matched = {row: own for row, own in matched.items() if own in followed}
+            for row, own in matched.items():
+                ids[row] = numbers[own] = numbers.get(own) or next(self.numbers)
             if not tracker.tracks:
                 del self._of_phrase[phrase]
         self._frames += 1
         return ids if self.follows_one else ids * (scores >= least)
 
-    def _levels(self, scores: np.ndarray, least: np.ndarray, is_following: bool) -> np.ndarray:
-        if not self.follows_one:
-            return np.where(scores >= least, _STARTS + 0.1 * scores, _WEAK * (scores >= GOES_ON * least))
-        is_best = scores == scores.max(initial=0)
-        if is_following:
-            return np.where(is_best, _STARTS - 0.01, _SURE)
-        return 1.0 * (is_best & (is_best.cumsum() == 1))
+    def _levels(self, scores: np.ndarray, least: np.ndarray) -> np.ndarray:
+        """Where one thing is followed, its rivals are tracked too, or its track would pass to one that hides it."""
+        is_shown = (scores >= least) | self.follows_one
+        return np.where(is_shown, _STARTS + 0.1 * scores, _WEAK * (scores >= GOES_ON * least))
 
     def _new_tracker(self) -> BoTSORTTracker:
         return BoTSORTTracker(
@@ -85,7 +91,8 @@ class Tracker:
             high_conf_det_threshold=_SURE,
             instant_first_frame_activation=self.follows_one or not self._frames,
             enable_cmc=False,  # one estimate serves all phrases
-            iou=BIoU(_BUFFER),
+            iou=BIoU(0 if self.follows_one else _BUFFER),
+            minimum_iou_threshold_first_assoc=_SURE * (_FOLLOWED_IOU if self.follows_one else _IOU),
         )
 
     def _motion(self, rgb: np.ndarray) -> np.ndarray:
