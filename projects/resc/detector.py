@@ -32,6 +32,7 @@ class ReSC(GroundingDetector):
     """
 
     init_cfg: Any
+    chooses_one = True
 
     @property
     def reading(self) -> Reading:

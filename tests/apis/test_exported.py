@@ -48,6 +48,14 @@ def rows(result):
     return np.array([[*item["box"], 100 * item["score"]] for item in result["predictions"]])
 
 
+def test_it_takes_the_steps_as_its_model_does(exported, photos):
+    export, options = ExportedInferencer(exported[0]), {"classes": ["shape=circle|square"], "tile": 64, "track": True}
+    assert export.chooses_one == exported[1].chooses_one
+    ours, theirs = (each([photos / "00000.png"] * 2, **options)["predictions"][1] for each in (export, exported[1]))
+    assert ours["predictions"] and all(item["track_id"] for item in ours["predictions"])
+    np.testing.assert_allclose(rows(ours)[:3], rows(theirs)[:3], atol=0.1)
+
+
 @pytest.mark.parametrize("question", QUESTIONS)
 def test_it_answers_as_its_model_does(exported, photos, question):
     ours, theirs = (

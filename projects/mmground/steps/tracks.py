@@ -40,7 +40,7 @@ class Tracker:
     def __init__(self, rate: float, numbers: Iterator[int], follows_one: bool = False) -> None:
         self.rate, self.numbers, self.follows_one = rate, numbers, follows_one
         self._of_phrase: dict[Hashable, tuple[BoTSORTTracker, dict[int, int]]] = {}
-        self._camera, self._frames = CMC(CMCConfig(method="sparseOptFlow", downscale=1)), 0
+        self._camera, self._frames = CMC(CMCConfig(method="orb", downscale=1)), 0
 
     def __call__(
         self, rgb: np.ndarray, boxes: np.ndarray, scores: np.ndarray, least: np.ndarray, phrases: Sequence[Hashable]
@@ -49,7 +49,8 @@ class Tracker:
 
         A thing that enters gets its track in the second of two frames in a row, so that a flicker gets none.
         """
-        ids, rows_of, motion = np.zeros(len(scores), int), rows_by_key(phrases), self._motion(rgb)
+        ids, rows_of = np.zeros(len(scores), int), rows_by_key(phrases)
+        motion = self._motion(rgb, boxes[self._levels(scores, least) > 0])
         has_area: Any = (boxes[:, 2:] > boxes[:, :2]).all(1)
         for phrase in dict.fromkeys([*self._of_phrase, *rows_of]):
             rows: Any = np.array([row for row in rows_of.get(phrase, ()) if has_area[row]], int)
@@ -95,12 +96,13 @@ class Tracker:
             minimum_iou_threshold_first_assoc=_SURE * (_FOLLOWED_IOU if self.follows_one else _IOU),
         )
 
-    def _motion(self, rgb: np.ndarray) -> np.ndarray:
-        """The camera's (2, 3) affine motion since the last frame."""
+    def _motion(self, rgb: np.ndarray, boxes: np.ndarray) -> np.ndarray:
+        """The camera's (2, 3) affine motion since the last frame, from what lies outside the things' boxes."""
+        boxes = boxes[(boxes[:, 2:] - boxes[:, :2]).prod(1) < rgb.shape[0] * rgb.shape[1] / 2]
         factor = -(-max(rgb.shape) // _MOTION_SIDE)
         small = np.ascontiguousarray(np.asarray(Image.fromarray(rgb).reduce(factor))[..., ::-1])
         with mock.patch.object(logging.getLogger(CMC.__module__), "disabled", True):  # it warns at each plain frame
-            return self._camera.estimate(small) * (1, 1, factor)
+            return self._camera.estimate(small, boxes / factor + (-4, -4, 4, 4)) * (1, 1, factor)
 
 
 def tracked(
