@@ -113,7 +113,7 @@ class CandidateFinder(nn.Module):
 
         logits, probes = self._asked(images, rows, pick(parsed.vectors, own, ends).float())
         people, anything, colours = probes.split(self.sizes, -1)
-        hidden = HIDDEN * images.is_padding[0].flatten(1)[rows] if images.is_padding else 0
+        hidden = HIDDEN * images.is_padding[0].flatten(1)[rows] if images.is_padding else torch.zeros_like(logits[:, 0])
         person, is_named = parsed.person.sum(1, keepdim=True), ends[:, :1] > 0
         named = torch.where(is_named, logits[:, 0], anything.amax(-1)[rows] + (1.001 - person).log() + 1)
         proposed = torch.maximum(named, people.amax(-1)[rows] + 3 * (person + 1e-3).log()) + hidden
@@ -142,7 +142,7 @@ class CandidateFinder(nn.Module):
         clues += [(humans - human[..., None]) * person[..., None] / 2, *colour_clues(cells, is_said[:, 0])]
 
         marked = Matched(
-            (logits + hidden[:, None] if images.is_padding else logits)[:, 1:].flatten(0, 1),
+            (logits + hidden[:, None])[:, 1:].flatten(0, 1),
             found[own.expand(-1, count).flatten()],
         )
         mark_cells, mark_logits, mark_boxes = (

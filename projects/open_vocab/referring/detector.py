@@ -155,7 +155,8 @@ class OpenReSC(GroundingDetector):
         else:  # nothing says how to parse these, so the parser stays as it is
             with torch.no_grad():
                 parsed = self.text_neck.eval()(texts)
-            parse_loss = 0 * sum(part.sum() for part in self.text_neck.train().parameters() if part.requires_grad)
+            sums = [part.sum() for part in self.text_neck.train().parameters() if part.requires_grad]
+            parse_loss = 0 * torch.stack(sums).sum()
         choices = self.choices(images, texts, parsed)
         truth, rivals = (
             upload(true_boxes(samples, [[getattr(each, name) for each in some] for some in own]), choices.boxes.device)

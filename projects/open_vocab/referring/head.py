@@ -1,6 +1,6 @@
 """ReSC's rounds over candidate boxes in place of a grid of cells."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from mmdet.registry import MODELS
@@ -120,7 +120,7 @@ class CandidateRounds(nn.Module):
         states = self.join(states + self.landmarks(choices, is_rival.sigmoid()))
         weights: list[Tensor] = []
         logits, placed = [], F.logsigmoid(is_rival)
-        for each in self.rounds:
+        for each in cast(list[Round], self.rounds):
             chances = (is_rival + each.is_rival(states)[..., 0]).sigmoid()
             with torch.autocast(boxes.device.type, enabled=False):
                 rivals = layout.rival_clues(chances.float(), ways, measures)

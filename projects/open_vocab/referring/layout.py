@@ -58,7 +58,7 @@ def rival_clues(chances: Tensor, ways: Tensor, own: Tensor) -> Tensor:
     log_none, *powers = sums.reshape(*chances.shape, 10, 5).unbind(-1)
     counts = [torch.ones_like(log_none)]
     for number in range(1, 5):
-        counts.append(sum((-1) ** n * counts[-1 - n] * powers[n] for n in range(number)) / number)
+        counts.append(torch.stack([(-1) ** n * counts[-1 - n] * powers[n] for n in range(number)]).mean(0))
     exactly = (torch.cat(counts, -1) * log_none.exp().repeat(1, 1, 5)).clamp(0, 1)
     weights = (chances / (chances.sum(1, keepdim=True) + 1e-3))[..., None]
     offsets = own - (weights * own).sum(1, keepdim=True)
