@@ -67,6 +67,8 @@ def whole_words(text: str, offsets: np.ndarray) -> str:
 def ground(folder: Path, image: Image.Image, texts: list[str]) -> list[list[dict[str, Any]]]:
     """Every prediction for each text. The image is encoded once for all of them."""
     settings = json.loads((folder / "preprocessing.json").read_text("utf-8"))
+    if settings.get("fixed_texts"):
+        raise ValueError(f"{folder} has fixed classes, and reads no text")
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.encode_special_tokens = True  # a typed "[SEP]" is text
     encodings = tokenizer.encode_batch(texts)

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import numpy as np
+import onnx
 import pytest
 from PIL import Image
 
@@ -107,3 +108,36 @@ def test_an_int8_export_is_smaller_and_agrees(build, saved, photos, tmp_path, ca
 
     assert main(["export", *saved(*build("dq-detr")), "--out", str(tmp_path / "no"), "--int8", str(photos)]) == 2
     assert "gain this image encoder nothing" in capsys.readouterr().err and not (tmp_path / "no").exists()
+
+
+@pytest.mark.parametrize("name", ["dq-detr", "resc"])
+def test_fixed_classes_need_no_text_encoder(name, build, saved, photos, tmp_path, capsys):
+    tuned = {"class_prompts": {"disc": "circle", "box": "square"}, "class_thresholds": {"disc": 0.002, "box": 0.9}}
+    model, cfg = build(name, {**tuned, "score_threshold": 0.001})
+    classes, folder = ["ring=circle", "box=blue square|triangle"], tmp_path / "fixed"
+    assert main(["export", *saved(model, cfg), "--out", str(folder), "--classes", *classes]) == 0
+    graph = onnx.load(folder / "model.onnx").graph
+    assert [value.name for value in graph.input] == ["pixels", "image_index", "text_index"]
+    assert not any("language_model" in each.name for each in (*graph.initializer, *graph.node))
+
+    export, photo = ExportedInferencer(folder), photos / "00000.png"
+    assert export.class_thresholds == {"ring": 0.002}  # "box" was tuned for other words
+    for given in (None, classes[1:]):
+        ours = export(photo, classes=given, threshold=0)["predictions"][0]
+        theirs = GroundingInferencer.from_model(model, cfg)(photo, classes=given or classes, threshold=0)
+        np.testing.assert_allclose(rows(ours), rows(theirs["predictions"][0]), atol=0.1)
+    for question in ({"texts": "circle"}, {"classes": ["star"]}):
+        with pytest.raises(GroundingError, match="finds only its classes: ring, box"):
+            export(photo, **question)
+    assert main(["export", *saved(*build(name)), "--out", str(tmp_path / "none"), "--classes"]) == 2
+    assert "no classes of its own" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("variable", "allowed", "threads"), [("1", 8, 1), ("3,1", 8, 3), ("", 2, 2), ("many", 2, 2), ("", 8, 0)]
+)
+def test_it_keeps_to_the_threads_that_it_is_given(exported, monkeypatch, variable, allowed, threads):
+    monkeypatch.setenv("OMP_NUM_THREADS", variable)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(allowed)), raising=False)
+    monkeypatch.setattr("os.cpu_count", lambda: 8)
+    assert ExportedInferencer(exported[0]).network.session.get_session_options().intra_op_num_threads == threads

@@ -29,7 +29,7 @@ from mmground.runtime.answering import MEMO_BYTES, Answerer
 from mmground.runtime.fast import build_stages
 from mmground.runtime.folding import shallow_copy
 from mmground.runtime.language import LanguageCheck
-from mmground.runtime.preprocessing import ImagePreprocessor, image_transforms
+from mmground.runtime.preprocessing import ImagePreprocessor, image_transforms, set_input_size
 from mmground.runtime.queries import Query
 
 
@@ -51,6 +51,7 @@ class GroundingInferencer(Inferencer, BaseInferencer):
             what they mark, and their classes become its own. Things that they leave unmarked do no harm.
         prompts: Other words than their names for some of those classes.
         fast: Take the fastest path for this hardware, which may lower the precision.
+        size: Scale each image's long side to this, in place of the model's own. Smaller is faster, and finds less.
         rounds: Keep ReSC's word weights and heat maps, and draw them with each picture.
         cache_bytes: The limit of each of the two caches, of image features and of text features.
         show_progress: Show a progress bar.
@@ -67,6 +68,7 @@ class GroundingInferencer(Inferencer, BaseInferencer):
         examples: PathLike | Examples | None = None,
         prompts: Mapping[str, str] | None = None,
         fast: bool = False,
+        size: int | None = None,
         rounds: bool = False,
         cfg_options: Mapping[str, Any] | None = None,
         trust: bool = False,
@@ -76,6 +78,7 @@ class GroundingInferencer(Inferencer, BaseInferencer):
         # The base class's constructor is left out: it unpickles the checkpoint, and makes do with random weights.
         given = None if examples is None else _read(examples)  # bad data shows before the model is loaded
         network, cfg = load_model(model, weights, device, cfg_options, trust)
+        set_input_size(cfg, size)
         if given is not None:
             network, cfg = learn_examples(network, cfg, given, prompts)
         self._set_up(network, cfg, fast, rounds, cache_bytes, show_progress)

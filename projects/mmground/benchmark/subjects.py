@@ -32,7 +32,7 @@ from mmground.models import hub
 from mmground.models.owl import OwlProposer
 from mmground.models.pretrained import load_pretrained
 from mmground.runtime.hardware import describe_cpu
-from mmground.runtime.preprocessing import ImagePreprocessor, innermost_dataset
+from mmground.runtime.preprocessing import ImagePreprocessor, innermost_dataset, set_input_size
 from mmground.runtime.queries import Photo, Query
 from mmground.scoring.evaluation import evaluate
 
@@ -43,10 +43,13 @@ _PEER_MIN_SIDE = 224  # it chooses its 900 queries among the cells of its maps
 def load(job: Job) -> tuple[Any, Config]:
     """The model. A config without weights gets the same random ones in every process."""
     if resolve_model(job.model, job.weights)[1]:
-        return load_model(job.model, job.weights, job.device, job.cfg_options, job.trust)
-    device, cfg = choose_device(job.device), load_config(job.model, job.cfg_options, job.trust)
-    torch.manual_seed(0)
-    return build_model(cfg).to(device), cfg
+        model, cfg = load_model(job.model, job.weights, job.device, job.cfg_options, job.trust)
+    else:
+        device, cfg = choose_device(job.device), load_config(job.model, job.cfg_options, job.trust)
+        torch.manual_seed(0)
+        model = build_model(cfg).to(device)
+    set_input_size(cfg, job.size)
+    return model, cfg
 
 
 class Subject:

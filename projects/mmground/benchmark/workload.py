@@ -30,6 +30,7 @@ class Job:
     words: int = 10
     records: Records | None = None  # real samples, for scores
     trust: bool = False
+    size: int | None = None  # of the input
 
 
 def photograph(folder: Path, number: int) -> Path:

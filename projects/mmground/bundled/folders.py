@@ -119,6 +119,7 @@ class _ExportSettings(_Stored):
     class_thresholds: dict[str, _Score] = {}
     tile: _Tile = 0
     chooses_one: bool = False
+    fixed_texts: list[str] | None = None
 
 
 _Kind = TypeVar("_Kind", bound=_Stored)

@@ -63,6 +63,7 @@ def run(args: argparse.Namespace) -> int:
             args.words,
             records,
             args.trust,
+            args.size,
         )
         measure = {
             "inference": lambda: parts.inference(job, args.rounds, not args.no_peer),

@@ -37,6 +37,8 @@ def add_model_arguments(parser: Any, default: str | None = DEFAULT_MODEL, withou
         group.add_argument("--device", help="such as cpu or cuda:1 (default: the GPU where there is one)")
     if "--fast" not in without:
         group.add_argument("--fast", action="store_true", help="take the fastest path, which may lower the precision")
+    smaller = "scale each image's long side to N pixels; smaller is faster, and finds less (default: the model's own)"
+    group.add_argument("--size", type=positive_integer, metavar="N", help=smaller)
     group.add_argument("--cfg-options", nargs="+", default=[], metavar="KEY=VALUE", help="changes to the config")
     add_trust(group)
 
@@ -154,7 +156,7 @@ def load_inferencer(args: argparse.Namespace, model: str | None = None, **option
 
     allocator.keep_large_blocks()
     options |= {"fast": args.fast, "trust": args.trust, "cfg_options": parse_cfg_options(args.cfg_options)}
-    return GroundingInferencer(model, args.weights, args.device, **options)
+    return GroundingInferencer(model, args.weights, args.device, size=args.size, **options)
 
 
 def _load_taught(args: argparse.Namespace, examples: Examples, **options: Any) -> "GroundingInferencer":
@@ -176,7 +178,13 @@ def load_any_inferencer(args: argparse.Namespace, examples: Examples | None = No
         return _load_taught(args, examples, **options)
     if not is_export(args.model):
         return load_inferencer(args, **options)
-    if args.weights or args.cfg_options or args.device not in (None, "cpu") or options.pop("rounds", False):
+    if (
+        args.weights
+        or args.size
+        or args.cfg_options
+        or args.device not in (None, "cpu")
+        or options.pop("rounds", False)
+    ):
         raise GroundingError(f"{args.model}: an export runs as it is, on the CPU: it takes no other model options")
     if args.fast:
         warn("an export runs as it was written; `mmground export --int8` writes a faster one")

@@ -1,24 +1,24 @@
 """An export whose image encoder computes in int8."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from mmground.errors import GroundingError
+from mmground.export.model_file import lean_session, write_model
+from mmground.export.network import MAP
 from mmground.models import GroundingDetector
 from mmground.runtime.fast.backends import int8_limit
 from mmground.runtime.fast.quantising import Quantiser
 from mmground.runtime.fast.selection import FLOORS, agreement
-from mmground.runtime.sessions import Session
 from mmground.runtime.tracing import Graph
-
-MAP = "image_map_"  # the outputs that mark the end of the image encoder in a traced model
 
 
 @torch.no_grad()
 def quantise_images(
-    graph: Graph, model: GroundingDetector, batches: Sequence[Mapping[str, Tensor]]
+    graph: Graph, model: GroundingDetector, batches: Sequence[Mapping[str, Tensor]], scratch: Path
 ) -> tuple[Graph, float]:
     """The graph, calibrated on all batches but the last, and how well its maps agree with the model's on that one."""
     names = [output.name for output in graph.model.graph.output]
@@ -30,7 +30,8 @@ def quantise_images(
             "export it without --int8"
         )
     graph = quantiser.quantise(batches[:-1])
-    outputs = Session(graph.with_weights().SerializeToString())(batches[-1])
+    write_model(graph, scratch)
+    outputs = lean_session(scratch)(batches[-1])
     score = agreement(outputs[-len(maps) :], model.extract_feat(batches[-1]["pixels"]))
     if score < FLOORS["image"]:
         raise GroundingError(

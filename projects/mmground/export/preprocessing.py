@@ -1,6 +1,6 @@
 """A model's preprocessing as plain data, for a program without mmdet."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mmcv.transforms import Resize as BaseResize
@@ -18,8 +18,14 @@ from mmground.transforms.letterbox import Letterbox
 FORMAT_VERSION = 1
 
 
-def describe_preprocessing(model: GroundingDetector, cfg: Config) -> dict[str, Any]:
-    """The content of preprocessing.json; docs/export.md describes its fields."""
+def describe_preprocessing(
+    model: GroundingDetector, cfg: Config, classes: Mapping[str, str] | None = None
+) -> dict[str, Any]:
+    """The content of preprocessing.json; docs/export.md describes its fields. `classes` replace the model's own."""
+    own, thresholds = cfg.get("class_prompts") or {}, dict(cfg.get("class_thresholds") or {})
+    if classes:  # a threshold belongs to the prompt that it was tuned for
+        tuned = {own.get(name, name): value for name, value in thresholds.items()}
+        thresholds = {name: tuned[prompt] for name, prompt in classes.items() if prompt in tuned}
     steps = [step for step in ImagePreprocessor(cfg, model).pipeline.transforms if not isinstance(step, PackDetInputs)]
     normaliser = model.data_preprocessor
     normalises = normaliser._enable_normalize
@@ -32,8 +38,8 @@ def describe_preprocessing(model: GroundingDetector, cfg: Config) -> dict[str, A
         "std": _numbers(normaliser.std) if normalises else [1.0] * 3,
         "max_tokens": model.tokenizer.max_tokens,
         "score_threshold": cfg.get("score_threshold", DEFAULT_THRESHOLD),
-        "classes": cfg.get("class_prompts"),
-        "class_thresholds": dict(cfg.get("class_thresholds") or {}),
+        "classes": dict(classes or own) or None,
+        "class_thresholds": thresholds,
         "tile": cfg.get("tile", 0),
         "chooses_one": model.chooses_one,
         "class_prefix": model.reading.class_template.removesuffix("{}"),

@@ -14,7 +14,7 @@ from mmground.bundled.folders import READER, read_export_settings
 from mmground.decoding import Reading, Row
 from mmground.errors import GroundingError
 from mmground.images import grid_size
-from mmground.runtime.hardware import has_vnni
+from mmground.runtime.hardware import has_vnni, thread_limit
 
 _TEXTS_AT_ONCE = 128  # bounds the memory of a long class list, whose image is then encoded for each part
 _DECODED = ("boxes", "scores", "in_phrase", "token_probabilities")
@@ -42,6 +42,7 @@ class ExportedNetwork:
         self.settings = read_export_settings(folder)
         options = onnxruntime.SessionOptions()
         options.enable_mem_pattern, options.log_severity_level = False, 4
+        options.intra_op_num_threads = thread_limit()
         try:
             self.tokenizer = self.reader = Tokenizer.from_file(str(folder / "tokenizer.json"))
             if self.settings.get("has_reader"):
@@ -73,13 +74,22 @@ class ExportedNetwork:
 
     def __call__(self, pixels: np.ndarray, rows: Sequence[Row]) -> tuple[dict[str, np.ndarray], np.ndarray]:
         """The outputs for some texts of one image, and the (B, T, 2) offsets of their tokens."""
-        texts, offsets = self._tokens([row.text for row in rows])
+        texts, offsets = self._fixed(rows) if self.settings["fixed_texts"] else self._tokens([row.text for row in rows])
         texts |= {"is_class": np.array([row.is_class for row in rows]), "image_index": np.zeros(len(rows), np.int64)}
         parts = []
         for start in range(0, len(rows), _TEXTS_AT_ONCE):
             inputs = {"pixels": pixels} | {name: value[start : start + _TEXTS_AT_ONCE] for name, value in texts.items()}
             parts.append(self.session.run(self.outputs, {name: inputs[name] for name in self.inputs}))
         return dict(zip(self.outputs, map(_joined, zip(*parts, strict=True)), strict=True)), offsets
+
+    def _fixed(self, rows: Sequence[Row]) -> tuple[dict[str, np.ndarray], np.ndarray]:
+        texts = self.settings["fixed_texts"]
+        places = {text: place for place, text in enumerate(texts)}
+        if not all(row.is_class and row.text in places for row in rows):
+            names = ", ".join(self.settings["classes"] or ())[:200]
+            raise GroundingError(f"this export has no text encoder, and finds only its classes: {names}")
+        index = np.array([places[row.text] for row in rows], np.int64)
+        return {"text_index": index}, self._tokens(texts)[1][index]
 
     def _tokens(self, texts: Sequence[str]) -> tuple[dict[str, np.ndarray], np.ndarray]:
         encodings, limit = self.tokenizer.encode_batch(list(texts)), self.max_tokens

@@ -1,5 +1,6 @@
 """What this machine's processors can do. Importing it needs no torch."""
 
+import os
 import platform
 from functools import cache
 from pathlib import Path
@@ -40,6 +41,15 @@ def has_native_bf16(device: "torch.device | str") -> bool:
 def has_vnni() -> bool:
     """Whether products of bytes are summed in 32 bits at once, and so never saturate."""
     return bool(cpu_flags() & {"avx512_vnni", "avx_vnni", "asimddp"})
+
+
+def thread_limit() -> int:
+    """The threads that OMP_NUM_THREADS or the process's affinity allow, or 0. ONNX Runtime heeds neither by itself."""
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    if asked.isdecimal() and int(asked):
+        return int(asked)
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 0
+    return allowed if allowed < (os.cpu_count() or 0) else 0
 
 
 def describe_cpu() -> str:

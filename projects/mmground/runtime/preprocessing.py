@@ -47,6 +47,23 @@ def image_transforms(cfg: Config) -> list[Any]:
     return [step for step in pipeline if step_name(step) not in _LOADERS]
 
 
+def set_input_size(cfg: Config, size: int | None) -> None:
+    """Make the test pipeline scale an image's long side to `size`, and the other side in proportion."""
+    if size is None:
+        return
+    name, steps = cfg.filename or "the config", image_transforms(cfg)
+    resizes = [step for step in steps if step_name(step) in ("ResizeToGrid", "Resize")]
+    if len(resizes) != 1 or not (own := resizes[0].get("long_side") or np.max(resizes[0].get("scale") or 0)):
+        raise GroundingError(f"{name}: this model has one input size; only `Resize` and `ResizeToGrid` take another")
+    resize, step = resizes[0], resizes[0].get("step", 32)
+    if not isinstance(size, int) or size % step or not 0 < size <= own:
+        raise GroundingError(f"the size must be a multiple of {step} up to this model's {own}, not {size!r}")
+    if step_name(resize) == "Resize":
+        resize["scale"] = tuple(round(side * size / int(own)) for side in np.resize(resize["scale"], 2).tolist())
+    else:
+        resize.update(long_side=size, min_short_side=step * max(1, resize["min_short_side"] * size // own // step))
+
+
 def step_name(step: Any) -> str:
     """The class name of a pipeline's step, without a scope."""
     kind = step["type"] if isinstance(step, Mapping) else type(step)

@@ -24,7 +24,7 @@ def session_options() -> onnxruntime.SessionOptions:
     return options
 
 
-def simplified(model: bytes) -> bytes:
+def simplified(model: bytes) -> onnx.ModelProto:
     """A model with its constants folded and no new kind of operator. ONNX Runtime then loads it in half the time."""
     options = session_options()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
@@ -35,7 +35,7 @@ def simplified(model: bytes) -> bytes:
     used = {"", *(node.domain for node in result.graph.node)}
     for opset in [opset for opset in result.opset_import if opset.domain not in used]:
         result.opset_import.remove(opset)
-    return result.SerializeToString()
+    return result
 
 
 class Session:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnx
 import torch
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 from torch import Tensor, nn
 
 from mmground.errors import GroundingError
@@ -35,12 +35,14 @@ class Graph:
             if needed.intersection(node.output):
                 needed.update(names_read(node))
                 nodes.append(node)
-        inside = self.weights.keys() - (self.left_out & needed)
         del model.graph.node[:], model.graph.input[:]
         model.graph.node.extend(reversed(nodes))
-        model.graph.input.extend(value for value in self.model.graph.input if value.name not in inside)
+        model.graph.input.extend(value for value in self.model.graph.input if value.name not in self.weights)
         for name, array in self.weights.items():
-            if name in needed and name in inside:
+            if name in needed and name in self.left_out:
+                kind = helper.np_dtype_to_tensor_dtype(array.dtype)
+                model.graph.input.append(helper.make_tensor_value_info(name, kind, array.shape))
+            elif name in needed:
                 model.graph.initializer.append(numpy_helper.from_array(array, name))
         return model
 
