@@ -127,7 +127,7 @@ class OpenReSC(GroundingDetector):
         logits, rows = choice.logits[:, -1], torch.ones_like(choice.exists, dtype=torch.long).cumsum(0) - 1
         if self.second_look is not None and maps.pixels is not None:
             own = rows if images.index is None else images.index
-            logits = self.second_look(maps.pixels, own, texts.ids, texts.is_word, choices.boxes, logits)
+            logits = self.second_look(maps.pixels, own, texts.ids, texts.is_word, choices.boxes, choice)
         is_best = torch.ones_like(logits).cumsum(1) - 1 == logits.argmax(1, keepdim=True)
         scores = (choice.exists + self.exists_shift).sigmoid()[:, None] * torch.where(is_best, 1, logits.softmax(-1))
         outputs = (choices.boxes, scores, choice.word_attention)

@@ -26,6 +26,7 @@ class Choice(NamedTuple):
     exists: Tensor  # (B,) the logit that any of them fits
     is_rival: Tensor  # (B, K) the logit that it is one whole thing of the subject's kind
     word_attention: Tensor  # (B, rounds, T)
+    place_spread: Tensor  # (B,) the standard deviation, over the rivals, of what their places add to their logits
 
 
 class LandmarkReader(nn.Module):
@@ -119,7 +120,7 @@ class CandidateRounds(nn.Module):
         is_rival = self.is_rival(states)[..., 0].float() + choices.logits + hidden
         states = self.join(states + self.landmarks(choices, is_rival.sigmoid()))
         weights: list[Tensor] = []
-        logits, placed = [], F.logsigmoid(is_rival)
+        logits, placed = [], torch.zeros_like(is_rival)
         for each in cast(list[Round], self.rounds):
             chances = (is_rival + each.is_rival(states)[..., 0]).sigmoid()
             with torch.autocast(boxes.device.type, enabled=False):
@@ -127,12 +128,14 @@ class CandidateRounds(nn.Module):
             weights.append(self.sub_query(RoundState(words, is_word, states.transpose(1, 2)[..., None], list(weights))))
             states, gain = each(states, rivals, sub_query_feature(weights[-1], words))
             placed = placed + gain
-            logits.append(placed + self.score(states)[..., 0])
+            logits.append(F.logsigmoid(is_rival) + placed + self.score(states)[..., 0])
         shares = logits[-1].detach().softmax(-1)[..., None]
         chosen = (shares * torch.cat([states, choices.clues[..., :1]], -1)).sum(1)
-        return Choice(
-            torch.stack(logits, 1), self.exists(chosen)[:, 0].float(), is_rival, torch.stack(weights, 1).float()
-        )
+        exists, attention = self.exists(chosen)[:, 0].float(), torch.stack(weights, 1).float()
+        among_rivals = F.logsigmoid(is_rival).softmax(-1)
+        offsets = placed - (among_rivals * placed).sum(-1, keepdim=True)
+        spread = (among_rivals * offsets.square()).sum(-1).detach().sqrt()
+        return Choice(torch.stack(logits, 1), exists, is_rival, attention, spread)
 
     def loss(
         self, choice: Choice, choices: Choices, truth: Tensor, rivals: Tensor, is_word: Tensor

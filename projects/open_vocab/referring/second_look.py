@@ -11,18 +11,20 @@ from torch.nn import functional as F
 from mmground.errors import GroundingError
 from mmground.models import hub
 from mmground.models.pretrained import HFEncoder
+from open_vocab.referring.head import Choice
 from open_vocab.text_encoder import piece_table
 
 
 @MODELS.register_module()
 class SecondLook(HFEncoder):
-    """It runs only for an expression that leaves rivals.
+    """It runs only for an expression that leaves rivals, and does not tell them apart by their places.
 
     Args:
         source: The tokenizer whose ids it is given.
         mean, std: With which the pixels were normalised.
         size: Of a crop. The time grows with its square.
         num_crops, least_probability: A rival is one of so many best candidates, and at least so likely.
+        most_place_spread: Past this `Choice.place_spread`, a side, an order or a size decides, which no crop shows.
         weight: Of SigLIP's logits, beside those of the rounds.
     """
 
@@ -40,12 +42,14 @@ class SecondLook(HFEncoder):
         size: int = 160,
         num_crops: int = 3,
         least_probability: float = 0.02,
+        most_place_spread: float = 0.5,
         weight: float = 0.5,
     ) -> None:
         super().__init__(name, None, True, True, False, revision)
         if self.model.config.model_type != "siglip":
             raise GroundingError(f"{name}: SecondLook reads SigLIP, not {self.model.config.model_type}")
         self.size, self.num_crops, self.least_probability, self.weight = size, num_crops, least_probability, weight
+        self.most_place_spread = most_place_spread
         own = Tokenizer.from_file(str(hub.folder(name, self.revision, hub.TOKENIZER) / "tokenizer.json"))
         self.end_id = own.encode("").ids[-1]
         self.register_buffer("pieces", piece_table(source, own, 4), persistent=False)
@@ -71,11 +75,13 @@ class SecondLook(HFEncoder):
         return F.normalize(output[1].float(), dim=-1)
 
     def forward(
-        self, pixels: Tensor, images: Tensor, ids: Tensor, is_word: Tensor, boxes: Tensor, logits: Tensor
+        self, pixels: Tensor, images: Tensor, ids: Tensor, is_word: Tensor, boxes: Tensor, choice: Choice
     ) -> Tensor:
         """The (B, K) logits of the (B, K, 4) boxes, corrected. `images` gives each text's row of `pixels`."""
+        logits = choice.logits[:, -1]
         likely, best = logits.softmax(-1).topk(self.num_crops)
         is_rival = (likely >= self.least_probability) & (likely[:, 1:2] >= self.least_probability)
+        is_rival = is_rival & (choice.place_spread[:, None] < self.most_place_spread)
         if not torch.jit.is_tracing() and not is_rival.any():
             return logits
         is_first = torch.ones_like(best).flatten().cumsum(0).reshape(best.shape) == 1  # a graph takes no empty batch

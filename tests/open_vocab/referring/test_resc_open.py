@@ -79,9 +79,10 @@ def test_all_candidates_come_ranked_and_no_batch_changes_them(model):
     assert [item["score"] for item in shared["predictions"]] == pytest.approx([i["score"] for i in alone], abs=1e-3)
 
 
-def test_the_second_look_runs_only_among_rivals(model):
+def test_the_second_look_runs_only_among_rivals_that_no_place_tells_apart(model):
     with mock.patch.object(SecondLook, "encode_crops", autospec=True, side_effect=SecondLook.encode_crops) as look:
         found(model, data.coffee(), "the spoon")
+        found(model, ROW, ["the smallest cup", "the third cup from the right"])
         assert not look.called
         found(model, ROW, "the cup")
     assert [len(call.args[2]) for call in look.call_args_list] == [3]
