@@ -64,7 +64,8 @@ def export_model(
     if not is_apart and sum(parameter.nbytes for parameter in model.parameters()) > _PROTOBUF_BYTES:
         raise GroundingError("one ONNX file holds 2 GB of weights; give --cfg-options export_weights_apart=True")
     plain = Network(shallow_copy(model), classes)
-    settings = describe_preprocessing(model, cfg, classes) | {"fixed_texts": plain.fixed_texts}
+    settings = describe_preprocessing(model, cfg, classes)
+    settings["fixed_texts"] = plain.fixed_texts
     graph = Network(folded_stages(model).model, classes).traced()
     with tempfile.TemporaryDirectory() as temporary:
         path = Path(temporary, FILES[0])
