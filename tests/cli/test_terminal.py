@@ -1,4 +1,4 @@
-"""Any text, in any locale."""
+"""Any text, in any locale, to any reader."""
 
 import json
 import os
@@ -43,3 +43,13 @@ def test_labels_that_are_written_under_an_ascii_locale_are_read_back(model_argum
     written = json.loads(out.read_bytes())
     assert (written["images"][0]["file_name"], written["categories"][0]["name"]) == ("café.png", "猫")
     assert mmground("ascii", "check-data", out)[0] == 0
+
+
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+def test_a_reader_that_stops_early_gets_no_message(unbuffered):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb") as pipe:
+        command, env = [sys.executable, "-m", "mmground", "configs"], {**os.environ, "PYTHONUNBUFFERED": unbuffered}
+        result = subprocess.run(command, env=env, stdout=pipe, stderr=subprocess.PIPE)
+    assert (result.returncode, result.stderr) == (141, b"")

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import os
 import re
 import sys
 import warnings
@@ -71,7 +72,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.simplefilter("default", GroundingWarning)
             warnings.showwarning = partial(_show_warning, warnings.showwarning, args.command)
-            return args.run(args)
+            status = args.run(args)
+        print(end="", flush=True)
+        return status
+    except BrokenPipeError:  # the reader, such as `head`, has all that it wants
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush fails too
+        return 141
     except (Exception, KeyboardInterrupt) as error:
         if is_interruption(error):
             return 130
