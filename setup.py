@@ -50,7 +50,7 @@ setup(
     cmdclass={"build_py": BuildWithConfigs},
     entry_points={"console_scripts": ["mmground = mmground.cli:main"]},
     install_requires=[
-        "av>=14.2",
+        "av>=17",
         "cachetools",
         "filelock",
         "matplotlib",

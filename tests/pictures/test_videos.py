@@ -1,6 +1,8 @@
 """Videos of any rate, whole and cut short. OpenCV checks what PyAV reads and writes."""
 
 import struct
+import subprocess
+import sys
 from fractions import Fraction
 
 import av
@@ -25,7 +27,7 @@ def record(path, ticks):
     rng = np.random.default_rng(0)
     with av.open(str(path), "w", container_options={"movflags": "faststart"} if path.suffix == ".mp4" else {}) as out:
         stream = out.add_stream(CODECS[path.suffix], 30)
-        stream.width, stream.height = 64, 48
+        stream.width, stream.height, stream.thread_count = 64, 48, 1
         for tick in ticks:
             frame = av.VideoFrame.from_ndarray(rng.integers(0, 256, (48, 64, 3), np.uint8), format="rgb24")
             frame.pts, frame.time_base = tick, Fraction(1, 30)
@@ -68,3 +70,34 @@ def test_a_playlist_under_a_videos_name_opens_no_other_file(tmp_path):
     (path := tmp_path / "clip.mp4").write_text("ffconcat version 1.0\nfile other.avi\n")
     with pytest.raises(GroundingError, match="not a video"):
         list(frames(path, 1))
+
+
+LEFT_THREADS = """
+import gc, os, sys, time
+from pathlib import Path
+import numpy as np
+from mmground.pictures.videos import frames, video_writer
+
+def report():
+    time.sleep(0.2)  # a joined thread is listed for a moment longer
+    print(len(os.listdir("/proc/self/task")) - before)
+
+gc.disable()
+path, before = Path(sys.argv[1]), len(os.listdir("/proc/self/task"))
+with video_writer(path, 10) as add:
+    for shade in range(5):
+        add(np.full((480, 640, 3), shade, np.uint8))
+report()
+kept = list(frames(path, 1))
+report()
+unfinished = frames(path, 1)
+next(unfinished)
+report()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts the threads in /proc")
+def test_no_thread_outlives_a_video(tmp_path):
+    """A forked process, such as a data loader's worker, would wait for it for ever when it frees the thread's owner."""
+    result = subprocess.run([sys.executable, "-c", LEFT_THREADS, tmp_path / "clip.mp4"], capture_output=True, text=True)
+    assert result.stdout.split() == ["0", "0", "0"], result.stderr

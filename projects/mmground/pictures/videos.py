@@ -16,6 +16,8 @@ from mmground.images import check_size
 VIDEO_SUFFIXES = (".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".webm", ".wmv")
 # FFmpeg goes by content, and a playlist under a video's name would make it open other files and addresses.
 _CONTAINERS = "asf,avi,flv,h264,hevc,m4v,matroska,mov,mpeg,mpegts,mpegvideo,ogg"
+# FFmpeg's threads outlive a video, and a process forked later, such as a data loader's, hangs when it frees them.
+_THREADS = 1
 
 
 class Frame(NamedTuple):
@@ -43,6 +45,7 @@ def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
             if stream is None or stream.codec_context is None:
                 raise GroundingError(f"{path}: the file holds no video that FFmpeg can read")
             check_size(stream.width, stream.height, path)
+            stream.thread_count = _THREADS
             yield container, stream
     except (av.FFmpegError, OSError) as error:
         raise GroundingError(f"{path}: not a video, or one that is damaged or cut short ({error.strerror})") from None
@@ -66,7 +69,7 @@ def frames(path: Path, every: int) -> Iterator[Frame]:
                 time = float(number / (stream.guessed_rate or 25)) if frame.pts is None else frame.time
                 first = first if number else time
                 if number % every == 0:
-                    rgb = np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
+                    rgb = np.rot90(frame.to_ndarray(format="rgb24", threads=_THREADS), round(frame.rotation / 90))
                     yield Frame(number, round(time - first, 6), rgb)
                 number += 1
     if not number:
@@ -97,7 +100,7 @@ def video_writer(out: Path, rate: float) -> Iterator[Callable[[np.ndarray], None
     """
     with atomic_path(out) as path, path.open("wb") as file, av.open(file, "w", format="mp4") as container:
         stream = container.add_stream("h264", Fraction(max(rate, 0.1)).limit_denominator(1001), {"preset": "veryfast"})
-        stream.width, stream.height, stream.pix_fmt = 0, 0, "yuv420p"
+        stream.width, stream.height, stream.pix_fmt, stream.thread_count = 0, 0, "yuv420p", _THREADS
 
         def add(picture: np.ndarray) -> None:
             if not stream.width:
