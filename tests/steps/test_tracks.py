@@ -117,9 +117,9 @@ def test_motmetrics_and_trackers_read_the_mot_file(street_video, folder, source,
     assert "red: 38 boxes in 2 tracks" in said and len(list(Path("drawn").glob("*.mp4"))) == 1
     table = motmetrics.io.loadtxt("tracks.txt", fmt="mot15-2D")
     assert tracks((frame - 1, own) for frame, own in table.index) == TRACKS and len(load_mot_file("tracks.txt")) == 20
-    assert table.loc[(12, 3)][["X", "Y", "Width", "Height", "ClassId"]].tolist() == pytest.approx(
-        [19, 89, 24, 24, 2], abs=3
-    )
+    row, bleed = table.loc[(12, 3)], 2 if source == "video" else 0  # H.264 spreads a colour past each edge
+    assert row[["X", "Y", "Width", "Height"]].tolist() == pytest.approx([20, 90, 24, 24], abs=2 * bleed)
+    assert row["ClassId"] == 2
 
 
 def test_an_object_keeps_one_class_along_its_track(finder):

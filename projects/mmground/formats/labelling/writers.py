@@ -231,12 +231,12 @@ def write_cvat(labels: Labels, out: Path) -> None:
 
 
 def write_mot(labels: Labels, out: Path) -> None:
-    """MOTChallenge's results. Frames count from 1. So do the classes in the eighth column, if there are several."""
+    """MOTChallenge's results. Frames and pixels count from 1. So do the classes in column 8, if there are several."""
     ids = {name: number if len(labels.classes) > 1 else -1 for number, name in enumerate(labels.classes, 1)}
 
     def line(frame: Any, shape: Any) -> str:
         x, y, right, bottom = shape.box
-        box = ",".join(f"{side:.2f}" for side in (x, y, right - x, bottom - y))
+        box = ",".join(f"{side:.2f}" for side in (x + 1, y + 1, right - x, bottom - y))
         return f"{frame + 1},{shape.track_id},{box},{shape.score:.5f},{ids[shape.name]},-1,-1\n"
 
     _write(out, (line(image.frame, shape) for image in labels.images() for shape in image.shapes))
