@@ -118,7 +118,7 @@ def test_motmetrics_and_trackers_read_the_mot_file(street_video, folder, source,
     table = motmetrics.io.loadtxt("tracks.txt", fmt="mot15-2D")
     assert tracks((frame - 1, own) for frame, own in table.index) == TRACKS and len(load_mot_file("tracks.txt")) == 20
     row, bleed = table.loc[(12, 3)], 2 if source == "video" else 0  # H.264 spreads a colour past each edge
-    assert row[["X", "Y", "Width", "Height"]].tolist() == pytest.approx([20, 90, 24, 24], abs=2 * bleed)
+    assert [row.X, row.Y, row.X + row.Width, row.Y + row.Height] == pytest.approx([20, 90, 44, 114], abs=bleed)
     assert row["ClassId"] == 2
 
 
