@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from mmdet.registry import MODELS
-from mmdet.structures.bbox import bbox_cxcywh_to_xyxy, bbox_overlaps
+from mmdet.structures.bbox import bbox_cxcywh_to_xyxy
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -64,6 +64,17 @@ def merged(own: Tensor, other: Tensor, rows: Tensor, is_other: Tensor) -> Tensor
     return torch.where(is_other.reshape(-1, *[1] * (own.dim() - 1)), own.index_put((rows,), other), own)
 
 
+def mutual_overlaps(boxes: Tensor) -> Tensor:
+    """The (M, Q, Q) IoUs among (M, Q, 4) xyxy boxes. mmdet's, which keeps x and y together, is several times slower."""
+    left, top, right, bottom = (side.contiguous() for side in boxes.unbind(2))
+
+    def shared(low: Tensor, high: Tensor) -> Tensor:
+        return (torch.min(high[:, None], high[..., None]) - torch.max(low[:, None], low[..., None])).relu()
+
+    both, areas = shared(left, right) * shared(top, bottom), (right - left) * (bottom - top)
+    return both / (areas[:, None] + areas[..., None] - both).clamp(min=1e-6)
+
+
 def distinct_boxes(matched: Matched, count: int | Tensor, window: int, iou: float) -> tuple[Tensor, Tensor, Tensor]:
     """The `count` best cells of each phrase, with their logits and boxes. Repeats of a better box come last.
 
@@ -75,7 +86,7 @@ def distinct_boxes(matched: Matched, count: int | Tensor, window: int, iou: floa
     )
     cells = cells * (values > HIDDEN)
     boxes = pick(matched.boxes.clamp(0, 1), torch.ones_like(cells[:, :1]).cumsum(0) - 1, cells)
-    overlaps, places = bbox_overlaps(boxes.detach(), boxes.detach()), torch.ones_like(cells[0]).cumsum(0)
+    overlaps, places = mutual_overlaps(boxes.detach()), torch.ones_like(cells[0]).cumsum(0)
     may_vote = (places <= window) | (places == places[:, None])
     weights = ((overlaps > 0.6) & may_vote) * (matched.logits.gather(1, cells).detach().sigmoid() + 1e-12)[:, None]
     values, order = (part[:, :count] for part in (values - 30 * (overlaps.triu(1).amax(1) > iou)).sort(descending=True))
@@ -195,7 +206,7 @@ class ProposalEncoder(nn.Module):
 
         def scored(matched: Matched, count: int | Tensor) -> tuple[Tensor, Tensor]:
             _, logits, boxes = self.best(matched, count)
-            repeats = (bbox_overlaps(boxes, boxes).triu(1).amax(1) / repeat_iou).clamp(max=1)
+            repeats = (mutual_overlaps(boxes).triu(1).amax(1) / repeat_iou).clamp(max=1)
             return boxes, logits.sigmoid() * (1 - 0.98 * repeats**4)
 
         # Few classes are crowded, and comparing all cells with each other for every class would be slow.

@@ -18,7 +18,7 @@ from dq_detr.memory import Memory
 from dq_detr.targets import Targets, build_targets
 from mmground.models import TextFeatures
 from mmground.models.extraction import sample_token_masks
-from open_vocab.candidates import Proposals
+from open_vocab.candidates import Proposals, mutual_overlaps
 
 INCOMPLETE = "incomplete"  # the type of a phrase that may have more boxes than its labels give
 
@@ -55,7 +55,7 @@ class ProposalHead(DualQueryDecoder):
         merit, ranks = (words.sum(-1) * proposals.certainty)[:, None], proposals.ranks[:, None]
         beats = (merit > merit.transpose(1, 2)) | ((merit == merit.transpose(1, 2)) & (ranks < ranks.transpose(1, 2)))
         shares_words = proposals.in_phrase.float() @ proposals.in_phrase.float().transpose(1, 2) > 0
-        repeats = ((bbox_overlaps(boxes, boxes) * (beats & shares_words)).amax(-1) / self.repeat_iou).clamp(max=1)
+        repeats = ((mutual_overlaps(boxes) * (beats & shares_words)).amax(-1) / self.repeat_iou).clamp(max=1)
         return boxes, words * (proposals.certainty * (1 - 0.98 * repeats))[..., None]
 
     def loss(self, memory: Memory, proposals: Proposals, samples: Sequence[DetDataSample]) -> dict[str, Tensor]:

@@ -15,10 +15,10 @@ from mmground.spans import given_phrases, phrase_text
 _LONGEST_LIST = 200  # characters; under a longer class list stand only the classes that have a box
 
 
-def prediction_line(sample: Any) -> dict[str, Any]:
-    """A line of the predictions format, with every prediction."""
+def prediction_line(sample: Any, least: float = -np.inf) -> dict[str, Any]:
+    """A line of the predictions format, with every prediction from the `least` score up."""
     given = sample.get("uses_given_phrases", False)
-    return to_line(Predictions.from_instances(sample.img_id, sample.pred_instances, given), sample.text)
+    return to_line(Predictions.from_instances(sample.img_id, sample.pred_instances, given), sample.text, least)
 
 
 def _reaching(findings: list[Finding], text: str, thresholds: Thresholds) -> list[Finding]:
@@ -36,7 +36,7 @@ def _of_given_phrases(sample: Any, thresholds: Thresholds) -> list[list[Finding]
 
 def describe(sample: Any, thresholds: Thresholds) -> dict[str, Any]:
     """The predictions that reach the threshold, with the image, the text and the boxes of each given phrase."""
-    line = prediction_line(sample)
+    line = prediction_line(sample, -np.inf if "track_ids" in sample.pred_instances else thresholds.least)
     height, width = sample.ori_shape[:2]
     result = {"id": sample.img_id, "image": sample.get("img_path"), "width": width, "height": height}
     when = {name: sample.get(name) for name in ("frame", "time") if sample.get(name) is not None}

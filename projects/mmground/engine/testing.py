@@ -1,6 +1,5 @@
 """A test loop that encodes each image and each text once."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -46,10 +45,11 @@ class GroundingTestLoop(TestLoop):
             batch = model.data_preprocessor(data_batch, False)
             samples = batch["data_samples"]
             images = {
-                key: partial(PreparedImage, pixels[None, :, : sample.img_shape[0], : sample.img_shape[1]], {})
+                key: PreparedImage(pixels[None, :, : sample.img_shape[0], : sample.img_shape[1]], {})
                 for key, pixels, sample in zip(keys, batch["inputs"], samples, strict=True)
             }
-            outputs = self._answerer.ground(samples, keys, self._answerer.encode(images))
+            encoded = self._answerer.encode(keys, lambda new: [images[key] for key in new])
+            outputs = self._answerer.ground(samples, keys, encoded)
         outputs = moved_to(batch["inputs"].device, outputs)
         self.evaluator.process(data_samples=outputs, data_batch=data_batch)
         self.runner.call_hook("after_test_iter", batch_idx=idx, data_batch=data_batch, outputs=outputs)

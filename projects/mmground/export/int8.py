@@ -25,10 +25,7 @@ def quantise_images(
     maps = [name for name in names if name.startswith(MAP)]
     quantiser = Quantiser(graph, int8_limit(), "image", maps)
     if not quantiser.pays:
-        raise GroundingError(
-            "int8 would gain this image encoder nothing: it is small, or a transformer on a CPU without VNNI; "
-            "export it without --int8"
-        )
+        raise GroundingError("int8 would gain this small image encoder nothing; export it without --int8")
     graph = quantiser.quantise(batches[:-1])
     write_model(graph, scratch)
     outputs = lean_session(scratch)(batches[-1])

@@ -169,12 +169,13 @@ def _numbers(items: Sequence[dict[str, Any]], key: str, expected: str, dimension
     raise GroundingError(f'the "{key}" of every prediction must be {expected}')
 
 
-def to_line(predictions: Predictions, text: str | None = None) -> dict[str, Any]:
-    """A line of the format, best first. With the caption, each prediction also shows its `phrase`."""
-    boxes, scores = predictions.boxes.tolist(), predictions.scores.tolist()
-    items = []
-    for row in np.argsort(-predictions.scores, kind="stable").tolist():
-        item = {"box": boxes[row], "score": scores[row]}
+def to_line(predictions: Predictions, text: str | None = None, least: float = -np.inf) -> dict[str, Any]:
+    """A line of the format, best first, from the `least` score up. With the caption, each shows its `phrase` too."""
+    order, items = np.argsort(-predictions.scores, kind="stable"), []
+    rows = order[predictions.scores[order] >= least]
+    boxes, scores = predictions.boxes[rows].tolist(), predictions.scores[rows].tolist()
+    for row, box, score in zip(rows.tolist(), boxes, scores, strict=True):
+        item = {"box": box, "score": score}
         if predictions.spans is not None:
             item["spans"] = [[int(start), int(end)] for start, end in predictions.spans[row]]
             if text is not None:

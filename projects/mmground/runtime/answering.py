@@ -1,9 +1,8 @@
 """From queries to instances, with each image and each text encoded once. Two images are equal when their keys are."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from mmground.models.predicting import predict_encoded
 from mmground.runtime.memo import RememberedTexts, memo
 from mmground.runtime.preprocessing import PreparedImage
 from mmground.runtime.queries import Query
+from mmground.runtime.threads import side_by_side
 
 MEMO_BYTES = 32 * 2**20
 _CPU_PIXELS_AT_ONCE = 600_000  # on a CPU a larger batch of images is no faster, and its activations take gigabytes
@@ -60,28 +60,34 @@ class Answerer:
     def __call__(self, queries: Sequence[Query]) -> list[DetDataSample]:
         """A sample with `pred_instances` for each query."""
         keys = [image_key(query) for query in queries]
-        encoded = self.encode({key: partial(self._prepare, query) for key, query in zip(keys, queries, strict=True)})
+        of_key = dict(zip(keys, queries, strict=True))
+        encoded = self.encode(keys, lambda new: self._prepare([of_key[key] for key in new]))
         samples = [_sample(query, encoded[key]) for query, key in zip(queries, keys, strict=True)]
         return self.ground(samples, keys, encoded)
 
-    def _prepare(self, query: Query) -> PreparedImage:
-        with _named(query):
-            return self.preprocessor(query.photo.rgb, query.photo.name)
+    def _prepare(self, queries: Sequence[Query]) -> list[PreparedImage]:
+        def begin(query: Query) -> Any:
+            with _named(query):
+                return self.preprocessor.begun(query.photo.rgb, query.photo.name)
 
-    def encode(self, images: Mapping[str, Callable[[], PreparedImage]]) -> dict[str, EncodedImage]:
+        pairs = zip(side_by_side(begin, queries), queries, strict=True)
+        return [self.preprocessor.finished(begun, query.photo.name) for begun, query in pairs]
+
+    def encode(self, keys: list[str], prepare: Callable[[list[str]], list[PreparedImage]]) -> dict[str, EncodedImage]:
         """The maps of each key's image. Only those that are not remembered are prepared."""
-        encoded = {key: self.images[key] for key in images if key in self.images}
-        new = [(key, prepare()) for key, prepare in images.items() if key not in encoded]
-        for size, rows in rows_by_key(prepared.pixels.shape[-2:] for _, prepared in new).items():
-            step = max(1, _CPU_PIXELS_AT_ONCE // size.numel()) if new[0][1].pixels.is_cpu else len(rows)
-            for start in range(0, len(rows), step):
-                chunk = [new[row] for row in rows[start : start + step]]
-                pixels = torch.cat([prepared.pixels for _, prepared in chunk])
-                maps = (pixels,) if self.stages is None else self.stages.extract_feat(pixels)
-                for row, (key, prepared) in enumerate(chunk):
-                    own = tuple(level[row : row + 1].clone() for level in maps)  # a view would keep the whole batch
-                    encoded[key] = EncodedImage(own, prepared.metainfo)
-        for key in images:  # in the batch's order: its last image, which the next batch may ask for, is the newest
+        encoded = {key: self.images[key] for key in keys if key in self.images}
+        new = [key for key in dict.fromkeys(keys) if key not in encoded]
+        images, chunks = prepare(new), list[list[int]]()
+        for size, rows in rows_by_key(image.pixels.shape[-2:] for image in images).items():
+            step = max(1, _CPU_PIXELS_AT_ONCE // size.numel()) if images[0].pixels.is_cpu else len(rows)
+            chunks += [rows[start : start + step] for start in range(0, len(rows), step)]
+        batches = [torch.cat([images[row].pixels for row in chunk]) for chunk in chunks]
+        outputs = [(pixels,) for pixels in batches] if self.stages is None else self.stages.extract_each(batches)
+        for chunk, maps in zip(chunks, outputs, strict=True):
+            for place, row in enumerate(chunk):
+                own = tuple(level[place : place + 1].clone() for level in maps)  # a view would keep the whole batch
+                encoded[new[row]] = EncodedImage(own, images[row].metainfo)
+        for key in dict.fromkeys(keys):  # the batch's last image, which the next batch may ask for, is the newest
             self.images[key] = encoded[key]
         return encoded
 

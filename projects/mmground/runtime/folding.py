@@ -1,4 +1,4 @@
-"""The default stages: the model's own results, from a copy with folded batch norm and channels last."""
+"""The default stages: the model's own results, from a copy with folded batch norm, channels last and oneDNN."""
 
 import copy
 import itertools
@@ -14,6 +14,7 @@ from torch.nn.utils.fusion import fuse_conv_bn_weights
 from mmground.models import GroundingDetector, ImageFeatures, TextFeatures, Tokens
 from mmground.models.features import TextOutput
 from mmground.models.probes import probe_pixels, probe_tokens, run_stages
+from mmground.runtime.linear import widen_linear_layers
 
 _SAME = 1e-2  # a wrong fold is far off, and a GPU's TF32 convolutions are not
 
@@ -60,6 +61,7 @@ def folded_stages(model: GroundingDetector) -> FoldedStages:
         for part in filter(None, (stages.model.backbone, stages.model.neck)):
             _to_channels_last(part)
         stages.layout = torch.channels_last
+        widen_linear_layers(stages.model)
         if all(_is_same(*pair) for pair in zip(run(), expected, strict=True)):
             return stages
         cause = "that changes its outputs"

@@ -26,6 +26,11 @@ class RememberedTexts:
         self.stages, self.extract_feat, self.ground = stages, stages.extract_feat, stages.ground
         self.cache = memo(capacity)
 
+    def extract_each(self, batches: Sequence[Tensor]) -> list[tuple[Tensor, ...]]:
+        """`extract_feat` for batches of different sizes, which the stages of `--fast` run side by side."""
+        together = getattr(self.stages, "extract_each", None)
+        return together(batches) if together else list(map(self.extract_feat, batches))
+
     def encode_tokens(self, tokens: Tokens) -> tuple[Tensor, ...]:
         lengths = tokens.is_token.sum(1).tolist()
         texts = zip(tokens.ids.numpy(), lengths, tokens.is_class.tolist(), strict=True)

@@ -1,6 +1,7 @@
 """A config's test-time preprocessing, for images that belong to no data set."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,6 +71,17 @@ def step_name(step: Any) -> str:
     return getattr(kind, "__name__", kind).rpartition(".")[2]
 
 
+@contextmanager
+def _explained(name: str, shape: Sequence[int]) -> Iterator[None]:
+    try:
+        yield
+    except KeyError as error:
+        raise GroundingError(f"the test pipeline reads {error}, but in inference it gets only the image") from error
+    except (ValueError, cv2.error) as error:  # such as a side that a resize rounds to nothing
+        cause = "out of memory" if is_out_of_memory(error) else str(error).strip()
+        raise GroundingError(f"{name}: the test pipeline cannot take {shape[1]}x{shape[0]}: {cause}") from error
+
+
 class ImagePreprocessor:
     """The test pipeline and the model's data preprocessor. It never sees a caption, so one result serves them all."""
 
@@ -80,16 +92,18 @@ class ImagePreprocessor:
 
     def __call__(self, rgb: np.ndarray, name: str = "the image") -> PreparedImage:
         """Prepare an (H, W, 3) uint8 array. `name` is for messages."""
+        return self.finished(self.begun(rgb, name), name)
+
+    def begun(self, rgb: np.ndarray, name: str) -> dict[str, Any]:
+        """The steps before the last, which packs the image as a tensor. Several threads may call this."""
         shape = rgb.shape[:2]
-        try:
-            packed = self.pipeline(
-                {"img": cv2.cvtColor(rgb, cv2.COLOR_RGB2BGR), "img_shape": shape, "ori_shape": shape}
-            )
-        except KeyError as error:
-            raise GroundingError(f"the test pipeline reads {error}, but in inference it gets only the image") from error
-        except (ValueError, cv2.error) as error:  # such as a side that a resize rounds to nothing
-            cause = "out of memory" if is_out_of_memory(error) else str(error).strip()
-            raise GroundingError(f"{name}: the test pipeline cannot take {shape[1]}x{shape[0]}: {cause}") from error
+        with _explained(name, shape):
+            results = {"img": cv2.cvtColor(rgb, cv2.COLOR_RGB2BGR), "img_shape": shape, "ori_shape": shape}
+            return Compose(self.pipeline.transforms[:-1])(results)
+
+    def finished(self, begun: dict[str, Any], name: str) -> PreparedImage:
+        with _explained(name, begun["ori_shape"]):
+            packed = self.pipeline.transforms[-1](begun)
         batch = self.data_preprocessor({"inputs": [packed["inputs"]], "data_samples": [packed["data_samples"]]}, False)
         sample: DetDataSample = batch["data_samples"][0]
         height, width = sample.img_shape[:2]

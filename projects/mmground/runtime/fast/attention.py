@@ -23,11 +23,7 @@ def fuse_attention(graph: Graph) -> Graph:
 
 def _rewrite(rewriter: Rewriter, node: onnx.NodeProto) -> bool:
     """Replace `node` if it ends MatMul(Softmax(MatMul(query, keys) + Where(is_visible, 0, -inf)), value)."""
-
-    def source(reader: onnx.NodeProto | None, position: int, op_type: str) -> onnx.NodeProto | None:
-        found = reader and rewriter.producer.get(reader.input[position])
-        return found if found and found.op_type == op_type else None
-
+    source = rewriter.source
     guard = source(node, 0, "Where")
     softmax = source(guard, 2, "Softmax") if source(guard, 0, "IsNaN") else source(node, 0, "Softmax")
     total = source(softmax, 0, "Add")

@@ -19,7 +19,7 @@ from mmground.runtime.tracing import Graph, trace
 
 MIN_BF16_WEIGHTS = 5_000_000  # a smaller stage spends its time elsewhere, and would lose precision for nothing
 _CALIBRATION_ROWS = 8
-_FORMAT = 2  # raise it when the same model should give another file
+_FORMAT = 3  # raise it when the same model should give another file
 
 
 @dataclass
@@ -117,6 +117,6 @@ def _int8_model(graph: Graph, call: StageCall, first: Inputs, limit: int) -> byt
         return b""
     samples = [*list(split_rows(first, 1))[:_CALIBRATION_ROWS], *call.typical(first)]
     model = fuse_attention(quantiser.quantise(samples)).with_weights()
-    if quantiser.products and not quantiser.per_token:
+    if quantiser.mixes_rows:
         helper.set_model_props(model, {"one_row": "1"})
     return model.SerializeToString()

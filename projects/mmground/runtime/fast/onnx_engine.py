@@ -1,7 +1,8 @@
 """A stage on ONNX Runtime."""
 
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from functools import cache, partial
+from itertools import islice
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,7 @@ from mmground.compat import allocator
 from mmground.models.features import joined
 from mmground.runtime.fast.stage_calls import Inputs, StageCall, split_rows
 from mmground.runtime.sessions import Session, session_options
+from mmground.runtime.threads import side_by_side
 
 _PER_TOKEN = ("features", "ids", "is_token", "is_word", "extra_")
 _VALUES_AT_ONCE = 300_000  # of the pixels or maps of one run; more only spill out of the CPU's caches
@@ -32,8 +34,8 @@ def embedding_tables(call: StageCall) -> dict[str, Tensor]:
 class RuntimeEngine:
     """Runs a batch in small parts: side by side with a thread each, and what is left over on all threads.
 
-    A head that scales its tensors as it runs gets one text at a time, without padding, so that no result depends
-    on the rest of its batch.
+    A stage that scales whole tensors as it runs gets one sample at a time, without padding, so that no result
+    depends on the rest of its batch.
     """
 
     def __init__(self, model: bytes, call: StageCall) -> None:
@@ -42,24 +44,30 @@ class RuntimeEngine:
         self.splits = call.name != "text"  # a text encoder's time goes into reading its weights
         self.narrow = cache(partial(_session, model, 1))  # a second copy of the weights, so only when it is needed
         self.tables = embedding_tables(call)
-        self.pool = ThreadPoolExecutor(self.threads)
-        self.token_axes = _token_axes(call) if "one_row" in self.wide.metadata else None
+        self.takes_one_row = "one_row" in self.wide.metadata
+        self.token_axes = _token_axes(call) if self.takes_one_row and call.name == "head" else None
 
     def __call__(self, inputs: Inputs) -> tuple[Tensor, ...]:
-        if not self.splits:
-            return self.wide({**self.tables, **inputs})
-        parts = list(split_rows(inputs, self._rows_at_once(inputs)))
+        return self.each([inputs])[0] if self.splits else self.wide({**self.tables, **inputs})
+
+    def each(self, batches: Sequence[Inputs]) -> list[tuple[Tensor, ...]]:
+        """The outputs of several batches, whose parts share the threads."""
+        groups = [list(split_rows(inputs, self._rows_at_once(inputs))) for inputs in batches]
+        parts = [part for group in groups for part in group]
         shared = len(parts) - len(parts) % self.threads if self.threads > 1 else 0
-        results = list(self.pool.map(self._run, [self.narrow() for _ in range(shared)], parts))
-        results += [self._run(self.wide, part) for part in parts[shared:]]
-        return results[0] if len(results) == 1 else tuple(map(joined, zip(*results, strict=True)))
+        results = side_by_side(partial(self._run, self.narrow()), parts[:shared]) if shared else []
+        remaining = iter(results + [self._run(self.wide, part) for part in parts[shared:]])
+        outputs = (list(islice(remaining, len(group))) for group in groups)
+        return [own[0] if len(own) == 1 else tuple(map(joined, zip(*own, strict=True))) for own in outputs]
 
     def _rows_at_once(self, inputs: Inputs) -> int:
-        if self.token_axes is not None:
+        if self.takes_one_row:
             return 1
         values = sum(value[0].numel() for value in inputs.values() if value.dim() == 4)
         rows = len(inputs["index"] if "index" in inputs else inputs["pixels"])
         share = rows if rows < self.threads else -(-rows // self.threads)
+        if "index" in inputs and inputs["is_class"].all():  # they share most of the work on their image
+            return share
         return max(1, min(_VALUES_AT_ONCE // values, share))
 
     def _run(self, session: Session, part: Inputs) -> tuple[Tensor, ...]:

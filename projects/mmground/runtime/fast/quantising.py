@@ -1,12 +1,10 @@
 """A traced graph in int8, where that pays.
 
-Convolutions take calibrated scales and stay in 8 bits from one to the next. Matrix products scale their input as
-they run. ONNX Runtime's own quantiser is not used: it has no scale for each token, without which a text's result
-depends on its batch, and it holds several copies of the weights in memory.
+Convolutions take calibrated scales and stay in 8 bits from one to the next; `products` has the matrix products.
+docs/performance.md compares this with the quantisers of ONNX Runtime and NNCF, which lose more accuracy.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import onnx
@@ -14,14 +12,14 @@ from scipy.cluster.hierarchy import DisjointSet
 from torch import Tensor
 
 from mmground.runtime.fast.calibration import Range, measure_ranges
+from mmground.runtime.fast.products import Products, Scaling
 from mmground.runtime.fast.rewriting import RUNTIME_DOMAIN, Rewriter, attributes
-from mmground.runtime.fast.rounding import Bytes, channel_balance, round_convolution, round_weights
+from mmground.runtime.fast.rounding import Bytes, channel_balance, round_convolution
 from mmground.runtime.tracing import Graph, names_read
 
 MIN_STAGE_WEIGHTS = 1_000_000  # in a smaller stage the conversions cost what the products gain
 MIN_VISION_WEIGHTS = 50_000_000  # a smaller vision transformer has no precision to spare
 MIN_MATRIX_WEIGHTS = 256 * 256
-_GELU_LEAST, _GELU_ZERO = -0.18, 32
 _BETWEEN_CONVOLUTIONS = ("Add", "LeakyRelu", "MaxPool")
 
 
@@ -41,20 +39,24 @@ class Quantiser(Rewriter):
         self.stage = stage
         self.convolutions = self._layers("Conv")
         self.products = self._layers("MatMul")
-        if stage == "image":  # without VNNI, scaling each token costs a vision transformer most of the gain
-            gains = limit == 127 and sum(weight.size for weight in self.products.values()) >= MIN_VISION_WEIGHTS
-            self.products = {name: self.products[name] for name in self._before_norms() & self.products.keys() if gains}
-        # A transformer head has as many tokens, and does with one scale for a tensor; it then takes one row a call.
-        self.per_token = stage != "head" or bool(self.convolutions)
+        if stage == "image" and sum(weight.size for weight in self.products.values()) < MIN_VISION_WEIGHTS:
+            self.products = {}
+        # A transformer head has as many tokens as an image, and does with one scale for a tensor.
+        is_transformer_head = stage == "head" and not self.convolutions
+        self.scaling: Scaling = "mixed" if stage == "image" else "tensor" if is_transformer_head else "token"
         self.ranges: dict[str, Range] = {}
         self.balances: dict[str, np.ndarray] = {}
         self.bytes: dict[str, Bytes] = {}
         self.only_bytes: set[str] = set()
-        self.tokens: dict[str, Any] = {}
 
     @property
     def pays(self) -> bool:
         return bool(self.convolutions or self.products)
+
+    @property
+    def mixes_rows(self) -> bool:
+        """Whether the samples of a batch would share a scale, so that each must run by itself."""
+        return bool(self.products) and self.scaling != "token"
 
     def _layers(self, op_type: str) -> dict[str, np.ndarray]:
         """The weights of the chosen nodes, by their output. The last layer before an output keeps its precision."""
@@ -79,11 +81,6 @@ class Quantiser(Rewriter):
                 nodes.append(node)
         return nodes
 
-    def _before_norms(self) -> set[str]:
-        """The tensors that some layer norm depends on. What follows the last one is a head, such as that of boxes."""
-        norms = {node.output[0] for node in self.stage_nodes if node.op_type == "LayerNormalization"}
-        return {node.output[0] for node in self._leading_to(norms)}
-
     def _suits(self, node: onnx.NodeProto, weight: np.ndarray) -> bool:
         if node.op_type == "MatMul":
             # The second layer of a text encoder's feed-forward network would cause four fifths of its error.
@@ -99,7 +96,8 @@ class Quantiser(Rewriter):
         for output, end in steps.items():
             tensors.update([end, self.producer[output].input[0]])
         widths = {self.producer[output].input[0]: len(weight) for output, weight in self.products.items()}
-        self.ranges = measure_ranges(self.graph, tensors, widths if self.per_token else {}, samples)
+        self.ranges = measure_ranges(self.graph, tensors, {} if self.scaling == "tensor" else widths, samples)
+        products, logits = Products(self, self.ranges, self.scaling, self.limit < 127), self._attention_logits()
         self._balance_maps(steps)
         done: set[str] = set()
         for node in self.old:
@@ -110,11 +108,24 @@ class Quantiser(Rewriter):
             elif output not in done:
                 self._restore(names_read(node))
                 if output in self.products:
-                    done.add(self._product(node))
+                    done.add(products.linear(node, self.products[output]))
+                elif output in logits:
+                    products.attention_logits(node)
+                elif node.op_type == "Shape" and (norm := self.source(node, 0, "LayerNormalization")):
+                    self.add("Shape", norm.input[0], output=output, **attributes(node))  # so the old norm can go
                 else:
                     self.nodes.append(node)
         self._restore(sorted(self.outputs))
         return self.result()
+
+    def _attention_logits(self) -> set[str]:
+        """Those of a vision transformer in int8. Without VNNI the keys would have 7 bits, for a small gain."""
+        softmaxes = (node for node in self.stage_nodes if node.op_type == "Softmax")
+        nodes = filter(None, (self.source(node, 0, "MatMul") for node in softmaxes))
+        gains = self.products and self.scaling == "mixed" and self.limit == 127
+        return {node.output[0] for node in nodes if gains and self.producer.keys() >= set(node.input)} - {
+            *self.products
+        }
 
     def _byte_steps(self) -> dict[str, str]:
         """The output of each node that runs on bytes, and that of the ReLU which the rounding does for it, if any."""
@@ -173,46 +184,3 @@ class Quantiser(Rewriter):
             inputs = [part for name in node.input for part in self.bytes[name].parts]
             self.add(f"QLinear{node.op_type}", *inputs, result.scale, result.zero, domain=RUNTIME_DOMAIN, **options)
         self.only_bytes.add(end)
-
-    def _product(self, node: onnx.NodeProto) -> str:
-        """Write a matrix product with its bias, and return the output."""
-        source, output = node.input[0], node.output[0]
-        weight = self.products[output]
-        bias = np.zeros(weight.shape[1], np.float32)
-        if total := self.only_reader(output, "Add"):
-            other = self.constant(total.input[total.input[0] == output])
-            if other is not None and other.shape == bias.shape:
-                bias, output = other, total.output[0]
-        if not self.per_token:
-            rounded, scale = round_weights(weight.T, self.limit)
-            inputs: tuple[object, ...] = (source, rounded.T, scale, "", bias)
-            return self.add("DynamicQuantizeMatMul", *inputs, output=output, domain=RUNTIME_DOMAIN)
-        (tokens, step, zero), sizes, balance = self._token_bytes(source)
-        rounded, scale = round_weights(weight.T * balance, 127)
-        bias = bias + (weight.T - rounded * scale[:, None] / balance) @ self.ranges[source].mean
-        zeros: np.ndarray = np.zeros_like(scale, np.int8)
-        if self.limit < 127:  # unsigned weights take a kernel that is a little slower, and cannot saturate
-            rounded, zeros = ((values.astype(np.int16) + 128).astype(np.uint8) for values in (rounded, zeros))
-        inputs = (tokens, rounded.T, step, scale, zero, zeros)
-        product = self.add("MatMulIntegerToFloat", *inputs, domain=RUNTIME_DOMAIN)
-        return self.add("Add", self.add("Mul", product, sizes), bias, output=output)
-
-    def _token_bytes(self, name: str) -> tuple[tuple[str, np.float32, np.uint8], str, np.ndarray]:
-        """A tensor's rows as bytes with their step and zero, each row's size, and what its channels were divided by."""
-        if name not in self.tokens:
-            amplitude, low = self.ranges[name].amplitude, float(self.ranges[name].low.min())
-            balance = channel_balance(amplitude, float(np.median(amplitude)))
-            balanced = self.add("Mul", name, 1 / balance)
-            if _GELU_LEAST < low < 0:  # it needs few steps below zero, which nearly doubles those above
-                zero = _GELU_ZERO
-                sizes = self.add("Max", self.add("ReduceMax", balanced, axes=[-1]), np.float32(-low * (255 / zero - 1)))
-            else:
-                zero = 128
-                sizes = self.add("Add", self.add("ReduceMax", self.add("Abs", balanced), axes=[-1]), np.float32(1e-20))
-            how = np.float32(1 / (255 - zero)), np.uint8(zero)
-            self.tokens[name] = (
-                (self.add("QuantizeLinear", self.add("Div", balanced, sizes), *how), *how),
-                sizes,
-                balance,
-            )
-        return self.tokens[name]

@@ -33,7 +33,7 @@ class Rewriter:
                 self.readers[name].append(node)
         self.nodes: list[onnx.NodeProto] = []
         self.weights = dict(graph.weights)
-        taken = [int(name.split("#")[1]) for name in (*self.producer, *self.weights) if "#" in name]
+        taken = [int(name.rpartition("#")[2]) for name in (*self.producer, *self.weights) if "#" in name]
         self._numbers = itertools.count(max(taken, default=0) + 1)  # after those of an earlier rewrite
 
     def constant(self, name: str) -> np.ndarray | None:
@@ -49,6 +49,11 @@ class Rewriter:
         if any(value is None for value in values.values()):
             return None
         return ReferenceEvaluator(node).run(None, values)[0]  # type: ignore[index, return-value]
+
+    def source(self, reader: onnx.NodeProto | None, position: int, op_type: str) -> onnx.NodeProto | None:
+        """The node that gives an input of `reader`, if it is of that type."""
+        found = reader and self.producer.get(reader.input[position])
+        return found if found and found.op_type == op_type else None
 
     def only_reader(self, name: str, op_type: str) -> onnx.NodeProto | None:
         """The node that reads a tensor, if there is no other and it is of that type."""

@@ -27,12 +27,12 @@ class Bytes:
         return self.name, self.scale, self.zero
 
 
-def channel_balance(amplitude: np.ndarray, least: float) -> np.ndarray:
-    """What to divide channels by, so that half of their spread, in the logarithm, moves into the next weights.
+def channel_balance(amplitude: np.ndarray, least: float, share: float = 0.5) -> np.ndarray:
+    """What to divide channels by, so that a share of their spread, in the logarithm, moves into the next weights.
 
     This is SmoothQuant (Xiao et al., 2023). A channel counts as at least `least`: it may be quiet only by chance.
     """
-    return np.sqrt(np.maximum(amplitude / (least or 1), 1)).astype(np.float32)
+    return (np.maximum(amplitude / (least or 1), 1) ** share).astype(np.float32)
 
 
 def round_weights(weight: np.ndarray, limit: int, least_scale: np.ndarray | float = 0) -> tuple[np.ndarray, np.ndarray]:
@@ -40,6 +40,12 @@ def round_weights(weight: np.ndarray, limit: int, least_scale: np.ndarray | floa
     scale = np.maximum(np.abs(weight).reshape(len(weight), -1).max(1) / limit, np.maximum(least_scale, 1e-30))
     scale = scale.astype(np.float32)
     return np.rint(weight / scale.reshape(-1, *[1] * (weight.ndim - 1))).astype(np.int8), scale
+
+
+def round_matrix(weight: np.ndarray, saturates: bool) -> tuple[np.ndarray, np.ndarray]:
+    """`round_weights` with 8 bits. Where sums saturate, no pair of neighbours may pass 128, which costs little."""
+    pairs = np.add.reduceat(weight, np.arange(0, weight.shape[1], 2), 1)
+    return round_weights(weight, 127, np.abs(pairs).max(1) / 127 if saturates else 0)
 
 
 def round_convolution(

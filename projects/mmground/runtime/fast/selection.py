@@ -3,6 +3,7 @@
 import itertools
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -14,6 +15,7 @@ from mmground.compat import allocator
 from mmground.models import ImageFeatures, TextFeatures, Tokens
 from mmground.runtime.fast.backends import Backend, backends
 from mmground.runtime.fast.graph_folder import GraphFolder, model_key
+from mmground.runtime.fast.onnx_engine import RuntimeEngine
 from mmground.runtime.fast.stage_calls import (
     Engine,
     GroundCall,
@@ -25,6 +27,7 @@ from mmground.runtime.fast.stage_calls import (
     text_inputs,
 )
 from mmground.runtime.folding import FoldedStages
+from mmground.runtime.sessions import RUNTIME_ERRORS
 
 FLOORS = {"image": 0.8, "text": 0.9, "head": 0.9}  # of a path that lowers the precision
 EXACT_FLOOR = 0.999  # of one that does not
@@ -64,6 +67,14 @@ class FastStages:
 
     def extract_feat(self, batch_inputs: Tensor) -> tuple[Tensor, ...]:
         return self._run(ImageCall(self.plain), {"pixels": batch_inputs})
+
+    def extract_each(self, batches: Sequence[Tensor]) -> list[tuple[Tensor, ...]]:
+        """`extract_feat` for batches of different sizes. Once the path is settled, they may run side by side."""
+        engine = self.choices["image"].engine if "image" in self.choices else None
+        if isinstance(engine, RuntimeEngine) and "image" not in self._on_trial:
+            with suppress(*RUNTIME_ERRORS):  # one at a time, the batch that fails falls back on PyTorch
+                return engine.each([{"pixels": pixels} for pixels in batches])
+        return list(map(self.extract_feat, batches))
 
     def encode_tokens(self, tokens: Tokens) -> tuple[Tensor, ...]:
         inputs = {name: part.to(self._device) for name, part in text_inputs(tokens).items()}
