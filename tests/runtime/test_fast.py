@@ -16,6 +16,7 @@ from mmground.pictures import scenes
 from mmground.runtime import hardware
 from mmground.runtime.fast import backends, build_stages, quantising, selection
 from mmground.runtime.fast.graph_folder import GraphFolder, model_key
+from mmground.runtime.fast.rounding import round_matrix
 from mmground.runtime.fast.selection import agreement
 from mmground.runtime.sessions import Session
 from mmground.runtime.tracing import trace
@@ -96,6 +97,57 @@ def test_int8_convolutions_keep_channels_of_any_size_and_do_not_saturate(seed, i
     content = quantising.Quantiser(graph, 63, "image").quantise([inputs]).with_weights().SerializeToString()
     assert operators(content) >= {"QLinearConv", "QLinearAdd", "QLinearLeakyRelu"}
     assert agreement(Session(content)(inputs), net(inputs["pixels"])) > 0.97
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_paired_weights_cannot_saturate_and_beat_seven_bits(seed):
+    weight = np.random.default_rng(seed).standard_t(4, (64, 255 + seed)).astype(np.float32)
+    weight[0], weight[1] = 1, -1
+    whole, scale = round_matrix(weight, saturates=True)
+    pairs = np.pad(whole.astype(int), ((0, 0), (0, whole.shape[1] % 2))).reshape(len(whole), -1, 2)
+    assert 255 * pairs.clip(min=0).sum(2).max() < 2**15 and 255 * pairs.clip(max=0).sum(2).min() >= -(2**15)
+    assert np.abs(whole * scale[:, None] - weight).max(1) / scale == pytest.approx(0, abs=0.501)
+    assert np.median(scale / (np.abs(weight).max(1) / 63)) < 0.6
+
+
+@pytest.mark.parametrize("limit", [63, 127])
+@pytest.mark.parametrize("seed", range(2))
+@torch.no_grad()
+def test_a_vision_transformer_in_int8_takes_loud_channels_and_unusual_images(limit, seed, monkeypatch):
+    from transformers import CLIPVisionConfig, CLIPVisionModel
+
+    if limit == 127 and not hardware.has_vnni():
+        pytest.skip("this CPU has no VNNI")
+    for name in ("MIN_STAGE_WEIGHTS", "MIN_MATRIX_WEIGHTS", "MIN_VISION_WEIGHTS"):
+        monkeypatch.setattr(quantising, name, 1)
+    torch.manual_seed(seed)
+    sizes = dict(hidden_size=64, intermediate_size=128, num_attention_heads=2, num_hidden_layers=2)
+    net = CLIPVisionModel(CLIPVisionConfig(image_size=64, patch_size=8, **sizes)).eval()
+    for name, layer in net.named_modules():
+        if name.endswith(("layer_norm1", "layer_norm2")):
+            layer.weight[3], layer.bias[5] = 10, 10
+
+    def run(pixels):
+        return [net(pixels).last_hidden_state]
+
+    inputs = {"pixels": probe_pixels(1, 64, 64, seed)}
+    quantiser = quantising.Quantiser(trace(net, run, inputs, ["out"], {"pixels": {0: "n"}}), limit, "image")
+    model = quantiser.quantise([inputs]).with_weights()
+    kinds = [node.op_type for node in model.graph.node]
+    assert kinds.count("MatMulIntegerToFloat") == 11 + 2 * (limit == 127)  # the last layer stays, and attention joins
+    assert kinds.count("LayerNormalization") == 5 and quantiser.mixes_rows
+    for pixels in (probe_pixels(1, 64, 64, 9), 20 * probe_pixels(1, 64, 64, 8), torch.zeros(1, 3, 64, 64)):
+        assert 0.96 < agreement(Session(model.SerializeToString())({"pixels": pixels}), run(pixels)) < 1
+
+
+@torch.no_grad()
+def test_images_of_several_sizes_give_side_by_side_what_they_give_alone(build, int8_pays, two_threads):
+    stages = build_stages(build("dq-detr")[0], fast=True)
+    batches = [probe_pixels(*size, seed) for seed, size in enumerate([(1, 64, 96), (3, 96, 64), (1, 64, 64)])]
+    stages.extract_each(batches)  # it chooses its path
+    assert stages.choices["image"].label == "ONNX Runtime int8"
+    for maps, pixels in zip(stages.extract_each(batches), batches, strict=True):
+        torch.testing.assert_close(maps, stages.extract_feat(pixels), atol=1e-4, rtol=0)
 
 
 @torch.no_grad()

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from mmground.apis.base import Inferencer
-from mmground.bundled.exports import vet_export
 from mmground.bundled.folders import ONNX_WEIGHTS
 from mmground.decoding import decode, divide
 from mmground.errors import NO_CANDIDATES, GroundingError
@@ -36,13 +35,18 @@ class ExportedInferencer(Inferencer):
 
     Args:
         trust: Let the export read files outside its folder.
+        brief: Start sooner and answer a little slower, for a process that has one photograph.
     """
 
-    def __init__(self, folder: PathLike, show_progress: bool = False, *, trust: bool = False) -> None:
+    def __init__(
+        self, folder: PathLike, show_progress: bool = False, *, trust: bool = False, brief: bool = False
+    ) -> None:
         self.folder, self.show_progress = Path(folder).expanduser(), show_progress
         if not trust:
+            from mmground.bundled.exports import vet_export  # onnx takes half a second to import
+
             vet_export(self.folder)
-        self.network = ExportedNetwork(self.folder)
+        self.network = ExportedNetwork(self.folder, brief)
         self.settings = self.network.settings
         self.score_threshold, self.classes = self.settings["score_threshold"], self.settings.get("classes")
         self.class_thresholds = self.settings["class_thresholds"]

@@ -15,6 +15,7 @@ from mmground.apis.counts import Counts
 from mmground.apis.detections import asked_names, shown_predictions
 from mmground.apis.gallery import CROPS, Gallery
 from mmground.apis.results import shown_findings
+from mmground.cli import quick_start
 from mmground.cli.model_options import (
     add_batch_size,
     add_candidates,
@@ -39,6 +40,7 @@ from mmground.runtime.queries import Photo, is_image_file, list_images, make_que
 from mmground.runtime.thresholds import check_threshold
 from mmground.steps.clips import frame_order
 from mmground.steps.merging import best_scores
+from mmground.steps.options import Steps
 
 DEFAULT_FOLDER = "outputs"
 
@@ -105,11 +107,15 @@ def run(args: argparse.Namespace) -> int:
         _ = frame_rate(Path(images[0])) if is_video(images[0]) else Photo(images[0]).key
     folder = args.out_dir or (None if args.json and not (args.rounds or args.crops) else DEFAULT_FOLDER)
 
+    is_little = len(images) == 1 and not is_video(images[0]) and len(words) <= args.batch_size and steps == Steps()
+    starts_quickly = is_little and not (examples or args.rounds or args.candidates) and quick_start.suits(args)
+
     results, notes = sys.stdout, sys.stderr if args.json else sys.stdout
     faults: dict[str, None] = {}
     counts, videos, crops = Counts(), dict[Path, None](), set[Path]()
     with logs_on_stderr(), Gallery(folder, args.overwrite) if folder else nullcontext() as gallery:
-        inferencer = load_any_inferencer(args, examples, rounds=args.rounds)
+        exported = quick_start.load() if starts_quickly else None
+        inferencer = exported or load_any_inferencer(args, examples, is_little, rounds=args.rounds)
         answers = inferencer.answers(
             queries, steps, threshold, args.batch_size, lambda _, error: faults.setdefault(str(error)), gallery
         )
@@ -135,6 +141,9 @@ def run(args: argparse.Namespace) -> int:
     _say([f"Wrote {path}" for path in videos], notes)
     _say([f"Wrote {len(crops):,} crops to {Path(folder, CROPS)}"] if crops and folder else [], notes)
     _say(count_lines(counts, steps, inferencer.tile if classes else 0), notes)
+    if starts_quickly and not exported:
+        with logs_on_stderr():
+            quick_start.prepare(inferencer)
     return report_bad_files(list(faults))
 
 

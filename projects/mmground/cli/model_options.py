@@ -172,7 +172,9 @@ def _load_taught(args: argparse.Namespace, examples: Examples, **options: Any) -
     return inferencer
 
 
-def load_any_inferencer(args: argparse.Namespace, examples: Examples | None = None, **options: Any) -> Any:
+def load_any_inferencer(
+    args: argparse.Namespace, examples: Examples | None = None, brief: bool = False, **options: Any
+) -> Any:
     """`load_inferencer`, or for an export one that imports neither torch nor the OpenMMLab packages."""
     if examples is not None:
         return _load_taught(args, examples, **options)
@@ -193,4 +195,4 @@ def load_any_inferencer(args: argparse.Namespace, examples: Examples | None = No
     from mmground.apis.exported import ExportedInferencer
 
     allocator.keep_large_blocks()
-    return ExportedInferencer(args.model, trust=args.trust, **options)
+    return ExportedInferencer(args.model, trust=args.trust, brief=brief, **options)

@@ -38,11 +38,14 @@ class Prepared:
 class ExportedNetwork:
     """docs/export.md describes the files."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, brief: bool = False) -> None:
         self.settings = read_export_settings(folder)
         options = onnxruntime.SessionOptions()
         options.enable_mem_pattern, options.log_severity_level = False, 4
         options.intra_op_num_threads = thread_limit()
+        if brief:  # both would take longer than one photograph does
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+            options.add_session_config_entry("session.disable_prepacking", "1")
         try:
             self.tokenizer = self.reader = Tokenizer.from_file(str(folder / "tokenizer.json"))
             if self.settings.get("has_reader"):

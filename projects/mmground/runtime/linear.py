@@ -10,7 +10,7 @@ _LEAST_WEIGHTS, _LEAST_ROWS = 256 * 256, 64  # under these, the call costs more 
 
 class WideLinear(nn.Linear):
     def forward(self, values: Tensor) -> Tensor:
-        is_plain = not (torch.jit.is_tracing() or torch.is_grad_enabled() or _is_autocast())
+        is_plain = values.is_cpu and not (torch.jit.is_tracing() or torch.is_grad_enabled() or _is_autocast())
         if is_plain and values.dtype == torch.float32 and values.numel() >= _LEAST_ROWS * self.in_features:
             return super().forward(values.contiguous().to_mkldnn()).to_dense()
         return super().forward(values)

@@ -21,6 +21,7 @@ def _session(model: bytes, threads: int) -> Session:
     options = session_options()
     options.intra_op_num_threads = threads
     options.enable_cpu_mem_arena = not allocator.is_tuned  # one heap then serves torch and every session
+    options.enable_cpu_mem_arena |= threads < torch.get_num_threads()  # glibc keeps no large blocks for other threads
     return Session(model, options)
 
 

@@ -1,0 +1,94 @@
+"""`infer` with the default model, from the export that its first run leaves in the cache."""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import skimage.data
+from PIL import Image
+
+from mmground.cli import quick_start
+from mmground.errors import GroundingWarning
+
+PROGRAM = """
+import sys
+from mmground.cli import main
+status = main(sys.argv[1:])
+print("torch" in sys.modules)
+sys.exit(status)
+"""
+
+
+@pytest.fixture
+def folder(cache_folder):
+    quick_start._folder.cache_clear()
+    yield quick_start._folder()
+    quick_start._folder.cache_clear()
+    shutil.rmtree(cache_folder.with_name("start"), ignore_errors=True)
+
+
+def test_later_runs_need_no_torch_and_give_the_models_answers(folder, open_model, tmp_path):
+    Image.fromarray(skimage.data.astronaut()).save(photo := tmp_path / "photo.png")
+
+    def infer(*words):
+        command = [sys.executable, "-c", PROGRAM, "infer", photo, *words, "--json", "--out-dir", tmp_path / "out"]
+        done = subprocess.run(command, capture_output=True, text=True, check=True)
+        line, has_torch = done.stdout.splitlines()
+        return json.loads(line), has_torch == "True", done.stderr
+
+    def assert_same(found, expected):
+        assert found["predictions"] and {**found, "predictions": 0} == {**expected, "predictions": 0}
+        for one, other in zip(found["predictions"], expected["predictions"], strict=True):
+            assert one["spans"] == other["spans"] and one["score"] == pytest.approx(other["score"], abs=1e-4)
+            np.testing.assert_allclose(one["box"], other["box"], atol=0.05)
+
+    text = "A smiling woman in an orange suit sits behind a black helmet."
+    first, has_torch, said = infer(text)
+    assert has_torch and "Preparing a quicker start" in said
+    second, has_torch, said = infer(text)
+    assert not has_torch and "Preparing" not in said
+    assert_same(second, first)
+    assert len(list((tmp_path / "out").glob("*.jpg"))) == 1  # the picture keeps its name
+
+    found, has_torch, _ = infer("--classes", "person", "headgear=helmet|hat")
+    expected = open_model(str(photo), classes=["person", "headgear=helmet|hat"])["predictions"][0]
+    assert not has_torch
+    assert_same(found, json.loads(json.dumps(expected)))
+
+    os.truncate(folder / "weights.bin", 1000)
+    assert quick_start.load() is None and not folder.exists()
+
+
+@pytest.mark.parametrize(
+    "change", [{"model": "resc-tiny"}, {"weights": "a.pth"}, {"device": "cpu"}, {"fast": True}, {"size": 512}]
+)
+def test_another_model_or_a_changed_one_runs_as_usual(change, monkeypatch):
+    monkeypatch.setattr(quick_start, "sys", SimpleNamespace(modules={}))
+    usual = dict(model="dq-detr-open", weights=None, device=None, fast=False, size=None, cfg_options=[])
+    assert quick_start.suits(argparse.Namespace(**usual))
+    assert not quick_start.suits(argparse.Namespace(**usual | change))
+
+
+def test_a_failed_export_is_not_repeated_and_old_ones_go(folder, monkeypatch):
+    def export(*_):
+        raise errors.pop(0)
+
+    errors = [KeyboardInterrupt(), OSError("No space left on device")]
+    monkeypatch.setattr("mmground.export.bundle.export_model", export)
+    inferencer = SimpleNamespace(model=SimpleNamespace(cpu=lambda: None), cfg=None)
+    for age, name in enumerate(["mine", "a" * 32, "b" * 32]):
+        folder.with_name(name).mkdir(parents=True)
+        os.utime(folder.with_name(name), (age, age))
+    with pytest.raises(KeyboardInterrupt):
+        quick_start.prepare(inferencer)
+    with pytest.warns(GroundingWarning, match="No space left"):
+        quick_start.prepare(inferencer)
+    quick_start.prepare(inferencer)
+    assert quick_start.load() is None
+    assert {path.name for path in folder.parent.iterdir()} == {"mine", "b" * 32, folder.name}
