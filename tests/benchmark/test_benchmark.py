@@ -2,7 +2,9 @@
 
 import json
 
+import onnx
 import pytest
+from onnx import helper
 
 from mmground.benchmark.report import LINES, data_lines
 from mmground.benchmark.turns import ratios, spread, take_turns
@@ -39,8 +41,28 @@ def test_every_part_is_measured(capfd):
     assert 0 < results["training"]["waiting_share"]["median"] < 1
     assert results["training"]["peak_memory_mb"] > 100
     assert results["cmap"]["boxes"] == 500
-    text = "\n".join(line for part, lines in LINES.items() for line in lines(results[part]))
+    text = "\n".join(line for part, lines in LINES.items() if part != "start" for line in lines(results[part]))
     assert all(words in text for words in ("5 texts an image", "Waiting for data", "pycocotools"))
+
+
+def test_an_onnx_peer_and_the_first_answer_are_timed(build, saved, tmp_path, capfd):
+    def peer(shape):
+        ends = [[helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape)] for name in "xy"]
+        graph = helper.make_graph([helper.make_node("Relu", ["x"], ["y"])], "peer", *ends)
+        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+        onnx.save(model, tmp_path / "peer.onnx")
+        return ["--onnx-peer", str(tmp_path / "peer.onnx")]
+
+    words = ["benchmark", *saved(*build("resc")), "--no-peer", "--json", "--rounds", "1", "--images", "1"]
+    assert main([*words, *peer([1, 3, 8, 8]), "--parts", "inference", "start"]) == 0
+    results = json.loads(capfd.readouterr().out)
+    theirs, ours = results["inference"]["onnx"], results["inference"]["fast"]["classes"]
+    expected = theirs["latency"]["ms"]["median"] / ours["ms"]["median"]
+    assert theirs["against"]["classes"]["fast"]["median"] == pytest.approx(expected)
+    assert "times as fast as the forward call of peer.onnx" in "".join(LINES["inference"](results["inference"]))
+    assert "mmground infer: " in "".join(LINES["start"](results["start"]))
+    assert main([*words, *peer(["n", 3, 8, 8]), "--parts", "inference"]) == 2
+    assert "the input 'x' is not float32 of a fixed size" in capfd.readouterr().err
 
 
 def test_bad_input_gets_one_message(capfd):
@@ -72,5 +94,11 @@ def test_a_data_set_is_timed_and_scored_as_eval_scores_it(build, saved, tmp_path
 
 @pytest.mark.slow
 def test_the_open_model_is_timed_beside_the_detector_under_it(capfd):
-    assert main(["benchmark", "--model", "dq-detr-open", "--parts", "inference", "--rounds", "1", "--images", "1"]) == 0
-    assert "times as fast as transformers' google/owlvit-base-patch32" in capfd.readouterr().out
+    assert (
+        main(
+            ["benchmark", "--model", "dq-detr-open", "--parts", "inference", "start", "--rounds", "1", "--images", "1"]
+        )
+        == 0
+    )
+    report = capfd.readouterr().out
+    assert "times as fast as transformers' google/owlvit-base-patch32" in report and "of the script's time" in report

@@ -1,6 +1,7 @@
 """The measurements, each as plain data."""
 
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 from mmground.benchmark.scoring import PREDICTIONS, ScoringRace
@@ -8,10 +9,13 @@ from mmground.benchmark.turns import ratios, spread, take_turns
 from mmground.benchmark.worker import worker
 from mmground.benchmark.workload import Job
 
+_AGAINST = {"proposer": {"one_text": "one_text", "classes": "classes"}, "onnx": {"classes": "latency"}}  # ours: theirs
 
-def inference(job: Job, rounds: int, with_peer: bool = True) -> dict[str, Any]:
+
+def inference(job: Job, rounds: int, with_peer: bool = True, onnx_peer: Path | None = None) -> dict[str, Any]:
     """Each path's milliseconds a sample, and how many times faster that is than the plain call of its round."""
     with ExitStack() as stack:
+        others = {"onnx": stack.enter_context(worker("OnnxPeer", onnx_peer))} if onnx_peer else {}
         workers = {"plain": stack.enter_context(worker("Plain", job))}
         workers["default"] = stack.enter_context(worker("Inferencer", job, False))
         workers["fast"] = stack.enter_context(worker("Inferencer", job, True))
@@ -19,7 +23,8 @@ def inference(job: Job, rounds: int, with_peer: bool = True) -> dict[str, Any]:
         if with_peer and "proposer" in facts:
             workers["proposer"] = stack.enter_context(worker("Proposer", job, *facts["proposer"]))
         elif with_peer:
-            workers["grounding_dino"] = stack.enter_context(worker("Peer", job, facts["input_size"]))
+            workers["grounding_dino"] = stack.enter_context(worker("GroundingDino", job, facts["input_size"]))
+        workers |= others
         times = take_turns({name: handle.round for name, handle in workers.items()}, rounds)
         results = {name: handle.facts() for name, handle in workers.items()}
     for name, measures in times.items():
@@ -29,9 +34,21 @@ def inference(job: Job, rounds: int, with_peer: bool = True) -> dict[str, Any]:
                 "samples_per_second": spread([1 / value for value in values]),
                 "speedup": ratios(times["plain"]["latency"], values),
             }
-    if "proposer" in times:
-        theirs = times["proposer"]["one_text"]
-        results["proposer"]["against"] = {name: ratios(theirs, times[name]["one_text"]) for name in ("default", "fast")}
+    for peer in times.keys() & _AGAINST.keys():
+        results[peer]["against"] = {
+            ours: {name: ratios(times[peer][theirs], times[name][ours]) for name in ("default", "fast")}
+            for ours, theirs in _AGAINST[peer].items()
+        }
+    return results
+
+
+def start(job: Job, rounds: int, with_peer: bool = True) -> dict[str, Any]:
+    """The seconds from the start of a new process to its first answer."""
+    with worker("FirstAnswer", job, with_peer) as handle:
+        times = take_turns({"start": handle.round}, rounds)["start"]
+        results = {"hardware": handle.facts()["hardware"], "seconds": spread(times["infer"])}
+    if with_peer:
+        results |= {"script_seconds": spread(times["script"]), "share": ratios(times["infer"], times["script"])}
     return results
 
 

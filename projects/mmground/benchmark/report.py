@@ -12,9 +12,15 @@ _PATHS = {
     "fast": "--fast",
     "grounding_dino": "Grounding DINO",
     "proposer": "transformers",
+    "onnx": "ONNX peer",
 }
 _HEADLINES = ("bbox/AP50", "bbox/AP"), ("CMAP50", "given_phrases/CMAP50", "any_box/R@1", "Acc@0.5")
-_CASES = {"latency": "single call", "one_text": "1 text an image", "five_texts": "5 texts an image"}
+_CASES = {
+    "latency": "single call",
+    "one_text": "1 text an image",
+    "five_texts": "5 texts an image",
+    "classes": "a class list",
+}
 
 
 def _figure(values: Mapping[str, float], form: str = ",.1f") -> str:
@@ -58,12 +64,20 @@ def inference_lines(results: Mapping[str, Any]) -> Iterator[str]:
                 _PATHS[name], _CASES[case], _figure(measured["ms"]), rate, speedup, "" if row else _memory(facts)
             )
     yield from _drawn(table, results["fast"])
-    if "proposer" in results:
-        for name, ratio in results["proposer"]["against"].items():
-            against = f"transformers' {results['proposer']['name']}"
-            yield f" {_PATHS[name]}: {_figure(ratio, '.2f')} times as fast as {against}, with one text an image"
+    for peer in results.values():
+        for case, paths in peer.get("against", {}).items():
+            for name, ratio in paths.items():
+                yield f" {_PATHS[name]}, {_CASES[case]}: {_figure(ratio, '.2f')} times as fast as {peer['name']}"
     if "grounding_dino" in results:
         yield " Grounding DINO: random weights, forward pass at {}x{}".format(*results["grounding_dino"]["input_size"])
+
+
+def start_lines(results: Mapping[str, Any]) -> Iterator[str]:
+    yield f"The first answer of a new process on {results['hardware']}"
+    yield f" mmground infer: {_figure(results['seconds'], '.2f')} s"
+    if "share" in results:
+        yield f" A script with transformers' OWL-ViT: {_figure(results['script_seconds'], '.2f')} s"
+        yield f" mmground infer takes {_figure(results['share'], '.2f')} of the script's time"
 
 
 def training_lines(results: Mapping[str, Any]) -> Iterator[str]:
@@ -79,4 +93,4 @@ def cmap_lines(results: Mapping[str, Any]) -> Iterator[str]:
     yield f" pycocotools: {_figure(results['pycocotools_ms'])} ms, {_figure(results['speedup'], '.2f')} times as long"
 
 
-LINES = {"inference": inference_lines, "training": training_lines, "cmap": cmap_lines}
+LINES = {"inference": inference_lines, "start": start_lines, "training": training_lines, "cmap": cmap_lines}

@@ -7,7 +7,6 @@ import sys
 import time
 from collections.abc import Callable
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,28 +15,23 @@ from mmengine.config import Config
 from mmengine.optim import build_optim_wrapper
 from mmengine.runner import Runner
 from mmengine.utils.dl_utils import set_multi_processing
-from PIL import Image
-from transformers import AutoConfig, AutoModelForZeroShotObjectDetection, AutoProcessor
 
 from mmground.apis.inferencer import GroundingInferencer
 from mmground.apis.loading import build_model, choose_device, config_scope, load_config, load_model
 from mmground.apis.predicting import predict_records
-from mmground.apis.results import prediction_line
-from mmground.benchmark.workload import CAPTIONS, Job, caption, photograph, training_file
+from mmground.apis.results import describe, prediction_line
+from mmground.benchmark.workload import CAPTIONS, Job, caption, class_names, photograph, training_file
 from mmground.bundled.catalog import resolve_model
 from mmground.compat import allocator
 from mmground.errors import GroundingError
 from mmground.images import read_rgb
-from mmground.models import hub
 from mmground.models.owl import OwlProposer
-from mmground.models.pretrained import load_pretrained
 from mmground.runtime.hardware import describe_cpu
 from mmground.runtime.preprocessing import ImagePreprocessor, innermost_dataset, set_input_size
-from mmground.runtime.queries import Photo, Query
+from mmground.runtime.queries import Photo, Query, class_query
 from mmground.scoring.evaluation import evaluate
 
 _WARMING_IMAGES = 16  # `--fast` calibrates on its first batch, and checks on the second
-_PEER_MIN_SIDE = 224  # it chooses its 900 queries among the cells of its maps
 
 
 def load(job: Job) -> tuple[Any, Config]:
@@ -105,7 +99,7 @@ class Plain(Subject):
 
 
 class Inferencer(Subject):
-    """What `mmground predict` does for a sample, from the image file to the line of JSON. No text repeats."""
+    """What `mmground predict` and `label` do for a sample, from the image file to a line of JSON."""
 
     sees_real_images = False
 
@@ -119,9 +113,20 @@ class Inferencer(Subject):
 
     def round(self) -> dict[str, float]:
         many = self.job.images
-        return {"one_text": self._each(many, 1), "five_texts": self._each(many, CAPTIONS), "latency": self._each(1, 1)}
+        times = {"one_text": self._each(many, 1), "five_texts": self._each(many, CAPTIONS), "latency": self._each(1, 1)}
+        return times | {"classes": self._labelling()}
+
+    def _labelling(self) -> float:
+        """In the middle of a folder, where the classes have been encoded."""
+        classes = {name: name for name in class_names(self.job.classes)}
+        least, numbers = self.inferencer.thresholds(None, classes), range(self.job.images + 1)
+        first, *queries = (class_query(Photo(str(photograph(self.job.folder, number))), classes) for number in numbers)
+        list(self.inferencer.stream([first]))
+        answers = self.inferencer.stream(queries, self.job.batch_size)
+        return self.seconds(lambda: [json.dumps(describe(sample, least)) for _, sample in answers]) / len(queries)
 
     def _each(self, images: int, texts: int) -> float:
+        """No text repeats."""
         self.inferencer.clear_caches()
         photos = [Photo(str(photograph(self.job.folder, number))) for number in range(images)]
         queries = [
@@ -151,50 +156,6 @@ class Predicting(Inferencer):
         self.inferencer.show_progress, out = sys.stderr.isatty(), self.job.folder / "predictions.jsonl"
         seconds = self.seconds(lambda: predict_records(self.inferencer, records, out, self.job.batch_size))
         return {"ms": 1000 * seconds / len(records), **evaluate(records, out).scores()}
-
-
-class Proposer(Subject):
-    """The hub's detector that a model stands on, as transformers runs it: from the image file to its boxes."""
-
-    def __init__(self, job: Job, name: str, revision: str | None) -> None:
-        self.job, self.name, self.device = job, name, choose_device(job.device)
-        self.processor = AutoProcessor.from_pretrained(hub.folder(name, revision, hub.PROCESSOR, hub.TOKENIZER))
-        self.model = load_pretrained(AutoModelForZeroShotObjectDetection, name, revision).to(self.device)
-
-    def round(self) -> dict[str, float]:
-        paths = [photograph(self.job.folder, number) for number in range(self.job.images)]
-        return {"one_text": self.seconds(lambda: list(map(self._answer, paths))) / len(paths)}
-
-    @torch.no_grad()
-    def _answer(self, path: Path) -> Any:
-        image, texts = Image.open(path).convert("RGB"), [[caption(0, self.job.words)]]
-        inputs = self.processor(text=texts, images=image, truncation=True, return_tensors="pt").to(self.device)
-        return self.processor.image_processor.post_process_object_detection(
-            self.model(**inputs), 0.1, [image.size[::-1]]
-        )
-
-    def facts(self) -> dict[str, Any]:
-        return {"name": self.name}
-
-
-class Peer(Subject):
-    """The forward pass of transformers' Grounding DINO, at its default size with random weights."""
-
-    def __init__(self, job: Job, size: tuple[int, int]) -> None:
-        self.device = choose_device(job.device)
-        self.size = [max(side, _PEER_MIN_SIDE) for side in size]
-        config = AutoConfig.for_model("grounding-dino")
-        self.model = AutoModelForZeroShotObjectDetection.from_config(config).to(self.device).eval()
-        self.pixels = torch.randn(1, 3, *self.size[::-1], device=self.device)
-        start, full_stop, end = 101, 1012, 102  # in BERT's vocabulary
-        self.ids = torch.tensor([[start, *range(2000, 2000 + job.words), full_stop, end]], device=self.device)
-
-    @torch.no_grad()
-    def round(self) -> dict[str, float]:
-        return {"latency": self.seconds(lambda: self.model(pixel_values=self.pixels, input_ids=self.ids))}
-
-    def facts(self) -> dict[str, Any]:
-        return {"input_size": self.size}
 
 
 class Training(Subject):

@@ -13,13 +13,14 @@ from typing import Any
 
 from mmground.errors import GroundingError
 
-_SUBJECTS = "mmground.benchmark.subjects"
+_MODULES = [f"mmground.benchmark.{name}" for name in ("subjects", "peers", "starting")]
 _subject: list[Any] = []  # in a worker
 
 
 def _start(kind: str, *arguments: Any) -> None:
     os.dup2(2, 1)  # mmengine logs to standard output, which is kept for the results
-    _subject.append(getattr(importlib.import_module(_SUBJECTS), kind)(*arguments))
+    (module,) = (module for module in map(importlib.import_module, _MODULES) if hasattr(module, kind))
+    _subject.append(getattr(module, kind)(*arguments))
 
 
 def _ask(method: str) -> Any:
@@ -42,10 +43,10 @@ class Worker:
 
 @contextmanager
 def worker(kind: str, *arguments: Any) -> Iterator[Worker]:
-    """Build the class of that name from `subjects`. Where it can, it shares the slow imports with other workers."""
+    """Build the class of that name from `_MODULES`. Where it can, it shares the slow imports with other workers."""
     context: Any = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
     if sys.platform != "win32":
-        context.set_forkserver_preload([_SUBJECTS])
+        context.set_forkserver_preload(_MODULES)
     with ProcessPoolExecutor(1, context) as pool:
         handle = Worker(kind, pool)
         handle.call(_start, kind, *arguments)

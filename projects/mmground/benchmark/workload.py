@@ -1,8 +1,10 @@
 """What is measured, and the made-up samples that it is measured on."""
 
 import json
+import math
 import random
 from dataclasses import dataclass, field
+from itertools import islice, product
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +33,7 @@ class Job:
     records: Records | None = None  # real samples, for scores
     trust: bool = False
     size: int | None = None  # of the input
+    classes: int = 3
 
 
 def photograph(folder: Path, number: int) -> Path:
@@ -49,6 +52,11 @@ def photograph(folder: Path, number: int) -> Path:
 
 def caption(number: int, words: int) -> str:
     return " ".join(random.Random(number).choices(WORDS, k=words))
+
+
+def class_names(count: int) -> list[str]:
+    length = max(2, math.ceil(math.log(count, len(WORDS))))
+    return [" ".join(words) for words in islice(product(WORDS, repeat=length), count)]
 
 
 def training_file(job: Job, samples: int) -> Path:

@@ -10,9 +10,10 @@ from mmground.benchmark import parts
 from mmground.benchmark.report import LINES, data_lines
 from mmground.benchmark.workload import Job
 from mmground.bundled.catalog import resolve_model
-from mmground.bundled.folders import is_model_folder
+from mmground.bundled.folders import is_export, is_model_folder
 from mmground.cli.data_options import printable, read_noting
 from mmground.cli.model_options import add_batch_size, add_model_arguments, parse_cfg_options, positive_integer
+from mmground.errors import GroundingError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,13 +22,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--parts", nargs="+", choices=LINES, help="what to measure (default: all, or none with --data)")
     parser.add_argument("--data", type=Path, help="time and score one pass over this, with and without --fast")
     parser.add_argument("--split", help="the split of --data")
-    parser.add_argument(
-        "--no-peer", action="store_true", help="leave out Grounding DINO, or the detector under the model"
-    )
+    parser.add_argument("--no-peer", action="store_true", help="leave out transformers' Grounding DINO and OWL-ViT")
+    peer = "also time the forward call of this model with fixed input sizes, such as an exported YOLO-World"
+    parser.add_argument("--onnx-peer", type=Path, metavar="FILE", help=peer)
     counts = {
         "--rounds": (5, "timed turns of each path, after one that warms up"),
         "--images": (8, "images in a turn that measures throughput"),
         "--words": (10, "words in a text"),
+        "--class-count": (3, "names in the class list"),
         "--cmap-samples": (1000, "samples to score, with 100 boxes each"),
     }
     for flag, (default, meaning) in counts.items():
@@ -37,14 +39,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the results as one JSON object")
 
 
+def _has_weights(args: argparse.Namespace, takes_export: bool = False) -> bool:
+    return (takes_export and is_export(args.model)) or bool(resolve_model(args.model, args.weights)[1])
+
+
+def _usual_parts(args: argparse.Namespace) -> list[str]:
+    """`infer` takes no random weights, and a model folder may hold no recipe."""
+    suits = {"start": _has_weights(args), "training": not is_model_folder(args.model)}
+    return [part for part in LINES if suits.get(part, True)]
+
+
 def run(args: argparse.Namespace) -> int:
     results: dict[str, Any] = {"rounds": args.rounds}
     heading = f"Medians of {args.rounds} rounds, with the least and the greatest"
     records = args.data and read_noting(args.data, args.split)
-    usual = [part for part in LINES if part != "training" or not is_model_folder(args.model)]  # it may hold no recipe
-    chosen = [*(args.parts or (() if args.data else usual)), *["data"] * bool(args.data)]
+    chosen = [*(args.parts or (() if args.data else _usual_parts(args))), *["data"] * bool(args.data)]
+    if args.onnx_peer and not ("inference" in chosen and args.onnx_peer.is_file()):
+        raise GroundingError(f"{args.onnx_peer}: --onnx-peer names an ONNX file, for the part `inference`")
     if set(chosen) != {"cmap"}:
-        has_weights = resolve_model(args.model, args.weights)[1]  # a wrong path shows before the slow imports
+        has_weights = _has_weights(args, set(chosen) <= {"start", "cmap"})  # a wrong path shows before the slow imports
         weights = args.weights or ("bundled" if has_weights else "random")
         results |= {"model": args.model, "weights": weights, "words": args.words, "batch_size": args.batch_size}
         heading += f"; {args.model} with {weights} weights, texts of {args.words} words"
@@ -64,9 +77,11 @@ def run(args: argparse.Namespace) -> int:
             records,
             args.trust,
             args.size,
+            args.class_count,
         )
         measure = {
-            "inference": lambda: parts.inference(job, args.rounds, not args.no_peer),
+            "inference": lambda: parts.inference(job, args.rounds, not args.no_peer, args.onnx_peer),
+            "start": lambda: parts.start(job, args.rounds, not args.no_peer),
             "training": lambda: parts.training(job, args.rounds),
             "cmap": lambda: parts.cmap(args.cmap_samples, args.rounds),
             "data": lambda: parts.data(job),
