@@ -107,7 +107,7 @@ def test_an_int8_export_is_smaller_and_agrees(build, saved, photos, tmp_path, ca
     np.testing.assert_allclose(*scores, atol=5)
 
     assert main(["export", *saved(*build("dq-detr")), "--out", str(tmp_path / "no"), "--int8", str(photos)]) == 2
-    assert "gain this image encoder nothing" in capsys.readouterr().err and not (tmp_path / "no").exists()
+    assert "gain this small image encoder nothing" in capsys.readouterr().err and not (tmp_path / "no").exists()
 
 
 @pytest.mark.parametrize("name", ["dq-detr", "resc"])

@@ -30,15 +30,12 @@ class Range:
 
 
 def measure_ranges(
-    graph: Graph, maps: Iterable[str], tokens: Mapping[str, int], samples: Sequence[Mapping[str, Tensor]]
+    graph: Graph, widths: Mapping[str, int], samples: Sequence[Mapping[str, Tensor]]
 ) -> dict[str, Range]:
-    """The ranges of (N, C, H, W) `maps`, and of the (..., C) tensors whose width `tokens` gives.
+    """The ranges of the (..., C) tensors whose `widths` are given.
 
     Each tensor is reduced as soon as it is made, so this takes no more memory than a plain run.
     """
-    widths = {**dict.fromkeys(maps, 0), **tokens}
-    if not widths:
-        return {}
     model = onnx.ModelProto()
     model.CopyFrom(graph.model)
     del model.graph.node[:], model.graph.output[:]
@@ -68,12 +65,11 @@ def measure_ranges(
 
 
 def _reductions(name: str, width: int) -> list[onnx.NodeProto]:
-    nodes = []
-    for end in _STATISTICS:
-        if width:
-            nodes.append(helper.make_node("Constant", [], [f"{name}:{end}:shape"], value_ints=[-1, width]))
-            nodes.append(helper.make_node("Reshape", [name, f"{name}:{end}:shape"], [f"{name}:{end}:rows"]))
-        else:
-            nodes.append(helper.make_node(f"Reduce{end}", [name], [f"{name}:{end}:rows"], axes=[2, 3], keepdims=0))
-        nodes.append(helper.make_node(f"Reduce{end}", [f"{name}:{end}:rows"], [f"{name}:{end}"], axes=[0], keepdims=0))
-    return nodes
+    return [
+        helper.make_node("Constant", [], [f"{name}:shape"], value_ints=[-1, width]),
+        helper.make_node("Reshape", [name, f"{name}:shape"], [f"{name}:rows"]),
+        *(
+            helper.make_node(f"Reduce{end}", [f"{name}:rows"], [f"{name}:{end}"], axes=[0], keepdims=0)
+            for end in _STATISTICS
+        ),
+    ]

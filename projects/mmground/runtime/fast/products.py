@@ -1,6 +1,9 @@
-"""Matrix products in int8. Each scales its input as it runs, so that no unusual sample is clipped."""
+"""Matrix products in int8. Each scales its input as it runs, so that no unusual sample is clipped.
 
-from collections.abc import Mapping
+The libraries' quantisers lose more of a vision transformer's accuracy, or need VNNI: see docs/performance.md.
+"""
+
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -10,6 +13,7 @@ import onnx
 from mmground.runtime.fast.calibration import Range
 from mmground.runtime.fast.rewriting import RUNTIME_DOMAIN, Rewriter, attributes
 from mmground.runtime.fast.rounding import channel_balance, round_matrix
+from mmground.runtime.tracing import Graph
 
 Scaling = Literal["token", "tensor", "mixed"]  # the last: a tensor after a layer norm, and else a token
 _GELU_LEAST, _GELU_ZERO = -0.18, 32
@@ -28,19 +32,33 @@ class Rounded:
     centre: np.ndarray | float = 0
 
 
-class Products:
-    """Writes products into a `Rewriter`. `ranges` has those of their inputs, unless the `scaling` is by tensor."""
+class Products(Rewriter):
+    """`ranges` has those of the products' inputs, unless the `scaling` is by tensor."""
 
-    def __init__(self, rewriter: Rewriter, ranges: Mapping[str, Range], scaling: Scaling, saturates: bool) -> None:
-        self.rewriter, self.add = rewriter, rewriter.add
+    def __init__(self, graph: Graph, ranges: Mapping[str, Range], scaling: Scaling, saturates: bool) -> None:
+        super().__init__(graph)
         self.ranges, self.scaling, self.saturates = ranges, scaling, saturates
         self.rounded: dict[str, Rounded] = {}
 
-    def linear(self, node: onnx.NodeProto, weight: np.ndarray) -> str:
+    def rewritten(self, weights: Mapping[str, np.ndarray], logits: Collection[str]) -> Graph:
+        """The graph with the products of those weights, and those of attention, in int8. Both go by their outputs."""
+        done: set[str] = set()
+        for node in self.old:
+            if (output := node.output[0]) in weights:
+                done.add(self._linear(node, weights[output]))
+            elif output in logits:
+                self._attention_logits(node)
+            elif node.op_type == "Shape" and (norm := self.source(node, 0, "LayerNormalization")):
+                self.add("Shape", norm.input[0], output=output, **attributes(node))  # so that the old norm can go
+            elif output not in done:
+                self.nodes.append(node)
+        return self.result()
+
+    def _linear(self, node: onnx.NodeProto, weight: np.ndarray) -> str:
         """Write a product with a weight, and with the bias that follows it. Return the output."""
         source, output, bias = node.input[0], node.output[0], np.zeros(weight.shape[1], np.float32)
-        if total := self.rewriter.only_reader(output, "Add"):
-            other = self.rewriter.constant(total.input[total.input[0] == output])
+        if total := self.only_reader(output, "Add"):
+            other = self.constant(total.input[total.input[0] == output])
             if other is not None and other.shape == bias.shape:
                 bias, output = other, total.output[0]
         if self.scaling == "tensor":
@@ -60,10 +78,10 @@ class Products:
 
     def _normed(self, name: str) -> Rounded | None:
         """A layer norm's rows are alike in size, and its own weights can centre and balance the channels."""
-        norm, limits = self.rewriter.producer.get(name), self.ranges[name]
+        norm, limits = self.producer.get(name), self.ranges[name]
         if norm is None or norm.op_type != "LayerNormalization":
             return None
-        weights: list[Any] = [self.rewriter.constant(each) for each in norm.input[1:]]
+        weights: list[Any] = [self.constant(each) for each in norm.input[1:]]
         if len(weights) != 2 or any(each is None for each in weights):
             return None
         centre, amplitude = (limits.high + limits.low) / 2, (limits.high - limits.low) / 2
@@ -74,7 +92,7 @@ class Products:
 
     def _by_tensor(self, name: str) -> tuple[str, str, str]:
         rounded = self.add("DynamicQuantizeLinear", name)
-        self.rewriter.nodes[-1].output.extend([f"step:{rounded}", f"zero:{rounded}"])
+        self.nodes[-1].output.extend([f"step:{rounded}", f"zero:{rounded}"])
         return rounded, f"step:{rounded}", f"zero:{rounded}"
 
     def _by_token(self, name: str) -> Rounded:
@@ -93,7 +111,7 @@ class Products:
         rows = add("QuantizeLinear", add("Reshape", balanced, np.array([-1, len(balance)])), steps, zeros, axis=0)
         return Rounded(add("Reshape", rows, add("Shape", name)), step, np.uint8(zero), sizes, balance)
 
-    def attention_logits(self, node: onnx.NodeProto) -> None:
+    def _attention_logits(self, node: onnx.NodeProto) -> None:
         """Write the product of queries and keys. That with the values stays in fp32: small weights would round to 0."""
         (queries, step, zero), (keys, key_step, _) = self._operand(node.input[0]), self._operand(node.input[1], True)
         inputs = (queries, keys, step, key_step, zero)
@@ -101,7 +119,7 @@ class Products:
 
     def _operand(self, name: str, is_signed: bool = False) -> tuple[str, str, str]:
         """It is rounded before the exporter's scaling and transposing, which are then cheap."""
-        add, source, node = self.add, self.rewriter.source, self.rewriter.producer[name]
+        add, source, node = self.add, self.source, self.producer[name]
         if node.op_type == "Transpose":
             rounded, step, zero = self._operand(node.input[0], is_signed)
             return add("Transpose", rounded, **attributes(node)), step, zero

@@ -1,6 +1,7 @@
 """Reading a traced graph, and writing a changed one node by node."""
 
 import itertools
+import re
 from collections import defaultdict
 from typing import Any
 
@@ -33,7 +34,7 @@ class Rewriter:
                 self.readers[name].append(node)
         self.nodes: list[onnx.NodeProto] = []
         self.weights = dict(graph.weights)
-        taken = [int(name.rpartition("#")[2]) for name in (*self.producer, *self.weights) if "#" in name]
+        taken = map(int, re.findall(r"#(\d+)", " ".join((*self.producer, *self.weights))))
         self._numbers = itertools.count(max(taken, default=0) + 1)  # after those of an earlier rewrite
 
     def constant(self, name: str) -> np.ndarray | None:
