@@ -41,7 +41,7 @@ def test_every_part_is_measured(capfd):
     assert 0 < results["training"]["waiting_share"]["median"] < 1
     assert results["training"]["peak_memory_mb"] > 100
     assert results["cmap"]["boxes"] == 500
-    text = "\n".join(line for part, lines in LINES.items() if part != "start" for line in lines(results[part]))
+    text = "\n".join(line for part, lines in LINES.items() if part in results for line in lines(results[part]))
     assert all(words in text for words in ("5 texts an image", "Waiting for data", "pycocotools"))
 
 
@@ -63,6 +63,13 @@ def test_an_onnx_peer_and_the_first_answer_are_timed(build, saved, tmp_path, cap
     assert "mmground infer: " in "".join(LINES["start"](results["start"]))
     assert main([*words, *peer(["n", 3, 8, 8]), "--parts", "inference"]) == 2
     assert "the input 'x' is not float32 of a fixed size" in capfd.readouterr().err
+
+
+def test_each_step_is_timed(capfd):
+    assert main(["benchmark", "--model", "resc_shapes", "--parts", "steps", "--rounds", "1", "--images", "2"]) == 0
+    _, header, default, fast = capfd.readouterr().out.splitlines()[2:6]
+    assert header.split() == ["Path", "boxes", "masks", "tiles", "tracks"]
+    assert default.count(" to ") == fast.count(" to ") == 4
 
 
 def test_bad_input_gets_one_message(capfd):

@@ -52,6 +52,17 @@ def start(job: Job, rounds: int, with_peer: bool = True) -> dict[str, Any]:
     return results
 
 
+def steps(job: Job, rounds: int) -> dict[str, Any]:
+    """The milliseconds a frame with masks, with tiles and with tracks, by default and with `--fast`."""
+    with worker("Stepping", job, False) as default, worker("Stepping", job, True) as fast:
+        times = take_turns({"default": default.round, "fast": fast.round}, rounds)
+        facts = {"default": default.facts(), "fast": fast.facts()}
+    return {
+        path: {**facts[path], "ms": {step: spread(values, 1000) for step, values in own.items()}}
+        for path, own in times.items()
+    }
+
+
 def data(job: Job) -> dict[str, Any]:
     """The milliseconds a sample and the scores of one pass over the job's records, by default and with `--fast`."""
     results = {}

@@ -6,6 +6,8 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
+from mmground.benchmark.workload import PAN_BOXES, PAN_SIZE
+
 _PATHS = {
     "plain": "plain fp32",
     "default": "default",
@@ -80,6 +82,15 @@ def start_lines(results: Mapping[str, Any]) -> Iterator[str]:
         yield f" mmground infer takes {_figure(results['share'], '.2f')} of the script's time"
 
 
+def steps_lines(results: Mapping[str, Any]) -> Iterator[str]:
+    width, height = PAN_SIZE
+    yield f"ms a frame of {width}x{height} with about {PAN_BOXES} boxes on {results['default']['hardware']}"
+    table = Table("Path", *results["default"]["ms"], box=None)
+    for path, facts in results.items():
+        table.add_row(_PATHS[path], *map(_figure, facts["ms"].values()))
+    yield from _drawn(table, results["fast"])
+
+
 def training_lines(results: Mapping[str, Any]) -> Iterator[str]:
     yield f"Training on batches of {results['batch_size']} on {results['hardware']}"
     yield f" A step: {_figure(results['step_ms'])} ms, {results['samples_per_second']['median']:,.2f} samples/s"
@@ -93,4 +104,10 @@ def cmap_lines(results: Mapping[str, Any]) -> Iterator[str]:
     yield f" pycocotools: {_figure(results['pycocotools_ms'])} ms, {_figure(results['speedup'], '.2f')} times as long"
 
 
-LINES = {"inference": inference_lines, "start": start_lines, "training": training_lines, "cmap": cmap_lines}
+LINES = {
+    "inference": inference_lines,
+    "start": start_lines,
+    "steps": steps_lines,
+    "training": training_lines,
+    "cmap": cmap_lines,
+}

@@ -6,6 +6,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -20,7 +21,7 @@ from mmground.apis.inferencer import GroundingInferencer
 from mmground.apis.loading import build_model, choose_device, config_scope, load_config, load_model
 from mmground.apis.predicting import predict_records
 from mmground.apis.results import describe, prediction_line
-from mmground.benchmark.workload import CAPTIONS, Job, caption, class_names, photograph, training_file
+from mmground.benchmark.workload import CAPTIONS, PAN_BOXES, Job, caption, class_names, pan, photograph, training_file
 from mmground.bundled.catalog import resolve_model
 from mmground.compat import allocator
 from mmground.errors import GroundingError
@@ -32,6 +33,7 @@ from mmground.runtime.queries import Photo, Query, class_query
 from mmground.scoring.evaluation import evaluate
 
 _WARMING_IMAGES = 16  # `--fast` calibrates on its first batch, and checks on the second
+_STEPS: dict[str, Any] = {"boxes": {}, "masks": {"masks": True}, "tiles": {"tile": "auto"}, "tracks": {"track": True}}
 
 
 def load(job: Job) -> tuple[Any, Config]:
@@ -140,6 +142,22 @@ class Inferencer(Subject):
         choices = getattr(self.inferencer.stages, "choices", {})
         paths = {name: {"path": choice.label, "agreement": choice.agreement} for name, choice in choices.items()}
         return {"stages": paths} if paths else {}
+
+
+class Stepping(Inferencer):
+    """The classes in the frames of a pan: by themselves, and with each step. The threshold lets a few boxes through."""
+
+    def round(self) -> dict[str, float]:
+        frames, classes = pan(self.job.folder, self.job.images), class_names(self.job.classes)
+        found = self.inferencer(frames[0], classes=classes, threshold=0)["predictions"][0]["predictions"]
+        ask = partial(self.inferencer, frames, classes=classes, threshold=found[:PAN_BOXES][-1]["score"], tile=0)
+
+        def seconds(options: dict[str, Any]) -> float:
+            self.inferencer.clear_caches()
+            self.inferencer(frames[0][::-1], classes=classes)  # which encodes the classes
+            return self.seconds(lambda: ask(batch_size=self.job.batch_size, **options)) / len(frames)
+
+        return {name: seconds(options) for name, options in _STEPS.items()}
 
 
 class Predicting(Inferencer):

@@ -16,6 +16,7 @@ from mmground.pictures.scenes import WORDS
 
 IMAGE_SIZE = (640, 480)
 CAPTIONS = 5  # of an image, as in Flickr30k
+PAN_SIZE, PAN_BOXES = (1920, 1080), 5
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,13 @@ def photograph(folder: Path, number: int) -> Path:
             pixels += 50 * cells**-0.3 * blocks[rows][:, columns]
         Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(path, quality=90)
     return path
+
+
+def pan(folder: Path, count: int) -> list[np.ndarray]:
+    """The frames of a camera that turns slowly."""
+    with Image.open(photograph(folder, 0)) as image:
+        first = np.asarray(image.resize(PAN_SIZE))
+    return [np.roll(first, number, 1) for number in range(count)]
 
 
 def caption(number: int, words: int) -> str:

@@ -19,7 +19,9 @@ from mmground.errors import GroundingError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Without --data the samples are made up. A config without --weights gets random ones."
     add_model_arguments(parser, without="--fast")
-    parser.add_argument("--parts", nargs="+", choices=LINES, help="what to measure (default: all, or none with --data)")
+    parser.add_argument(
+        "--parts", nargs="+", choices=LINES, help="what to measure (default: all but steps, or none with --data)"
+    )
     parser.add_argument("--data", type=Path, help="time and score one pass over this, with and without --fast")
     parser.add_argument("--split", help="the split of --data")
     parser.add_argument("--no-peer", action="store_true", help="leave out transformers' Grounding DINO and OWL-ViT")
@@ -44,8 +46,8 @@ def _has_weights(args: argparse.Namespace, takes_export: bool = False) -> bool:
 
 
 def _usual_parts(args: argparse.Namespace) -> list[str]:
-    """`infer` takes no random weights, and a model folder may hold no recipe."""
-    suits = {"start": _has_weights(args), "training": not is_model_folder(args.model)}
+    """`infer` takes no random weights, the steps need extras, and a model folder may hold no recipe."""
+    suits = {"start": _has_weights(args), "steps": False, "training": not is_model_folder(args.model)}
     return [part for part in LINES if suits.get(part, True)]
 
 
@@ -82,6 +84,7 @@ def run(args: argparse.Namespace) -> int:
         measure = {
             "inference": lambda: parts.inference(job, args.rounds, not args.no_peer, args.onnx_peer),
             "start": lambda: parts.start(job, args.rounds, not args.no_peer),
+            "steps": lambda: parts.steps(job, args.rounds),
             "training": lambda: parts.training(job, args.rounds),
             "cmap": lambda: parts.cmap(args.cmap_samples, args.rounds),
             "data": lambda: parts.data(job),

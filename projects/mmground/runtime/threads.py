@@ -6,7 +6,8 @@ from typing import TypeVar
 
 import torch
 
-T, R = TypeVar("T"), TypeVar("R")
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 def side_by_side(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
