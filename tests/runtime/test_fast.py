@@ -151,6 +151,15 @@ def test_images_of_several_sizes_give_side_by_side_what_they_give_alone(build, i
 
 
 @torch.no_grad()
+def test_classes_are_encoded_in_fp32(build, batch, int8_pays):
+    model, _ = build("resc")
+    stages, tokens = build_stages(model, fast=True), batch(model)[1]
+    tokens.is_class = torch.ones(len(tokens.ids), dtype=torch.bool)
+    torch.testing.assert_close(stages.encode_tokens(tokens)[0], model.encode_tokens(tokens), atol=1e-5, rtol=0)
+    assert not stages.choices
+
+
+@torch.no_grad()
 def test_a_stage_steps_back_alone(build, batch, int8_pays, monkeypatch, capsys):
     monkeypatch.setitem(selection.FLOORS, "image", 0.99999)
     model, _ = build("resc")

@@ -31,6 +31,11 @@ def quantise_convolutions(
             others = map(rewriter.constant, node.input[1:]) if output in outputs else node.input[1:]
             rewriter.add(node.op_type, node.input[0], *others, output=output, name=output, **attributes(node))
             in_bytes.add(output)
+        elif node.op_type == "MaxPool" and len(node.output) == 1:
+            # The runtime would move the next rounding before it, and pool bytes thirty times as slowly.
+            rewriter.add(
+                "Max", pooled := rewriter.add("MaxPool", *node.input, **attributes(node)), pooled, output=output
+            )
         else:
             rewriter.nodes.append(node)
     named = rewriter.result()

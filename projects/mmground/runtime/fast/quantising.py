@@ -15,7 +15,7 @@ from mmground.runtime.tracing import Graph, names_read
 MIN_STAGE_WEIGHTS = 1_000_000  # in a smaller stage the conversions cost what the products gain
 MIN_VISION_WEIGHTS = 50_000_000  # a smaller vision transformer has no precision to spare
 MIN_MATRIX_WEIGHTS = 256 * 256
-_LARGEST_KERNEL = 7  # a larger one cuts a transformer's patches, which have no precision to spare
+_LEAST_CHANNELS = 16  # the layer that reads the pixels has no precision to spare
 
 
 class Quantiser(Rewriter):
@@ -79,7 +79,7 @@ class Quantiser(Rewriter):
             return weight.ndim == 2 and weight.size >= MIN_MATRIX_WEIGHTS and not is_delicate
         has_fixed_bias = len(node.input) < 3 or self.constant(node.input[2]) is not None
         is_dense = attributes(node).get("group", 1) == 1
-        return weight.ndim == 4 and weight.shape[2] <= _LARGEST_KERNEL and is_dense and has_fixed_bias
+        return weight.ndim == 4 and weight.shape[1] >= _LEAST_CHANNELS and is_dense and has_fixed_bias
 
     def quantise(self, samples: Sequence[Mapping[str, Tensor]]) -> Graph:
         """The int8 graph, calibrated on `samples`."""

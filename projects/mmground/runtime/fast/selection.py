@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from mmground.compat import allocator
 from mmground.models import ImageFeatures, TextFeatures, Tokens
+from mmground.models.features import as_tuple
 from mmground.runtime.fast.backends import Backend, backends
 from mmground.runtime.fast.graph_folder import GraphFolder, model_key
 from mmground.runtime.fast.onnx_engine import RuntimeEngine
@@ -77,6 +78,8 @@ class FastStages:
         return list(map(self.extract_feat, batches))
 
     def encode_tokens(self, tokens: Tokens) -> tuple[Tensor, ...]:
+        if tokens.is_class is not None and tokens.is_class.all():  # encoded once, and its error would meet every image
+            return as_tuple(self.plain.encode_tokens(tokens))
         inputs = {name: part.to(self._device) for name, part in text_inputs(tokens).items()}
         return self._run(TextCall(self.plain), inputs)
 
