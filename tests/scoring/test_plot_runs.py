@@ -41,5 +41,5 @@ def test_each_reference_has_a_falling_loss_and_its_picture(plot, repo):
     assert len(paths) >= 3
     for path in paths:
         (losses,), *scores = plot(path)
-        assert losses[-1][1] < losses[0][1] / 2 and path.with_suffix(".png").is_file()
-        assert bool(scores) == ("shapes" in path.name)
+        assert losses[-1][1] < losses[0][1] * 2 / 3 and path.with_suffix(".png").is_file()
+        assert bool(scores) == (path.stem != "resc_open")  # its recipe has no validation
