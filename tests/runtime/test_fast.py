@@ -15,9 +15,12 @@ from mmground.models.probes import probe_pixels, run_stages
 from mmground.pictures import scenes
 from mmground.runtime import hardware
 from mmground.runtime.fast import backends, build_stages, quantising, selection
+from mmground.runtime.fast.calibration import measure_ranges
 from mmground.runtime.fast.graph_folder import GraphFolder, model_key
+from mmground.runtime.fast.rewriting import Reader
 from mmground.runtime.fast.rounding import round_matrix
 from mmground.runtime.fast.selection import agreement
+from mmground.runtime.fast.vision import VisionProducts
 from mmground.runtime.sessions import Session
 from mmground.runtime.tracing import trace
 
@@ -122,7 +125,7 @@ def test_a_vision_transformer_in_int8_takes_loud_channels_and_unusual_images(lim
         monkeypatch.setattr(quantising, name, 1)
     torch.manual_seed(seed)
     sizes = dict(hidden_size=64, intermediate_size=128, num_attention_heads=2, num_hidden_layers=2)
-    net = CLIPVisionModel(CLIPVisionConfig(image_size=64, patch_size=8, **sizes)).eval()
+    net = CLIPVisionModel(CLIPVisionConfig(image_size=100, patch_size=16, **sizes)).eval()
     for name, layer in net.named_modules():
         if name.endswith(("layer_norm1", "layer_norm2")):
             layer.weight[3], layer.bias[5] = 10, 10
@@ -130,14 +133,68 @@ def test_a_vision_transformer_in_int8_takes_loud_channels_and_unusual_images(lim
     def run(pixels):
         return [net(pixels).last_hidden_state]
 
-    inputs = {"pixels": probe_pixels(1, 64, 64, seed)}
+    inputs = {"pixels": probe_pixels(1, 100, 100, seed)}
     quantiser = quantising.Quantiser(trace(net, run, inputs, ["out"], {"pixels": {0: "n"}}), limit, "image")
     model = quantiser.quantise([inputs]).with_weights()
     kinds = [node.op_type for node in model.graph.node]
-    assert kinds.count("MatMulIntegerToFloat") == 11 + 2 * (limit == 127)  # the last layer stays, and attention joins
+    assert kinds.count("MatMulIntegerToFloat") == 12 + 2 * (limit == 127)  # the last layer stays, and attention joins
+    assert "Conv" not in kinds
     assert kinds.count("LayerNormalization") == 5 and quantiser.mixes_rows
-    for pixels in (probe_pixels(1, 64, 64, 9), 20 * probe_pixels(1, 64, 64, 8), torch.zeros(1, 3, 64, 64)):
+    for pixels in (probe_pixels(2, 100, 100, 9), 20 * probe_pixels(1, 100, 100, 8), torch.zeros(1, 3, 100, 100)):
         assert 0.96 < agreement(Session(model.SerializeToString())({"pixels": pixels}), run(pixels)) < 1
+
+
+def _vision_in_int8(net, inputs):
+    """A session of the net in int8, with 7-bit sums, which every CPU can make."""
+    graph = trace(
+        net, lambda values: [net(values)], inputs, ["out"], {name: {0: "n", 2: "h", 3: "w"} for name in inputs}
+    )
+    reader = Reader(graph)
+    products = {node.output[0]: node for node in reader.old if node.op_type == "MatMul"}
+    matrices = {output: reader.constant(node.input[1]) for output, node in products.items()}
+    ranges = (
+        measure_ranges(graph, {products[key].input[0]: len(value) for key, value in matrices.items()}, [inputs])
+        if matrices
+        else {}
+    )
+    model = VisionProducts(reader.producer, graph, matrices, ranges, True).rewritten().with_weights()
+    return Session(model.SerializeToString()), [node.op_type for node in model.graph.node]
+
+
+@pytest.mark.parametrize("seed", range(3))
+@torch.no_grad()
+def test_patches_in_int8_keep_faint_detail_on_any_colour_and_at_any_size(seed):
+    torch.manual_seed(seed)
+    net = torch.nn.Conv2d(3, 32, 16, 16, bias=False)
+    session, kinds = _vision_in_int8(net, {"pixels": torch.randn(1, 3, 32, 48)})
+    assert "MatMulIntegerToFloat" in kinds
+    for size in ((16, 16), (70, 33), (47, 96)):
+        colours, detail = 2 * torch.randn(2, 3, 1, 1), 0.01 * torch.randn(2, 3, *size)
+        (found,) = session({"pixels": colours + detail})
+        assert agreement([found - net(colours.expand_as(detail))], [net(detail)]) > 0.97
+
+
+@pytest.mark.parametrize(
+    "options", [dict(bias=True), dict(stride=8), dict(padding=1), dict(dilation=2), dict(groups=3)]
+)
+@torch.no_grad()
+def test_a_convolution_that_is_no_plain_tiling_is_left_alone(options):
+    net, pixels = torch.nn.Conv2d(3, 6, 16, **dict(stride=16, bias=False) | options), torch.randn(1, 3, 48, 48)
+    session, kinds = _vision_in_int8(net, {"pixels": pixels})
+    assert kinds == ["Conv"]
+    torch.testing.assert_close(session({"pixels": pixels})[0], net(pixels), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("activation", ["quick_gelu", "gelu", "silu"])
+@torch.no_grad()
+def test_a_feed_forward_network_in_int8_keeps_its_activation(activation):
+    from transformers.activations import ACT2FN
+
+    torch.manual_seed(0)
+    net = torch.nn.Sequential(torch.nn.Linear(64, 128), ACT2FN[activation], torch.nn.Linear(128, 64))
+    session, kinds = _vision_in_int8(net, {"values": torch.randn(2, 4, 8, 64)})
+    values = torch.randn(1, 4, 5, 64)
+    assert kinds.count("MatMulIntegerToFloat") == 2 and agreement(session({"values": values}), [net(values)]) > 0.975
 
 
 @torch.no_grad()

@@ -19,7 +19,7 @@ from mmground.runtime.tracing import Graph, trace
 
 MIN_BF16_WEIGHTS = 5_000_000  # a smaller stage spends its time elsewhere, and would lose precision for nothing
 _CALIBRATION_ROWS = 8
-_FORMAT = 3  # raise it when the same model should give another file
+_FORMAT = 4  # raise it when the same model should give another file
 
 
 @dataclass

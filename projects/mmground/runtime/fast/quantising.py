@@ -1,4 +1,4 @@
-"""Which layers of a traced graph gain from int8. `convolutions` and `products` rewrite them."""
+"""Which layers of a traced graph gain from int8. `convolutions`, `products` and `vision` rewrite them."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -8,8 +8,9 @@ from torch import Tensor
 
 from mmground.runtime.fast.calibration import measure_ranges
 from mmground.runtime.fast.convolutions import quantise_convolutions
-from mmground.runtime.fast.products import Products, Scaling
-from mmground.runtime.fast.rewriting import Rewriter, attributes
+from mmground.runtime.fast.products import Products
+from mmground.runtime.fast.rewriting import Reader, attributes
+from mmground.runtime.fast.vision import VisionProducts
 from mmground.runtime.tracing import Graph, names_read
 
 MIN_STAGE_WEIGHTS = 1_000_000  # in a smaller stage the conversions cost what the products gain
@@ -18,7 +19,7 @@ MIN_MATRIX_WEIGHTS = 256 * 256
 _LEAST_CHANNELS = 16  # the layer that reads the pixels has no precision to spare
 
 
-class Quantiser(Rewriter):
+class Quantiser(Reader):
     """Finds the layers that gain from int8, and rewrites them.
 
     Args:
@@ -37,8 +38,7 @@ class Quantiser(Rewriter):
         if stage == "image" and sum(weight.size for weight in self.products.values()) < MIN_VISION_WEIGHTS:
             self.products = {}
         # A transformer head has as many tokens as an image, and does with one scale for a tensor.
-        is_transformer_head = stage == "head" and not self.convolutions
-        self.scaling: Scaling = "mixed" if stage == "image" else "tensor" if is_transformer_head else "token"
+        self.by_tensor = stage == "head" and not self.convolutions
 
     @property
     def pays(self) -> bool:
@@ -47,7 +47,7 @@ class Quantiser(Rewriter):
     @property
     def mixes_rows(self) -> bool:
         """Whether the samples of a batch would share a scale, so that each must run by itself."""
-        return bool(self.products) and self.scaling != "token"
+        return bool(self.products) and (self.by_tensor or self.stage == "image")
 
     def _layers(self, op_type: str) -> dict[str, np.ndarray]:
         """The weights of the chosen nodes, by their output. The last layer before an output keeps its precision."""
@@ -85,16 +85,10 @@ class Quantiser(Rewriter):
         """The int8 graph, calibrated on `samples`."""
         graph, saturates = self.graph, self.limit < 127
         widths = {self.producer[output].input[0]: len(weight) for output, weight in self.products.items()}
-        ranges = measure_ranges(graph, widths, samples) if widths and self.scaling != "tensor" else {}
+        ranges = measure_ranges(graph, widths, samples) if widths and not self.by_tensor else {}
         if self.convolutions:
             graph = quantise_convolutions(graph, self.convolutions, samples, saturates)
-        return Products(graph, ranges, self.scaling, saturates).rewritten(self.products, self._attention_logits())
-
-    def _attention_logits(self) -> set[str]:
-        """Those of a vision transformer in int8. Without VNNI the keys would have 7 bits, for a small gain."""
-        softmaxes = (node for node in self.stage_nodes if node.op_type == "Softmax")
-        nodes = filter(None, (self.source(node, 0, "MatMul") for node in softmaxes))
-        gains = self.products and self.scaling == "mixed" and self.limit == 127
-        return {node.output[0] for node in nodes if gains and self.producer.keys() >= set(node.input)} - {
-            *self.products
-        }
+        arguments = graph, self.products, ranges, saturates
+        if self.stage == "image" and self.products:
+            return VisionProducts({node.output[0] for node in self.stage_nodes}, *arguments).rewritten()
+        return Products(*arguments).rewritten()

@@ -20,8 +20,8 @@ def attributes(node: onnx.NodeProto) -> dict[str, Any]:
     return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
 
 
-class Rewriter:
-    """Answers questions about `graph`, and collects the nodes and weights of its successor."""
+class Reader:
+    """Answers questions about `graph`."""
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
@@ -32,10 +32,6 @@ class Rewriter:
         for node in self.old:
             for name in names_read(node):
                 self.readers[name].append(node)
-        self.nodes: list[onnx.NodeProto] = []
-        self.weights = dict(graph.weights)
-        taken = map(int, re.findall(r"#(\d+)", " ".join((*self.producer, *self.weights))))
-        self._numbers = itertools.count(max(taken, default=0) + 1)  # after those of an earlier rewrite
 
     def constant(self, name: str) -> np.ndarray | None:
         """The value of a weight, or of a slice or transpose of one; None for what depends on the inputs."""
@@ -61,6 +57,17 @@ class Rewriter:
         readers = self.readers[name]
         is_only = len(readers) == 1 and readers[0].op_type == op_type and name not in self.outputs
         return readers[0] if is_only else None
+
+
+class Rewriter(Reader):
+    """Collects the nodes and weights of the graph's successor."""
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(graph)
+        self.nodes: list[onnx.NodeProto] = []
+        self.weights = dict(graph.weights)
+        taken = map(int, re.findall(r"#(\d+)", " ".join((*self.producer, *self.weights))))
+        self._numbers = itertools.count(max(taken, default=0) + 1)  # after those of an earlier rewrite
 
     def add(self, op_type: str, *inputs: Any, output: str | None = None, **options: Any) -> str:
         """Append a node and return its output. An input is a tensor's name, or an array that becomes a weight."""
