@@ -15,7 +15,7 @@ CHANNELS = {"red": 0, "green": 1, "blue": 2}
 class ColourFinder(Inferencer):
     """A patch scores its brightness. With `chooses_one`, the leftmost scores that and the others next to nothing."""
 
-    score_threshold, classes, input_side, _identity = 0.5, None, 100, "colours"
+    score_threshold, classes, input_side, identity = 0.5, None, 100, "colours"
 
     def __init__(self, masker=None):
         self.masker, self.asked = masker, []

@@ -41,7 +41,7 @@ class Inferencer:
     input_side = 800
     rounds = show_progress = chooses_one = False
     forward: Any
-    _identity: Any  # tells its pictures from another model's
+    identity: Any  # tells its pictures from another model's
 
     def __call__(
         self,
@@ -182,7 +182,7 @@ class Inferencer:
         masker = self.masker if steps.masks else None
         queries = by_frame(queries, steps, on_bad, as_frames or steps.track)
         if gallery:
-            gallery.model = self._identity
+            gallery.model = self.identity
             queries = gallery.checking(queries, ["answer", *["rounds"] * self.rounds])
         answers = self.stream(queries, batch_size, on_bad, steps.tile)
         if steps.track:

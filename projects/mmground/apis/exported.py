@@ -54,7 +54,7 @@ class ExportedInferencer(Inferencer):
         self.input_side = max((self.settings["resize"] or {}).get("size", [self.input_side]))
         self._check_words = LanguageCheck(self.network.reader, self.classes)
         status = (self.folder / "model.onnx").stat()
-        self._identity = ascii((self.settings, status.st_size, status.st_mtime_ns))
+        self.identity = ascii((self.settings, status.st_size, status.st_mtime_ns))
 
     def key(self) -> str:
         """A hash of the export's files."""

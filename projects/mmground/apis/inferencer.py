@@ -172,7 +172,7 @@ class GroundingInferencer(Inferencer, BaseInferencer):
         return weights_digest(self.model, ascii((self.cfg.model, image_transforms(self.cfg), self.fast)))
 
     @cached_property
-    def _identity(self) -> str:
+    def identity(self) -> str:
         """Tells models apart by their settings and a few values of each weight, which takes no time."""
         values = [tensor.flatten()[:4].tolist() for tensor in self.model.state_dict().values()]
         return ascii((self.cfg.get("model"), image_transforms(self.cfg), values))

@@ -15,15 +15,15 @@ _AGAINST = {"proposer": {"one_text": "one_text", "classes": "classes"}, "onnx": 
 def inference(job: Job, rounds: int, with_peer: bool = True, onnx_peer: Path | None = None) -> dict[str, Any]:
     """Each path's milliseconds a sample, and how many times faster that is than the plain call of its round."""
     with ExitStack() as stack:
-        others = {"onnx": stack.enter_context(worker("OnnxPeer", onnx_peer))} if onnx_peer else {}
-        workers = {"plain": stack.enter_context(worker("Plain", job))}
-        workers["default"] = stack.enter_context(worker("Inferencer", job, False))
-        workers["fast"] = stack.enter_context(worker("Inferencer", job, True))
+        others = {"onnx": stack.enter_context(worker("peers:OnnxPeer", onnx_peer))} if onnx_peer else {}
+        workers = {"plain": stack.enter_context(worker("subjects:Plain", job))}
+        workers["default"] = stack.enter_context(worker("subjects:Inferencer", job, False))
+        workers["fast"] = stack.enter_context(worker("subjects:Inferencer", job, True))
         facts = workers["plain"].facts()
         if with_peer and "proposer" in facts:
-            workers["proposer"] = stack.enter_context(worker("Proposer", job, *facts["proposer"]))
+            workers["proposer"] = stack.enter_context(worker("peers:Proposer", job, *facts["proposer"]))
         elif with_peer:
-            workers["grounding_dino"] = stack.enter_context(worker("GroundingDino", job, facts["input_size"]))
+            workers["grounding_dino"] = stack.enter_context(worker("peers:GroundingDino", job, facts["input_size"]))
         workers |= others
         times = take_turns({name: handle.round for name, handle in workers.items()}, rounds)
         results = {name: handle.facts() for name, handle in workers.items()}
@@ -44,7 +44,7 @@ def inference(job: Job, rounds: int, with_peer: bool = True, onnx_peer: Path | N
 
 def start(job: Job, rounds: int, with_peer: bool = True) -> dict[str, Any]:
     """The seconds from the start of a new process to its first answer."""
-    with worker("FirstAnswer", job, with_peer) as handle:
+    with worker("starting:FirstAnswer", job, with_peer) as handle:
         times = take_turns({"start": handle.round}, rounds)["start"]
         results = {"hardware": handle.facts()["hardware"], "seconds": spread(times["infer"])}
     if with_peer:
@@ -54,7 +54,7 @@ def start(job: Job, rounds: int, with_peer: bool = True) -> dict[str, Any]:
 
 def steps(job: Job, rounds: int) -> dict[str, Any]:
     """The milliseconds a frame with masks, with tiles and with tracks, by default and with `--fast`."""
-    with worker("Stepping", job, False) as default, worker("Stepping", job, True) as fast:
+    with worker("subjects:Stepping", job, False) as default, worker("subjects:Stepping", job, True) as fast:
         times = take_turns({"default": default.round, "fast": fast.round}, rounds)
         facts = {"default": default.facts(), "fast": fast.facts()}
     return {
@@ -67,14 +67,14 @@ def data(job: Job) -> dict[str, Any]:
     """The milliseconds a sample and the scores of one pass over the job's records, by default and with `--fast`."""
     results = {}
     for name, fast in (("default", False), ("fast", True)):
-        with worker("Predicting", job, fast) as handle:
+        with worker("subjects:Predicting", job, fast) as handle:
             scores = handle.round()
             results[name] = {"ms": scores.pop("ms"), "scores": scores, **handle.facts()}
     return results
 
 
 def training(job: Job, rounds: int) -> dict[str, Any]:
-    with worker("Training", job, rounds + 1) as handle:
+    with worker("subjects:Training", job, rounds + 1) as handle:
         times = take_turns({"training": handle.round}, rounds)["training"]
         facts = handle.facts()
     return {

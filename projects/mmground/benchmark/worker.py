@@ -1,8 +1,8 @@
 """A subject in its own process, so that its memory and its allocator are its own."""
 
-import importlib
 import multiprocessing
 import os
+import pkgutil
 import sys
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -13,14 +13,13 @@ from typing import Any
 
 from mmground.errors import GroundingError
 
-_MODULES = [f"mmground.benchmark.{name}" for name in ("subjects", "peers", "starting")]
+_SLOW_IMPORTS = [f"{__package__}.subjects", f"{__package__}.peers"]
 _subject: list[Any] = []  # in a worker
 
 
 def _start(kind: str, *arguments: Any) -> None:
     os.dup2(2, 1)  # mmengine logs to standard output, which is kept for the results
-    (module,) = (module for module in map(importlib.import_module, _MODULES) if hasattr(module, kind))
-    _subject.append(getattr(module, kind)(*arguments))
+    _subject.append(pkgutil.resolve_name(f"{__package__}.{kind}")(*arguments))
 
 
 def _ask(method: str) -> Any:
@@ -43,10 +42,10 @@ class Worker:
 
 @contextmanager
 def worker(kind: str, *arguments: Any) -> Iterator[Worker]:
-    """Build the class of that name from `_MODULES`. Where it can, it shares the slow imports with other workers."""
+    """Build a "module:Class" of this package. Where it can, it shares the slow imports with other workers."""
     context: Any = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
     if sys.platform != "win32":
-        context.set_forkserver_preload(_MODULES)
+        context.set_forkserver_preload(_SLOW_IMPORTS)
     with ProcessPoolExecutor(1, context) as pool:
         handle = Worker(kind, pool)
         handle.call(_start, kind, *arguments)

@@ -172,6 +172,11 @@ def _load_taught(args: argparse.Namespace, examples: Examples, **options: Any) -
     return inferencer
 
 
+def rules_out_export(args: argparse.Namespace) -> bool:
+    """Whether the arguments change the model, or move it off the CPU."""
+    return bool(args.weights or args.size or args.cfg_options) or args.device not in (None, "cpu")
+
+
 def load_any_inferencer(
     args: argparse.Namespace, examples: Examples | None = None, brief: bool = False, **options: Any
 ) -> Any:
@@ -180,13 +185,7 @@ def load_any_inferencer(
         return _load_taught(args, examples, **options)
     if not is_export(args.model):
         return load_inferencer(args, **options)
-    if (
-        args.weights
-        or args.size
-        or args.cfg_options
-        or args.device not in (None, "cpu")
-        or options.pop("rounds", False)
-    ):
+    if rules_out_export(args) or options.pop("rounds", False):
         raise GroundingError(f"{args.model}: an export runs as it is, on the CPU: it takes no other model options")
     if args.fast:
         warn("an export runs as it was written; `mmground export --int8` writes a faster one")

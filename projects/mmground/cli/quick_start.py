@@ -2,7 +2,6 @@
 
 import argparse
 import hashlib
-import importlib.util
 import os
 import shutil
 import sys
@@ -12,9 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from mmground.bundled.catalog import DEFAULT_MODEL, bundled_file
+from mmground.cli.model_options import rules_out_export
 from mmground.compat import allocator
 from mmground.errors import GroundingError, warn
 from mmground.files import atomic_path, cache_folder
+from mmground.runtime import missing_onnx
 
 _IDENTITY = "identity.txt"  # the model's own, so that its pictures keep their names; it is written last
 _KEPT = 2  # exports, for installs that share a cache
@@ -24,9 +25,8 @@ _OWN_FOLDER = "[0-9a-f]" * 32
 
 def suits(args: argparse.Namespace) -> bool:
     """Whether the arguments name the default model as it is, and PyTorch has still to be imported."""
-    is_changed = args.weights or args.device or args.fast or args.size or args.cfg_options
-    has_onnx = all(map(importlib.util.find_spec, ("onnx", "onnxruntime")))
-    return args.model == DEFAULT_MODEL and not is_changed and has_onnx and "torch" not in sys.modules
+    is_default = args.model == DEFAULT_MODEL and not (args.device or args.fast or rules_out_export(args))
+    return is_default and not missing_onnx() and "torch" not in sys.modules
 
 
 @cache
@@ -48,7 +48,7 @@ def load() -> Any:
     allocator.keep_large_blocks()
     try:
         inferencer = ExportedInferencer(_folder(), trust=True, brief=True)
-        inferencer._identity = (_folder() / _IDENTITY).read_text("ascii")
+        inferencer.identity = (_folder() / _IDENTITY).read_text("ascii")
     except (GroundingError, OSError, ValueError):
         shutil.rmtree(_folder(), ignore_errors=True)
         return None
@@ -71,7 +71,7 @@ def prepare(inferencer: Any) -> None:
             shutil.rmtree(old, ignore_errors=True)
         export_model(inferencer.model.cpu(), inferencer.cfg, _folder())
         with atomic_path(_folder() / _IDENTITY) as path:
-            path.write_text(inferencer._identity, "ascii")
+            path.write_text(inferencer.identity, "ascii")
     except KeyboardInterrupt:
         shutil.rmtree(_folder(), ignore_errors=True)
         raise

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from mmground.models.layers import is_mixed_precision
 from mmground.runtime.hardware import cpu_flags
 
 _LEAST_WEIGHTS, _LEAST_ROWS = 256 * 256, 64  # under these, the call costs more than it gains
@@ -10,14 +11,11 @@ _LEAST_WEIGHTS, _LEAST_ROWS = 256 * 256, 64  # under these, the call costs more 
 
 class WideLinear(nn.Linear):
     def forward(self, values: Tensor) -> Tensor:
-        is_plain = values.is_cpu and not (torch.jit.is_tracing() or torch.is_grad_enabled() or _is_autocast())
-        if is_plain and values.dtype == torch.float32 and values.numel() >= _LEAST_ROWS * self.in_features:
+        is_plain = values.is_cpu and not (torch.jit.is_tracing() or torch.is_grad_enabled())
+        is_large = is_plain and values.numel() >= _LEAST_ROWS * self.in_features
+        if is_large and values.dtype == torch.float32 and not is_mixed_precision(values):
             return super().forward(values.contiguous().to_mkldnn()).to_dense()
         return super().forward(values)
-
-
-def _is_autocast() -> bool:
-    return torch.is_autocast_enabled("cpu") if torch.__version__ >= "2.4" else torch.is_autocast_cpu_enabled()
 
 
 def widen_linear_layers(model: nn.Module) -> None:

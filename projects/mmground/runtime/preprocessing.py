@@ -88,6 +88,7 @@ class ImagePreprocessor:
     def __init__(self, cfg: Config, model: Any) -> None:
         with config_scope(cfg):
             self.pipeline = Compose(image_transforms(cfg))
+        self._first_steps = Compose(self.pipeline.transforms[:-1])
         self.data_preprocessor = model.data_preprocessor
 
     def __call__(self, rgb: np.ndarray, name: str = "the image") -> PreparedImage:
@@ -99,7 +100,7 @@ class ImagePreprocessor:
         shape = rgb.shape[:2]
         with _explained(name, shape):
             results = {"img": cv2.cvtColor(rgb, cv2.COLOR_RGB2BGR), "img_shape": shape, "ori_shape": shape}
-            return Compose(self.pipeline.transforms[:-1])(results)
+            return self._first_steps(results)
 
     def finished(self, begun: dict[str, Any], name: str) -> PreparedImage:
         with _explained(name, begun["ori_shape"]):
