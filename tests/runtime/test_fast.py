@@ -208,6 +208,17 @@ def test_images_of_several_sizes_give_side_by_side_what_they_give_alone(build, i
 
 
 @torch.no_grad()
+def test_all_images_of_the_first_call_calibrate_and_the_next_call_checks(build, int8_pays, capsys):
+    """By itself, the first image would have the loud one's maps clipped."""
+    stages = build_stages(build("resc", {"model.neck.norm": None})[0], fast=True)
+    loud = 4 * probe_pixels(1, 96, 64)
+    maps = stages.extract_each([probe_pixels(1, 64, 96), loud])[1]
+    assert stages.choices["image"].label == "ONNX Runtime int8" and "on the next" not in capsys.readouterr().err
+    assert agreement(maps, stages.plain.extract_feat(loud)) > 0.9
+    assert stages.extract_each([]) == [] and stages.extract_each([loud]) and "on the next" in capsys.readouterr().err
+
+
+@torch.no_grad()
 def test_classes_are_encoded_in_fp32(build, batch, int8_pays):
     model, _ = build("resc")
     stages, tokens = build_stages(model, fast=True), batch(model)[1]
@@ -287,7 +298,7 @@ def test_bf16_is_offered_only_with_its_instructions(flags, offered, tmp_path, mo
     monkeypatch.setattr(hardware, "cpu_flags", lambda: flags)
     monkeypatch.setattr(backends, "_weights_used", lambda *_: 10**8)
     call = type("Call", (), {"name": "image"})()
-    found = backends.backends(call, {"pixels": torch.zeros(1)}, lambda: GraphFolder("0" * 32, tmp_path))
+    found = backends.backends(call, [{"pixels": torch.zeros(1)}], lambda: GraphFolder("0" * 32, tmp_path))
     assert ("bf16" in [path.label for path in found]) == offered
 
 

@@ -1,6 +1,6 @@
 """The ways to run a stage on this hardware, fastest first."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache, partial
@@ -40,9 +40,9 @@ class Backend:
     is_fitted: bool = False
 
 
-def backends(call: StageCall, first: Inputs, store: Callable[[], GraphFolder]) -> Iterator[Backend]:
-    """`first` holds the stage's first samples. Nothing is traced or compiled until a path is built."""
-    device = next(iter(first.values())).device.type
+def backends(call: StageCall, batches: Sequence[Inputs], store: Callable[[], GraphFolder]) -> Iterator[Backend]:
+    """`batches` hold the stage's first samples. Nothing is traced or compiled until a path is built."""
+    device = next(iter(batches[0].values())).device.type
     if device == "cuda":
         compiled = partial(torch.compile, call, dynamic=True)
         yield Backend("fp16 with torch.compile", False, lambda: autocast(compiled(), torch.float16))
@@ -50,8 +50,8 @@ def backends(call: StageCall, first: Inputs, store: Callable[[], GraphFolder]) -
     elif device == "cpu":
         graph = cache(partial(trace_stage, call))
         limit = int8_limit()
-        yield from _kept(store(), call, f"int8-{limit}", lambda: _int8_model(graph(), call, first, limit))
-        if hardware.has_bf16() and _weights_used(call, first) >= MIN_BF16_WEIGHTS:
+        yield from _kept(store(), call, f"int8-{limit}", lambda: _int8_model(graph(), call, batches, limit))
+        if hardware.has_bf16() and _weights_used(call, batches[0]) >= MIN_BF16_WEIGHTS:
             yield Backend("bf16", False, lambda: autocast(call, torch.bfloat16))
         yield from _kept(store(), call, "fp32", lambda: fuse_attention(graph()).with_weights().SerializeToString())
 
@@ -111,11 +111,12 @@ def _kept(folder: GraphFolder, call: StageCall, kind: str, make: Callable[[], by
     yield Backend(label, is_exact, build, lambda: folder.put(name, made()), not is_exact and call.name != "text")
 
 
-def _int8_model(graph: Graph, call: StageCall, first: Inputs, limit: int) -> bytes:
+def _int8_model(graph: Graph, call: StageCall, batches: Sequence[Inputs], limit: int) -> bytes:
     quantiser = Quantiser(graph, limit, call.name)
     if not quantiser.pays:
         return b""
-    samples = [*list(split_rows(first, 1))[:_CALIBRATION_ROWS], *call.typical(first)]
+    rows = [row for inputs in batches for row in split_rows(inputs, 1)]
+    samples = [*rows[:_CALIBRATION_ROWS], *call.typical(batches[0])]
     model = fuse_attention(quantiser.quantise(samples)).with_weights()
     if quantiser.mixes_rows:
         helper.set_model_props(model, {"one_row": "1"})

@@ -70,12 +70,14 @@ class FastStages:
         return self._run(ImageCall(self.plain), {"pixels": batch_inputs})
 
     def extract_each(self, batches: Sequence[Tensor]) -> list[tuple[Tensor, ...]]:
-        """`extract_feat` for batches of different sizes. Once the path is settled, they may run side by side."""
-        engine = self.choices["image"].engine if "image" in self.choices else None
-        if isinstance(engine, RuntimeEngine) and "image" not in self._on_trial:
+        """`extract_feat` for batches of different sizes, which calibrate together and may run side by side."""
+        if not batches:
+            return []
+        call, inputs = ImageCall(self.plain), [{"pixels": pixels} for pixels in batches]
+        if isinstance(engine := self._settled(call, inputs).engine, RuntimeEngine):
             with suppress(*RUNTIME_ERRORS):  # one at a time, the batch that fails falls back on PyTorch
-                return engine.each([{"pixels": pixels} for pixels in batches])
-        return list(map(self.extract_feat, batches))
+                return engine.each(inputs)
+        return [self._answer(call, self.choices[call.name], each) for each in inputs]
 
     def encode_tokens(self, tokens: Tokens) -> tuple[Tensor, ...]:
         if tokens.is_class is not None and tokens.is_class.all():  # encoded once, and its error would meet every image
@@ -88,14 +90,20 @@ class FastStages:
             return self.plain.ground(images, texts)
         return self._run(GroundCall(self.plain), ground_inputs(images, texts))
 
-    @torch.no_grad()
     def _run(self, call: StageCall, inputs: Inputs) -> tuple[Tensor, ...]:
+        return self._answer(call, self._settled(call, [inputs]), inputs)
+
+    @torch.no_grad()
+    def _settled(self, call: StageCall, batches: Sequence[Inputs]) -> Choice:
         if call.name not in self.choices:
             self.choices[call.name] = Choice(call)
-            self._choose(call, inputs, backends(call, inputs, self._folder), "first")
+            self._choose(call, batches[0], backends(call, batches, self._folder), "first")
         elif call.name in self._on_trial:
-            self._choose(call, inputs, self._on_trial.pop(call.name), "next")
-        choice = self.choices[call.name]
+            self._choose(call, batches[0], self._on_trial.pop(call.name), "next")
+        return self.choices[call.name]
+
+    @torch.no_grad()
+    def _answer(self, call: StageCall, choice: Choice, inputs: Inputs) -> tuple[Tensor, ...]:
         try:
             return choice.engine(inputs)
         except Exception as error:  # a trace or a compiler may fail on a shape that it has not met
