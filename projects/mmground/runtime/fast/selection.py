@@ -74,10 +74,11 @@ class FastStages:
         if not batches:
             return []
         call, inputs = ImageCall(self.plain), [{"pixels": pixels} for pixels in batches]
-        if isinstance(engine := self._settled(call, inputs).engine, RuntimeEngine):
+        self._settle(call, inputs)
+        if isinstance(engine := self.choices[call.name].engine, RuntimeEngine):
             with suppress(*RUNTIME_ERRORS):  # one at a time, the batch that fails falls back on PyTorch
                 return engine.each(inputs)
-        return [self._answer(call, self.choices[call.name], each) for each in inputs]
+        return [self._answer(call, each) for each in inputs]
 
     def encode_tokens(self, tokens: Tokens) -> tuple[Tensor, ...]:
         if tokens.is_class is not None and tokens.is_class.all():  # encoded once, and its error would meet every image
@@ -91,19 +92,20 @@ class FastStages:
         return self._run(GroundCall(self.plain), ground_inputs(images, texts))
 
     def _run(self, call: StageCall, inputs: Inputs) -> tuple[Tensor, ...]:
-        return self._answer(call, self._settled(call, [inputs]), inputs)
+        self._settle(call, [inputs])
+        return self._answer(call, inputs)
 
     @torch.no_grad()
-    def _settled(self, call: StageCall, batches: Sequence[Inputs]) -> Choice:
+    def _settle(self, call: StageCall, batches: Sequence[Inputs]) -> None:
         if call.name not in self.choices:
             self.choices[call.name] = Choice(call)
             self._choose(call, batches[0], backends(call, batches, self._folder), "first")
         elif call.name in self._on_trial:
             self._choose(call, batches[0], self._on_trial.pop(call.name), "next")
-        return self.choices[call.name]
 
     @torch.no_grad()
-    def _answer(self, call: StageCall, choice: Choice, inputs: Inputs) -> tuple[Tensor, ...]:
+    def _answer(self, call: StageCall, inputs: Inputs) -> tuple[Tensor, ...]:
+        choice = self.choices[call.name]
         try:
             return choice.engine(inputs)
         except Exception as error:  # a trace or a compiler may fail on a shape that it has not met
