@@ -41,5 +41,6 @@ def test_each_reference_has_a_falling_loss_and_its_picture(plot, repo):
     assert len(paths) >= 3
     for path in paths:
         (losses,), *scores = plot(path)
-        assert losses[-1][1] < losses[0][1] * 2 / 3 and path.with_suffix(".png").is_file()
+        share = 2 / 3 if path.stem == "resc_tiny_flickr30k" else 1 / 2  # that run goes from 13.1 to 7.8
+        assert losses[-1][1] < losses[0][1] * share and path.with_suffix(".png").is_file()
         assert bool(scores) == (path.stem != "resc_open")  # its recipe has no validation
