@@ -73,6 +73,26 @@ def test_two_ranks_train_and_score_as_one_process_does(repo, tmp_path, model):
     assert len({sample["img_id"] for sample in dumped if "gt_instances" in sample}) == len(dumped) == 27
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the threads' names from /proc")
+def test_no_gloo_thread_outlives_a_program_that_keeps_its_runner(repo, tmp_path):
+    """One that did would now and then abort a finished run."""
+    (tmp_path / "own.py").write_text(
+        "import atexit, pathlib, sys\n"
+        "from mmground.apis.loading import load_config\n"
+        "from mmground.engine.runner import GroundingRunner\n"
+        "names = lambda: [name.read_text() for name in pathlib.Path('/proc/self/task').glob('*/comm')]\n"
+        "show = atexit.register(lambda: print('gloo runs:', any('gloo' in name for name in names())))\n"
+        "few = {f'{part}_dataloader.dataset.num_images': 3 for part in ('train', 'val')}\n"
+        "cfg = load_config(sys.argv[1], few | {'train_cfg.max_epochs': 1, 'launcher': 'pytorch', 'work_dir': 'run'})\n"
+        "runner = GroundingRunner.from_cfg(cfg)\n"
+        "runner.train()\n"
+        "show()\n"
+    )
+    rank = ("env", "RANK=0", "LOCAL_RANK=0", "WORLD_SIZE=1", "MASTER_ADDR=127.0.0.1", "MASTER_PORT=0")
+    log = run(tmp_path, *rank, sys.executable, "own.py", repo / "configs/demo/resc_shapes.py")
+    assert re.findall(r"gloo runs: (\w+)", log) == ["True", "False"]
+
+
 def test_table_5_takes_the_demos_backbone_and_text_encoder_and_nothing_else(repo, tmp_path):
     config = repo / "configs/dq_detr/table5_pretrained/baseline.py"
     demo = build_model(load_config(repo / "configs/demo/dq-detr_shapes.py")).state_dict()

@@ -4,6 +4,7 @@ Remedy: without an accelerator, start a gloo process group before mmengine looks
 """
 
 import atexit
+import gc
 import os
 import subprocess
 from datetime import timedelta
@@ -11,6 +12,7 @@ from typing import Any
 
 from mmengine.device import get_device
 from torch import distributed
+from torch.nn.parallel import DistributedDataParallel
 
 
 def is_needed() -> bool:
@@ -31,7 +33,7 @@ def start(launcher: str, timeout: float | None = None) -> None:
         _adopt(rank="OMPI_COMM_WORLD_RANK", size="OMPI_COMM_WORLD_SIZE", local_rank="OMPI_COMM_WORLD_LOCAL_RANK")
     os.environ.setdefault("MASTER_PORT", "29500")
     distributed.init_process_group("gloo", timeout=timedelta(seconds=timeout or 1800))
-    atexit.register(_stop)  # gloo's threads abort an interpreter that ends around them
+    atexit.register(_stop)
 
 
 def wrapper_cfg(given: dict[str, Any] | None, find_unused_parameters: bool = False) -> dict[str, Any] | None:
@@ -48,5 +50,15 @@ def _adopt(rank: str, size: str, local_rank: str) -> None:
 
 
 def _stop() -> None:
+    """End gloo's threads: one that frees a tensor while the interpreter ends aborts the process.
+
+    They end with the last reference to their group, and each DDP wrapper holds some. Ours must be the last, since a
+    wrapper's reducer would wait for the threads while it holds the GIL that they need.
+    """
+    wrappers = [each for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel)]
+    groups = [getattr(wrapper, "process_group", None) for wrapper in wrappers]
+    for wrapper in wrappers:
+        vars(wrapper).clear()
     if distributed.is_initialized():
         distributed.destroy_process_group()
+    groups.clear()
