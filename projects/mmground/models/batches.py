@@ -34,7 +34,7 @@ class TextBatch:
     def of(cls, model: "GroundingDetector", samples: Sequence[DetDataSample]) -> "TextBatch":
         asked = [texts_of(model, sample) for sample in samples]
         owners = [sample for sample, texts in zip(samples, asked, strict=True) for _ in texts]
-        texts = [text for own in asked for text in own]
+        texts = [text for rows in asked for text in rows]
         if not texts:
             raise GroundingError(f"{type(model).__name__} needs data samples with a `text`")
         is_class = [bool(sample.get("class_prompts")) for sample in owners]
@@ -49,7 +49,7 @@ class TextBatch:
         is_known = torch.tensor([row is not None for row in self.stored])
         if not is_known.any():
             return run_language_model(model, self.tokens)
-        rows = torch.cat([row for row in self.stored if row is not None]).float()
+        rows = torch.cat([row for row in self.stored if row is not None])
         batch = rows.new_zeros((*self.tokens.ids.shape, rows.shape[-1]))
         batch[self.tokens.is_token & is_known[:, None]] = rows
         if not is_known.all():

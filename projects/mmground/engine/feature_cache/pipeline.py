@@ -93,11 +93,11 @@ class StoredPipeline:
     def __call__(self, results: dict[str, Any]) -> dict[str, Any] | None:
         stored = StoredFeatures()
         if self.text_store is not None:
-            stored.texts = {text: self.text_store.read(text_key(text))[0] for text in self.queries[results["img_id"]]}
+            stored.texts = {text: _read_text(self.text_store, text) for text in self.queries[results["img_id"]]}
         if self.phrase_store is not None:
             for text in self.phrases[results["img_id"]]:
                 if text not in self._vectors:
-                    self._vectors[text] = self.phrase_store.read(text_key(text))[0]
+                    self._vectors[text] = _read_text(self.phrase_store, text)
                 stored.phrases[text] = self._vectors[text]
         image = self.images.get(results["img_path"])
         if image is not None:
@@ -120,6 +120,11 @@ class StoredPipeline:
 def text_key(text: str) -> str:
     """The key of a text's features."""
     return digest(text.encode())
+
+
+def _read_text(store: FeatureStore, text: str) -> torch.Tensor:
+    """In float32, since autocast to bfloat16 refuses to join float16 tensors."""
+    return store.read(text_key(text))[0].float()
 
 
 def _without_filtering(step: Any) -> Transform:
