@@ -26,6 +26,7 @@ class Placement:
     position: Tensor  # (B, L, C) an MLP of the anchors' sine code
     sees_text: Tensor  # (B, L, T) the text mask: True where a token is visible
     may_attend: Tensor | None  # (B, 1, L, L) the self-attention's mask
+    anchor_code: Tensor | None = None  # (B, L, C) `modulated_code`, where the layers share its networks
 
 
 def visible_keys(memory: Memory, sees_text: Tensor) -> Tensor:
@@ -33,32 +34,69 @@ def visible_keys(memory: Memory, sees_text: Tensor) -> Tensor:
     return torch.cat([memory.is_image[:, None].expand(-1, sees_text.shape[1], -1), sees_text], -1)[:, None]
 
 
+def modulated_code(queries: Tensor, anchors: Tensor, reference_size: nn.Module, scale: nn.Module | None) -> Tensor:
+    """(B, L, C): the sine code of each anchor's centre, modulated by its width and height (DAB-DETR's Eq. 6)."""
+    half = queries.shape[-1] // 2
+    modulation = reference_size(queries).sigmoid() / anchors[..., 2:].clamp(min=1e-3)
+    code = sine_code(anchors[..., :2], half) * modulation[..., None].expand(-1, -1, -1, half).flatten(2)
+    return code if scale is None else code * scale(queries)
+
+
+class SelfAttention(Attention):
+    """Among the queries. Their position is added to their content, or has `separate_positions` projections."""
+
+    def __init__(self, embed_dims: int, num_heads: int, dropout: float, separate_positions: bool) -> None:
+        super().__init__(embed_dims, num_heads, dropout)
+        self.q_position_proj = projection(embed_dims, embed_dims, bias=False) if separate_positions else None
+        self.k_position_proj = projection(embed_dims, embed_dims, bias=False) if separate_positions else None
+
+    def read(self, queries: Tensor, placement: Placement) -> Tensor:
+        if self.q_position_proj is None or self.k_position_proj is None:
+            placed = queries + placement.position
+            return self(placed, placed, queries, placement.may_attend)
+        query = self.q_proj(queries) + self.q_position_proj(placement.position)
+        key = self.k_proj(queries) + self.k_position_proj(placement.position)
+        return self.attend(self.heads(query), self.heads(key), self.heads(self.v_proj(queries)), placement.may_attend)
+
+
 @MODELS.register_module()
 class AnchorAttention(Attention):
     """DAB-DETR's cross-attention: each head compares content with content and position with position.
 
-    Another way to attend takes the same arguments and gives `read`, from (B, L, C) queries to their update.
+    Another way to attend takes the first four arguments and gives `read`, from (B, L, C) queries to their update.
+
+    Args:
+        position_temperature: Of the sine code of the image's positions. DAB-DETR has 20.
+        share_scales: Set by the decoder, which then holds the networks of `modulated_code`.
     """
 
-    def __init__(self, embed_dims: int, num_heads: int, dropout: float, is_first: bool) -> None:
+    def __init__(
+        self,
+        embed_dims: int,
+        num_heads: int,
+        dropout: float,
+        is_first: bool,
+        position_temperature: int = 10000,
+        share_scales: bool = False,
+    ) -> None:
         super().__init__(embed_dims, num_heads, dropout)
         self.q_sine_proj = projection(embed_dims, embed_dims)
         self.k_position_proj = projection(embed_dims, embed_dims, bias=False)
-        self.reference_size = mlp(embed_dims, embed_dims, 2)
+        self.position_temperature = position_temperature
+        self.reference_size: Any = None if share_scales else mlp(embed_dims, embed_dims, 2)
         # The first layer's content says nothing about the image yet: it adds the position, and cannot scale it.
         self.q_position_proj = projection(embed_dims, embed_dims) if is_first else None
-        self.position_scale = None if is_first else mlp(embed_dims, embed_dims, embed_dims)
+        self.position_scale = None if is_first or share_scales else mlp(embed_dims, embed_dims, embed_dims)
 
     def read(self, queries: Tensor, placement: Placement, memory: Memory) -> Tensor:
-        half = queries.shape[-1] // 2
-        modulation = self.reference_size(queries).sigmoid() / placement.anchors[..., 2:].clamp(min=1e-3)
-        sine = sine_code(placement.anchors[..., :2], half) * modulation[..., None].expand(-1, -1, -1, half).flatten(2)
+        if (sine := placement.anchor_code) is None:
+            sine = modulated_code(queries, placement.anchors, self.reference_size, self.position_scale)
         content, image_key = self.q_proj(queries), self.k_proj(memory.tokens)
-        key_position = self.k_position_proj(sine_code(memory.centres, half))
+        key_position = self.k_position_proj(
+            sine_code(memory.centres, queries.shape[-1] // 2, self.position_temperature)
+        )
         if self.q_position_proj is not None:
             content, image_key = content + self.q_position_proj(placement.position), image_key + key_position
-        if self.position_scale is not None:
-            sine = sine * self.position_scale(queries)
 
         text = memory.texts.features
         text_key = self.k_proj(text)
@@ -100,9 +138,10 @@ class DecoderLayer(nn.Module):
         dropout: float,
         is_first: bool,
         attention: dict[str, Any] | None = None,
+        separate_positions: bool = False,
     ) -> None:
         super().__init__()
-        self.self_attention = Attention(embed_dims, num_heads, dropout)
+        self.self_attention = SelfAttention(embed_dims, num_heads, dropout, separate_positions)
         sizes = {"embed_dims": embed_dims, "num_heads": num_heads, "dropout": dropout, "is_first": is_first}
         self.cross_attention = MODELS.build({"type": "AnchorAttention", **sizes, **(attention or {})})
         self.add_self = AddNorm(embed_dims, dropout)
@@ -110,8 +149,7 @@ class DecoderLayer(nn.Module):
         self.ffn = FeedForward(embed_dims, feedforward_dims, dropout)
 
     def forward(self, queries: Tensor, placement: Placement, memory: Memory) -> Tensor:
-        placed = queries + placement.position
-        queries = self.add_self(queries, self.self_attention(placed, placed, queries, placement.may_attend))
+        queries = self.add_self(queries, self.self_attention.read(queries, placement))
         queries = self.add_cross(queries, self.cross_attention.read(queries, placement, memory))
         return self.ffn(queries)
 
@@ -127,6 +165,9 @@ class DualQueryDecoder(BaseModule):
         denoising: Arguments of `Denoising`; None or no groups turn it off.
         with_cp: Recompute each layer in the backward pass.
         start, attention, refine: How queries start, attend and refine their box; the defaults are the paper's.
+        separate_positions: As in DAB-DETR, self-attention projects content and position apart.
+        share_scales: As in DAB-DETR, all layers share the networks that scale an anchor's sine code.
+        look_forward_twice: As in DAB-DETR's code, a layer's box loss also trains the refinement of the layer before.
     """
 
     def __init__(
@@ -148,6 +189,9 @@ class DualQueryDecoder(BaseModule):
         start: dict[str, Any] | None = None,
         attention: dict[str, Any] | None = None,
         refine: dict[str, Any] | None = None,
+        separate_positions: bool = False,
+        share_scales: bool = False,
+        look_forward_twice: bool = False,
         init_cfg: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(init_cfg)
@@ -159,16 +203,21 @@ class DualQueryDecoder(BaseModule):
         self.mask_ratio = mask_ratio
         self.mask_attention = mask_attention
         self.with_cp = with_cp
+        self.look_forward_twice = look_forward_twice
         sizes = {"embed_dims": embed_dims, "num_queries": num_queries, "num_members": members}
         self.start = MODELS.build({"type": "LearnedQueries", **sizes, **(start or {})})
         self.modality = nn.Parameter(torch.randn(2, 1, embed_dims)) if dual_queries else None
         unshared = dual_queries and not share_positions
-        self.own_anchor_logits = nn.Parameter(random_anchors(num_queries)) if unshared else None
+        self.own_anchor_logits = nn.Parameter(random_anchors(num_queries, self.start.any_size)) if unshared else None
         with_denoising = denoising is not None and denoising.get("num_groups") != 0
         self.denoising = Denoising(embed_dims, members, **(denoising or {})) if with_denoising else None
         self.anchor_position = mlp(2 * embed_dims, embed_dims, embed_dims)
+        self.reference_size = mlp(embed_dims, embed_dims, 2) if share_scales else None
+        self.position_scale = mlp(embed_dims, embed_dims, embed_dims) if share_scales and num_layers > 1 else None
+        if share_scales:
+            attention = {"share_scales": True, **(attention or {})}
         self.layers = nn.ModuleList(
-            DecoderLayer(embed_dims, num_heads, feedforward_dims, dropout, number == 0, attention)
+            DecoderLayer(embed_dims, num_heads, feedforward_dims, dropout, number == 0, attention, separate_positions)
             for number in range(num_layers)
         )
         refine = {"type": "LogitRefinement", "embed_dims": embed_dims, **(refine or {})}
@@ -193,14 +242,22 @@ class DualQueryDecoder(BaseModule):
         content = queries.content if self.modality is None else queries.content + self.modality
         keys = self.phrase.keys(texts.features)
         text_mask = texts.is_token[:, None].expand(-1, anchors.shape[1], -1)  # the first layer sees every token
-        all_boxes, all_phrases = [], []
+        all_boxes, all_phrases, attached = [], [], anchors
         for layer, refinement in zip(self.layers, self.samplers, strict=True):
             content = refinement.look(content, anchors, queries, memory)
             placement = self.place(queries, anchors, text_mask, texts.is_token)
+            if self.reference_size is not None:
+                scale = None if layer is self.layers[0] else self.position_scale
+                placement.anchor_code = modulated_code(
+                    content.flatten(1, 2), placement.anchors, self.reference_size, scale
+                )
             content = run_layer(layer, self.with_cp, content.flatten(1, 2), placement, memory).reshape(content.shape)
             output = self.norm(content)
-            all_boxes.append(refinement.move(anchors, self.box(output[:, 0]).float()))
-            anchors = all_boxes[-1].detach().clamp(1e-3, 1)
+            change = self.box(output[:, 0]).float()
+            boxes = refinement.move(anchors, change)
+            all_boxes.append(refinement.move(attached, change) if self.look_forward_twice else boxes)
+            attached = boxes.clamp(1e-3, 1)
+            anchors = attached.detach()
             if every_layer or self.mask_attention or layer is self.layers[-1]:
                 all_phrases.append(self.phrase(output[:, -1], keys, texts.is_token, queries.phrase_prior))
             if self.mask_attention:

@@ -26,11 +26,23 @@ def denoising_mask(num_queries: int, num_groups: int, is_real: Tensor) -> Tensor
 
 
 class Denoising(nn.Module):
-    """Appends `num_groups` noised copies of the targets to the queries, for the whole batch at once."""
+    """Appends `num_groups` noised copies of the targets to the queries, for the whole batch at once.
 
-    def __init__(self, embed_dims: int, num_members: int, num_groups: int = 5, noise_scale: float = 0.4) -> None:
+    Args:
+        content_std: The spread of their content at the start. At 1, as for DN-DETR's label embedding, the decoder can
+            tell them from ordinary queries from the first step.
+    """
+
+    def __init__(
+        self,
+        embed_dims: int,
+        num_members: int,
+        num_groups: int = 5,
+        noise_scale: float = 0.4,
+        content_std: float = 0.02,
+    ) -> None:
         super().__init__()
-        self.content = nn.Parameter(0.02 * torch.randn(num_members, 1, embed_dims))
+        self.content = nn.Parameter(content_std * torch.randn(num_members, 1, embed_dims))
         self.num_groups = num_groups
         self.noise_scale = noise_scale
 

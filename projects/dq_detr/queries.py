@@ -26,6 +26,8 @@ class Queries:
 class QueryStart(nn.Module):
     """How queries start: `forward(memory, reading)` gives them. It is built with `LearnedQueries`' arguments."""
 
+    any_size = False
+
     def read(self, memory: Memory) -> Any:
         """Whatever both `forward` and `loss` need."""
 
@@ -35,18 +37,25 @@ class QueryStart(nn.Module):
 
 @MODELS.register_module()
 class LearnedQueries(QueryStart):
-    """Content vectors and anchor boxes that are the same for every input."""
+    """Content vectors and anchor boxes that are the same for every input.
 
-    def __init__(self, embed_dims: int, num_queries: int, num_members: int) -> None:
+    Args:
+        any_size: Draw the anchors as DN-DETR does; see `random_anchors`.
+    """
+
+    def __init__(self, embed_dims: int, num_queries: int, num_members: int, any_size: bool = False) -> None:
         super().__init__()
+        self.any_size = any_size
         self.content = nn.Parameter(0.02 * torch.randn(num_members, num_queries, embed_dims))
-        self.anchor_logits = nn.Parameter(random_anchors(num_queries))
+        self.anchor_logits = nn.Parameter(random_anchors(num_queries, any_size))
 
     def forward(self, memory: Memory, reading: None = None) -> Queries:
         batch = memory.texts.features.shape[0]
         return Queries(self.content.expand(batch, -1, -1, -1), self.anchor_logits.sigmoid().expand(batch, -1, -1))
 
 
-def random_anchors(count: int) -> Tensor:
-    """The logits of boxes spread over the image, with sides from a tenth to a half of it."""
+def random_anchors(count: int, any_size: bool) -> Tensor:
+    """(count, 4) logits of boxes spread over the image, with sides of any size, or from a tenth to a half of it."""
+    if any_size:
+        return torch.rand(count, 4).logit(1e-3)
     return torch.cat([torch.empty(count, 2).uniform_(0.05, 0.95), torch.empty(count, 2).uniform_(0.1, 0.5)], 1).logit()

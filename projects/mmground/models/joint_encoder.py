@@ -72,6 +72,7 @@ class JointEncoder(nn.Module):
         update_image: False, beyond the paper, updates only the text, so that captions share their image's tokens.
         text_kernel_size: Beyond the paper; see `TextInput`.
         text_norm_eps: Of the norm that follows the text's projection. MDETR's weights need 1e-12.
+        position_temperature: Of the image's sine positions. MDETR has 10,000, and DAB-DETR 20.
     """
 
     def __init__(
@@ -87,10 +88,11 @@ class JointEncoder(nn.Module):
         update_image: bool = True,
         text_kernel_size: int = 0,
         text_norm_eps: float = 1e-5,
+        position_temperature: int = 10000,
     ) -> None:
         super().__init__()
         self.text_input = TextInput(text_dims, embed_dims, text_dropout, text_kernel_size, text_norm_eps)
-        self.position = SinePositionalEncoding(embed_dims // 2, normalize=True)
+        self.position = SinePositionalEncoding(embed_dims // 2, position_temperature, normalize=True)
         self.layers: Any = self.build_layers(num_layers, embed_dims, num_heads, feedforward_dims, dropout)
         self.with_cp = with_cp
         self.update_image = update_image
