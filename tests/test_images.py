@@ -1,9 +1,15 @@
+import struct
+import zlib
+
+import cv2
 import numpy as np
 import pytest
 from PIL import Image
 
 from mmground import GroundingError, images
-from mmground.images import image_digest, image_size, read_rgb, to_rgb
+from mmground.images import decoder_version, image_digest, image_size, read_rgb, to_rgb
+from mmground.runtime.queries import Photo
+from mmground.transforms.loading import LoadGroundingImage
 
 # How a camera stores an upright picture under each EXIF orientation.
 STORED = {
@@ -54,6 +60,73 @@ def test_every_mode_becomes_rgb(tmp_path, mode, value, suffix, expected):
     rgb = read_rgb(path)
     assert (rgb.shape, rgb.dtype) == ((6, 8, 3), np.uint8)
     np.testing.assert_allclose(rgb[3, 4], expected, atol=1)
+
+
+def ways_in(path, array):
+    """The pixels as a file, an upload, a PIL image and an array give them, and as a data loader does."""
+    with Image.open(path) as opened:
+        first, second = Photo(opened), Photo(opened, "bgr")  # which is the order of arrays alone
+    loaded = LoadGroundingImage()({"img_path": str(path)})["img"][..., ::-1]
+    return [read_rgb(path), read_rgb(path.read_bytes(), "upload"), first.rgb, second.rgb, Photo(array).rgb, loaded]
+
+
+@pytest.mark.parametrize("suffix", ["png", "tif", "ppm"])
+@pytest.mark.parametrize("bits", [8, 10, 12, 14, 16])
+def test_wide_colours_are_their_plain_twin(tmp_path, noise, bits, suffix):
+    wide = noise().astype(np.uint16) << (bits - 8)
+    cv2.imwrite(str(path := tmp_path / f"wide.{suffix}"), wide[..., ::-1])
+    for rgb in ways_in(path, wide):
+        np.testing.assert_array_equal(rgb, noise())
+    path.write_bytes(path.read_bytes()[:-3000])
+    with pytest.raises(GroundingError, match="wide"):
+        read_rgb(path)
+
+
+@pytest.mark.parametrize("suffix", ["png", "tif"])
+def test_twelve_bits_are_not_darkened_by_an_alpha_of_sixteen(tmp_path, noise, suffix):
+    wide = np.dstack([noise().astype(np.uint16) * 16, np.full((60, 90), 65535, np.uint16)])
+    wide[:10, :, 3], expected = 0, noise().copy()
+    expected[:10] = 255
+    cv2.imwrite(str(path := tmp_path / f"wide.{suffix}"), wide[..., [2, 1, 0, 3]])
+    for rgb in ways_in(path, wide):
+        np.testing.assert_array_equal(rgb, expected)
+
+
+@pytest.mark.parametrize("orientation", STORED)
+def test_wide_colours_come_out_upright(tmp_path, noise, orientation):
+    stored = STORED[orientation](noise()).astype(np.uint16) * 16
+    tifffile = pytest.importorskip("tifffile")
+    tifffile.imwrite(tmp_path / "a.tif", stored, photometric="rgb", extratags=[(0x0112, "H", 1, orientation)])
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    chunk, png = b"eXIf" + exif.tobytes()[6:], cv2.imencode(".png", stored[..., ::-1])[1].tobytes()
+    framed = struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
+    (tmp_path / "a.png").write_bytes(png[:33] + framed + png[33:])
+    (tmp_path / "late.png").write_bytes(png[:-12] + framed + png[-12:])
+    for name in ("a.tif", "a.png", "late.png"):
+        assert image_size(tmp_path / name) == (90, 60)
+        np.testing.assert_array_equal(read_rgb(tmp_path / name), noise(), name)
+
+
+@pytest.mark.parametrize(("suffix", "channels"), [("tif", 1), ("png", 1), ("png", 3)])
+def test_temperatures_are_their_plain_twin(tmp_path, noise, suffix, channels):
+    rng, plain = np.random.default_rng(0), noise()[..., :1].copy()
+    plain[0, :2, 0] = 0, 255
+    for low, span in [(29315, 1500), *rng.integers((7000, 600), (40000, 6000), (5, 2))]:
+        wide = (low + plain / 255 * span).astype(np.uint16).repeat(channels, 2)
+        expected = plain.repeat(3, 2)
+        wide[5, 5], wide[6, 6], expected[5, 5], expected[6, 6] = 0, 65535, 0, 255  # a dead and a stuck pixel
+        cv2.imwrite(str(path := tmp_path / f"heat.{suffix}"), wide)
+        for rgb in ways_in(path, wide):
+            np.testing.assert_array_equal(rgb, expected)
+
+
+def test_a_wide_photograph_keeps_its_contrast_and_a_plain_one_its_cache_key(tmp_path, noise):
+    for name, plain in {"grey.png": noise()[..., 0] // 2 + 40, "hazy.png": noise() // 4 + 150}.items():
+        cv2.imwrite(str(tmp_path / name), plain.astype(np.uint16) * 257)
+        cv2.imwrite(str(tmp_path / "plain.png"), plain)
+        np.testing.assert_array_equal(read_rgb(tmp_path / name), read_rgb(tmp_path / "plain.png"))
+        assert decoder_version(tmp_path / name) != decoder_version(tmp_path / "plain.png") == ""
 
 
 def test_a_palette_with_a_transparent_colour(tmp_path):

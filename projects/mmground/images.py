@@ -3,6 +3,7 @@
 import hashlib
 import io
 import os
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -33,6 +34,7 @@ IMAGE_SUFFIXES = (
     ".tiff",
     ".webp",
 )
+_WIDE_FORMATS = ("PNG", "PPM", "TIFF")  # whose colours Pillow reads by their high bytes
 _QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that exchange width and height
 
 
@@ -56,7 +58,8 @@ def _reported(name: object) -> Iterator[None]:
 
 
 @contextmanager
-def _opened(path: Any, name: object = None) -> Iterator[Image.Image]:
+def open_image(path: Any, name: object = None) -> Iterator[Image.Image]:
+    """A file as a PIL image whose header is checked. Whatever fails while it is open raises a `GroundingError`."""
     name = name or path
     with _reported(name):
         with warnings.catch_warnings():
@@ -89,7 +92,7 @@ def check_stated_size(stated: tuple[int | None, int | None], width: int, height:
 
 def image_size(path: str | os.PathLike[str]) -> tuple[int, int]:
     """(width, height) after EXIF rotation, read from the header."""
-    with _opened(path) as image:
+    with open_image(path) as image:
         turned = image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
         width, height = image.size
         if tags := getattr(image, "tag_v2", None):  # for a TIFF, some versions of Pillow report the rotated size
@@ -99,7 +102,7 @@ def image_size(path: str | os.PathLike[str]) -> tuple[int, int]:
 
 def unturned_size(path: str | os.PathLike[str]) -> tuple[int, int] | None:
     """(width, height) as stored, of an image that EXIF turns or mirrors; None for any other."""
-    with _opened(path) as image:
+    with open_image(path) as image:
         orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
     width, height = image_size(path)
     return None if orientation in (0, 1) else (height, width) if orientation in _QUARTER_TURNS else (width, height)
@@ -108,7 +111,7 @@ def unturned_size(path: str | os.PathLike[str]) -> tuple[int, int] | None:
 def image_digest(path: str | os.PathLike[str]) -> str:
     """A hash of an image file's bytes. Its header is checked first; no pixel is decoded."""
     digest = hashlib.sha256()
-    with _opened(path), open(path, "rb") as file:
+    with open_image(path), open(path, "rb") as file:
         while block := file.read(1 << 20):
             digest.update(block)
     return digest.hexdigest()
@@ -119,10 +122,26 @@ def pixel_digest(pixels: np.ndarray) -> str:
     return hashlib.sha256(repr(pixels.shape).encode() + pixels.tobytes()).hexdigest()
 
 
+def decoder_version(path: str | os.PathLike[str]) -> str:
+    """What a cache adds to a file's bytes in its key, so that no features of other pixels are found there."""
+    with open_image(path) as image:
+        return " wide 2" if is_wide(image) else ""
+
+
+def is_wide(image: Image.Image) -> bool:
+    """Whether an image has integers of more than 8 bits. Pillow forgets that of a colour image as it loads it."""
+    if image.mode not in ("RGB", "RGBA"):
+        return image.mode.startswith("I")
+    tiles = getattr(image, "tile", None) or ()
+    return any(re.search(r";16[BLN]|\b65535\b", str(tile[3])) for tile in tiles if image.format in _WIDE_FORMATS)
+
+
 def to_rgb(image: Image.Image, name: object = "the image") -> np.ndarray:
     """An (H, W, 3) uint8 array, EXIF-rotated, with transparent parts on white. `name` is for messages."""
     _check_header(image, name)
     with _reported(name):
+        if is_wide(image) and not image.mode.startswith("I"):
+            image = _wide_colours(image)
         image.load()  # a TIFF turns itself as it loads
         if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
             image = ImageOps.exif_transpose(image) or image
@@ -135,10 +154,44 @@ def to_rgb(image: Image.Image, name: object = "the image") -> np.ndarray:
         return np.array(image if image.mode == "RGB" else image.convert("RGB"))
 
 
+def _wide_colours(image: Any) -> Image.Image:
+    """The current page of a 16-bit colour file, read by OpenCV: Pillow keeps the high byte, where 12 bits are dark."""
+    import cv2  # slow to import
+
+    if image.fp is None:
+        raise ValueError("its file is closed")
+    image.fp.seek(0)
+    content, page = image.fp.read(), (image.tell(), image.tell() + 1)
+    try:
+        (pixels,) = cv2.imdecodemulti(np.frombuffer(content, np.uint8), cv2.IMREAD_UNCHANGED, range=page)[1]
+    except (cv2.error, ValueError):
+        raise ValueError("it is damaged or cut short") from None
+    result = Image.fromarray(integers_to_bytes(pixels[..., [2, 1, 0, 3][: pixels.shape[2]]]))
+    if image.format == "PNG":  # OpenCV has turned a TIFF. Asking the caller's image would load it
+        result.info["exif"] = Image.open(io.BytesIO(content)).getexif().tobytes()
+    return result
+
+
 def integers_to_bytes(pixels: np.ndarray) -> np.ndarray:
-    """Wide pixels as uint8. Cameras store 8, 10, 12 or 14 bits in 16 or 32, so the depth goes by the largest value."""
-    pixels = pixels.astype(np.int64)
-    pixels -= min(pixels.min(), 0)
+    """Wide pixels, (H, W) or (H, W, C), as uint8.
+
+    Cameras store 8, 10, 12 or 14 bits in 16 or 32, so the depth goes by the largest value. A grey image whose least
+    value is more than half of its largest holds measurements, such as temperatures, and is stretched from black to
+    white. That leaves out 0 and 65,535, which mark a dead pixel or no data.
+    """
+    if pixels.ndim == 3 and pixels.shape[2] == 4:
+        return np.dstack([integers_to_bytes(pixels[..., :3]), _by_depth(pixels[..., 3])])
+    if pixels.ndim == 2 or (pixels == pixels[..., :1]).all():
+        measured = pixels[(pixels != 0) & (pixels != 65535)]
+        low, high = (int(measured.min()), int(measured.max())) if measured.size else (0, 0)
+        if high > 255 and high / 2 < low < high:
+            return np.rint((pixels.clip(low, high) - low) * np.float32(255 / (high - low))).astype(np.uint8)
+    return _by_depth(pixels)
+
+
+def _by_depth(pixels: np.ndarray) -> np.ndarray:
+    if (low := int(pixels.min())) < 0:
+        pixels = pixels.astype(np.int64) - low
     bits = int(pixels.max()).bit_length()
     return (pixels >> max(bits + bits % 2 - 8, 0)).astype(np.uint8)
 
@@ -154,7 +207,7 @@ def floats_to_bytes(pixels: np.ndarray, name: object) -> np.ndarray:
 def read_rgb(path: str | os.PathLike[str] | bytes, name: object = None) -> np.ndarray:
     """Read a file, or its bytes, with `to_rgb`. A JPEG may lack its end marker, but none of its picture."""
     name, is_bytes = name or path, isinstance(path, bytes)
-    with _opened(io.BytesIO(path) if isinstance(path, bytes) else path, name) as image:
+    with open_image(io.BytesIO(path) if isinstance(path, bytes) else path, name) as image:
         try:
             return to_rgb(image, name)
         except GroundingError as error:

@@ -12,7 +12,7 @@ from mmground.files import PathLike
 from mmground.outputs import Output
 from mmground.pictures import Finding, picture_name, save_picture
 from mmground.pictures.crops import crop
-from mmground.pictures.videos import video_writer
+from mmground.pictures.videos import video_writer, writing_to
 from mmground.runtime.queries import Clip, Query
 from mmground.spans import phrase_text
 
@@ -62,20 +62,22 @@ class Gallery(ExitStack):
         """A PNG file for each thing, which is transparent outside its mask."""
         paths, frame = [], f"_{query.metainfo['frame']:06}" if query.clip else ""
         for found in findings:
-            words = phrase_text(query.text, found.spans) + f" {found.track_id}" * bool(found.track_id)
+            words = phrase_text(query.text, found.spans) + (f" {found.track_id}" if found.track_id else "")
             identity = self._source(query)[1], frame, found.box, found.mask
             name = picture_name(self._source(query)[0][:50] + frame, words, *identity, suffix=".png")
             paths.append(self._save(f"{CROPS}/{name}", crop(query.photo.rgb, found)))
         return paths
 
     def _save(self, name: str, picture: np.ndarray) -> Path:
-        with self.output.adding(name) as path:
+        with writing_to(self.output.path), self.output.adding(name) as path:
             save_picture(picture, path)
         return self.output.path / name
 
     @staticmethod
     def _source(query: Query) -> tuple[str, str]:
         source: Any = query.clip or query.photo
+        if not query.clip and (file := query.metainfo.get("img_path")):  # a page
+            return f"{Path(file).stem[:50]}_{query.metainfo['frame']:06}", source.key
         return Path(source.path).stem if source.path else "frames" if query.clip else "image", source.key
 
     def _name(self, query: Query, kind: str) -> str:

@@ -118,6 +118,7 @@ def _draw_record(record: Record, lines: dict[str, Predictions] | None = None, th
     with fields.located(f"sample {record['img_id']!r}"):
         photo.check_shape(*photo.rgb.shape[:2])
         if lines is not None:
+            lines[str(record["img_id"])].check_belongs(record["text"], record["img_path"])
             found = _findings(lines[str(record["img_id"])], record)
             kept = [finding for finding in found if (finding.score or 0) >= threshold]
             panels.append(prediction_panel(kept, [finding.score or 0 for finding in found], threshold, "Prediction"))
@@ -132,8 +133,10 @@ def _findings(line: Predictions, record: Record) -> list[Finding]:
     spans = [[]] * len(line.scores) if spans is None else spans
     findings = []
     for row in np.argsort(-line.scores, kind="stable"):
-        own = fields.as_spans(spans[row], '"spans"') if spans[row] else []
-        if any(not 0 <= start <= end <= len(record["text"]) for start, end in own):
-            raise GroundingError(f"the spans {own} of prediction {row} are not within the caption {record['text']!r}")
-        findings.append(Finding(own, line.boxes[row].tolist(), line.scores[row]))
+        marked = fields.as_spans(spans[row], '"spans"') if spans[row] else []
+        if any(not 0 <= start <= end <= len(record["text"]) for start, end in marked):
+            raise GroundingError(
+                f"the spans {marked} of prediction {row} are not within the caption {record['text']!r}"
+            )
+        findings.append(Finding(marked, line.boxes[row].tolist(), line.scores[row]))
     return findings

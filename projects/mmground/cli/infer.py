@@ -34,9 +34,9 @@ from mmground.cli.model_options import (
 )
 from mmground.cli.output_options import add_overwrite
 from mmground.cli.summary import count_lines, report_bad_files, summarise
-from mmground.errors import GroundingError
-from mmground.pictures.videos import frame_rate, is_video
-from mmground.runtime.queries import Photo, is_image_file, list_images, make_queries
+from mmground.errors import GroundingError, warn
+from mmground.pictures.videos import frame_count, is_video, kind_of
+from mmground.runtime.queries import Photo, is_image_file, left_out, list_images, make_queries
 from mmground.runtime.thresholds import check_threshold
 from mmground.steps.clips import frame_order
 from mmground.steps.merging import best_scores
@@ -81,21 +81,44 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
 
 
-def _names_an_image(word: str, first: str) -> bool:
-    """A text may well be the name of a folder, so a bare word counts as one only after another folder."""
-    if os.path.isdir(word):
-        return os.sep in word or os.path.isdir(first)
-    return (is_image_file(Path(word)) or is_video(word)) and (os.path.exists(word) or " " not in word)
+def _is_named_as_media(word: str) -> bool:
+    return is_image_file(Path(word)) or is_video(word)
+
+
+def _paths_and_texts(words: list[str], needs_text: bool) -> tuple[list[str], list[str]]:
+    """An existing file is never a text, nor is a single word that ends as an image's or a video's name does.
+
+    A text may well be the name of a folder. So a bare word is a folder only where the first word is one or a file
+    follows, and never where it is the last word and a text is needed.
+    """
+    files = [row for row, word in enumerate(words) if os.path.lexists(word) and not os.path.isdir(word)]
+    paths, texts, last_file = words[:1], list[str](), max(files, default=0)
+    for row, word in enumerate(words[1:], 1):
+        if os.path.isdir(word):
+            is_last_text = needs_text and row == len(words) - 1
+            is_path = (os.sep in word or os.path.isdir(words[0]) or row < last_file) and not is_last_text
+        else:
+            is_path = os.path.lexists(word) or (" " not in word and _is_named_as_media(word))
+        (paths if is_path else texts).append(word)
+    return paths, texts
+
+
+def _images(paths: list[str]) -> list[Any]:
+    """The images and videos of the paths. Other files beside them, as `folder/*` gives, are named and left out."""
+    others = dict.fromkeys(
+        path for path in paths if os.path.isfile(path) and not (_is_named_as_media(path) or kind_of(path))
+    )
+    if others.keys() == set(paths):
+        return paths[:1]  # reading it tells why it is no image
+    if others:
+        warn(left_out(list(others)))
+    return [image for path in paths if path not in others for image in list_images(path)]
 
 
 def run(args: argparse.Namespace) -> int:
     threshold, steps = given_threshold(args), given_steps(args)
-    needs_text = not args.classes and args.like is None
-    last_text = len(args.texts) - 1 if needs_text and args.texts and os.path.isdir(args.texts[-1]) else None
-    more = [word for row, word in enumerate(args.texts) if row != last_text and _names_an_image(word, args.image)]
-    images: list[Any] = [image for source in (args.image, *more) for image in list_images(source)]
-    images = sorted(images, key=frame_order) if steps.track else images
-    words = [word for row, word in enumerate(args.texts) if row == last_text or word not in more]
+    paths, words = _paths_and_texts([args.image, *args.texts], not args.classes and args.like is None)
+    images = sorted(_images(paths), key=frame_order) if steps.track or steps.every > 1 else _images(paths)
     examples = given_examples(args)
     classes = asked_classes(args, examples) if args.classes or not words else None
     if not words and not classes:
@@ -104,7 +127,7 @@ def run(args: argparse.Namespace) -> int:
     queries = make_queries(images, [words] * len(images) if words else None, args.phrases, classes=classes)
     queries = map(given_candidates(args), queries)
     if len(images) == 1:  # bad input shows before the model is loaded
-        _ = frame_rate(Path(images[0])) if is_video(images[0]) else Photo(images[0]).key
+        _ = frame_count(Path(images[0])) if is_video(images[0]) else Photo(images[0]).key
     folder = args.out_dir or (None if args.json and not (args.rounds or args.crops) else DEFAULT_FOLDER)
 
     is_little = len(images) == 1 and not is_video(images[0]) and len(words) <= args.batch_size and steps == Steps()
@@ -125,7 +148,8 @@ def run(args: argparse.Namespace) -> int:
             result: Any = inferencer.postprocess(sample, threshold)
             found = [(item.get("phrase", query.text), item.get("track_id")) for item in shown_predictions(result)]
             counts.add(asked_names(result), found, best := best_scores(sample), query.text)
-            heading = f"{result['image']}: {result['text'][:200] if classes else result['text']}"
+            page = f", frame {result['frame']}" if "frame" in result else ""
+            heading = f"{result['image']}{page}: {result['text'][:200] if classes else result['text']}"
             lines = [heading, *(f"  {line}" for line in summarise(result, max(best.values(), default=None)))]
             _say([json.dumps(result)] if args.json else [] if query.clip else lines, results)
             if gallery:

@@ -1,23 +1,35 @@
-"""Reading a video's frames, and writing pictures as a video."""
+"""Reading the frames of a video, or the pages of an image as frames, and writing pictures as a video."""
 
+import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from fractions import Fraction
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import av
 import numpy as np
+from av.sidedata.sidedata import SideDataContainer
+from av.video.reformatter import ColorPrimaries, ColorRange, ColorTrc
+from PIL import Image, ImageOps
 
 from mmground.errors import GroundingError
 from mmground.files import PathLike, atomic_path
-from mmground.images import check_size
+from mmground.images import check_size, integers_to_bytes, open_image, to_rgb
+from mmground.pictures.pages import pages, seconds_shown
 
-VIDEO_SUFFIXES = (".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".webm", ".wmv")
-# FFmpeg goes by content, and a playlist under a video's name would make it open other files and addresses.
-_CONTAINERS = "asf,avi,flv,h264,hevc,m4v,matroska,mov,mpeg,mpegts,mpegvideo,ogg"
+PAGE_RATE = 25.0  # per second, of pages that state no times
+# A file of such a name that cannot be read is reported as a bad video, and not left out as some other file.
+VIDEO_SUFFIXES = (".3gp", ".avi", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".webm", ".wmv")
+# FFmpeg gets the opened file, and may open nothing itself: a playlist would lead it to other files and addresses.
+_ALLOWED = {
+    "format_whitelist": "asf,avi,dv,flv,h264,hevc,ivf,m4v,matroska,mov,mpeg,mpegts,mpegvideo,mxf,ogg,yuv4mpegpipe",
+    "protocol_whitelist": "none",
+}
 # FFmpeg's threads outlive a video, and a process forked later, such as a data loader's, hangs when it frees them.
 _THREADS = 1
+_BT601 = 6  # the tag of the matrix by which FFmpeg converts RGB
 
 
 class Frame(NamedTuple):
@@ -26,8 +38,36 @@ class Frame(NamedTuple):
     rgb: np.ndarray
 
 
+def kind_of(path: PathLike) -> str | None:
+    """What a file holds: an "image", a TIFF's "pages", an "animation" or a "video". None for anything else."""
+    if not os.path.isfile(path):
+        return None
+    status = os.stat(path)
+    return _kind(os.path.abspath(path), status.st_ino, status.st_size, status.st_ctime_ns)
+
+
+@lru_cache(maxsize=2**16)
+def _kind(path: str, *_status: int) -> str | None:
+    kind = None
+    with suppress(GroundingError), open_image(path) as image:
+        if image.format != "MPEG":  # of which Pillow knows the header alone
+            kind = "pages" if image.format == "TIFF" else "animation"  # also where the second page is damaged
+            return kind if any(number for number, _ in enumerate(pages(image))) else "image"
+    if kind is None:
+        with suppress(GroundingError), _opened(Path(path)):
+            return "video"
+    return kind
+
+
 def is_video(path: PathLike) -> bool:
-    return Path(path).suffix.lower() in VIDEO_SUFFIXES and not Path(path).is_dir()
+    """Whether a file is read as frames, by its content. Only where that cannot be read does its name decide."""
+    if kind := kind_of(path):
+        return kind != "image"
+    return Path(path).suffix.lower() in VIDEO_SUFFIXES and not os.path.isdir(path)
+
+
+def _has_pages(path: Path) -> bool:
+    return kind_of(path) in ("pages", "animation")
 
 
 @contextmanager
@@ -36,13 +76,12 @@ def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
     if not path.exists():
         raise GroundingError(f"{path}: there is no such file")
     try:
-        options = {"format_whitelist": _CONTAINERS}
         with (
             path.open("rb") as file,
-            av.open(file, "r", container_options=options, metadata_errors="ignore") as container,
+            av.open(file, "r", container_options=dict(_ALLOWED), metadata_errors="ignore") as container,
         ):
             stream: Any = container.streams.best("video")
-            if stream is None or stream.codec_context is None:
+            if stream is None or stream.codec_context is None or stream.disposition & stream.disposition.attached_pic:
                 raise GroundingError(f"{path}: the file holds no video that FFmpeg can read")
             check_size(stream.width, stream.height, path)
             stream.thread_count = _THREADS
@@ -51,11 +90,22 @@ def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
         raise GroundingError(f"{path}: not a video, or one that is damaged or cut short ({error.strerror})") from None
 
 
-def frames(path: Path, every: int) -> Iterator[Frame]:
-    """Every so many frames, turned as a player shows them.
+def frames(path: Path, every: int, page_rate: float = PAGE_RATE) -> Iterator[Frame]:
+    """One in `every` frames of a file that `is_video`, as a player shows them."""
+    return _page_frames(path, every, page_rate) if _has_pages(path) else _video_frames(path, every)
 
-    A video that ends well before its stated length is an error. That goes by time, since a frame rate may vary.
-    """
+
+def _page_frames(path: Path, every: int, page_rate: float) -> Iterator[Frame]:
+    with open_image(path) as image:
+        time = 0.0
+        for number, page in enumerate(pages(image)):
+            if number % every == 0:
+                yield Frame(number, round(time, 6), to_rgb(page, f"{path}, frame {number}"))
+            time += seconds_shown(page, page_rate)
+
+
+def _video_frames(path: Path, every: int) -> Iterator[Frame]:
+    """A video that ends well before its stated length is an error. That goes by time, since a frame rate may vary."""
     with _opened(path) as (container, stream):
         stated = (container.duration or 0) / av.time_base
         if container.format.name == "avi":  # FFmpeg shortens a cut file's duration, but not its count of frames
@@ -69,8 +119,7 @@ def frames(path: Path, every: int) -> Iterator[Frame]:
                 time = float(number / (stream.guessed_rate or 25)) if frame.pts is None else frame.time
                 first = first if number else time
                 if number % every == 0:
-                    rgb = np.rot90(frame.to_ndarray(format="rgb24", threads=_THREADS), round(frame.rotation / 90))
-                    yield Frame(number, round(time - first, 6), rgb)
+                    yield Frame(number, round(time - first, 6), _as_shown(frame, stream.sample_aspect_ratio or 1, path))
                 number += 1
     if not number:
         raise GroundingError(f"{path}: the video has no frame that FFmpeg can read")
@@ -78,14 +127,38 @@ def frames(path: Path, every: int) -> Iterator[Frame]:
         raise GroundingError(f"{path}: the video is cut short; only {reached:.1f} of its {stated:.1f} s could be read")
 
 
+def _as_shown(frame: Any, pixel_aspect: Fraction | int, path: Path) -> np.ndarray:
+    """A frame as RGB with square pixels, turned and mirrored by its display matrix."""
+    width = round(frame.width * pixel_aspect)
+    check_size(width, frame.height, path)
+    options = {"width": width, "interpolation": "BICUBIC" if width != frame.width else None, "threads": _THREADS}
+    if frame.format.name.startswith("gray16"):
+        rgb = np.dstack([integers_to_bytes(frame.to_ndarray(format="gray16le", **options))] * 3)
+    else:
+        rgb = frame.to_ndarray(format="rgb24", **options)
+    matrix = SideDataContainer(frame).get("DISPLAYMATRIX")  # `frame.side_data` keeps the frame alive in a cycle
+    if matrix is None:
+        return rgb
+    a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()  # (x, y) is shown at (ax + cy, bx + dy)
+    if abs(b) > abs(a):
+        rgb, a, d = rgb.swapaxes(0, 1), c, b
+    return rgb[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]
+
+
 def frame_count(path: Path) -> int:
-    """Without decoding them."""
+    """How many frames a file has. A video's are counted without decoding them."""
+    if _has_pages(path):
+        with open_image(path) as image:
+            return sum(1 for _ in pages(image))
     with _opened(path) as (container, stream):
         return sum(packet.size > 0 for packet in container.demux(stream))
 
 
-def frame_rate(path: Path) -> float:
+def frame_rate(path: Path, page_rate: float = PAGE_RATE) -> float:
     """The mean rate, from the times of the frames."""
+    if _has_pages(path):
+        with open_image(path) as image:
+            return float(1 / np.mean([seconds_shown(page, page_rate) for page in pages(image)]))
     with _opened(path) as (container, stream):
         times = [packet.pts for packet in container.demux(stream) if packet.pts is not None]
         seconds = (max(times) - min(times)) * stream.time_base if times else 0
@@ -96,19 +169,40 @@ def frame_rate(path: Path) -> float:
 def video_writer(out: Path, rate: float) -> Iterator[Callable[[np.ndarray], None]]:
     """Yields a function that adds an RGB picture to an H.264 MP4 file, as browsers play it.
 
-    The video has the first picture's size, and is white where a later one is smaller.
+    The video has the first picture's size. A larger one is scaled to fit, and around a smaller one it is white.
     """
-    with atomic_path(out) as path, path.open("wb") as file, av.open(file, "w", format="mp4") as container:
+    with atomic_path(out) as path:
+        container = av.open(f"file:{path}", "w", format="mp4")
         stream = container.add_stream("h264", Fraction(max(rate, 0.1)).limit_denominator(1001), {"preset": "veryfast"})
         stream.width, stream.height, stream.pix_fmt, stream.thread_count = 0, 0, "yuv420p", _THREADS
+        # Without tags a player guesses the matrix by the size. BT.601 is also right in those that ignore them.
+        codec = stream.codec_context
+        codec.colorspace, codec.color_range = _BT601, ColorRange.MPEG
+        codec.color_primaries, codec.color_trc = ColorPrimaries.BT709, ColorTrc.BT709
 
         def add(picture: np.ndarray) -> None:
             if not stream.width:
                 stream.height, stream.width = (side + side % 2 for side in picture.shape[:2])
-            canvas = np.full((stream.height, stream.width, 3), 255, np.uint8)
-            part = picture[: stream.height, : stream.width]
-            canvas[: part.shape[0], : part.shape[1]] = part
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(canvas, format="rgb24")))
+            canvas, image = Image.new("RGB", (stream.width, stream.height), "white"), Image.fromarray(picture)
+            fits = image.width <= canvas.width and image.height <= canvas.height
+            canvas.paste(image if fits else ImageOps.contain(image, canvas.size))
+            with writing_to(out.parent):
+                container.mux(stream.encode(av.VideoFrame.from_image(canvas)))
 
-        yield add
-        container.mux(stream.encode())
+        try:
+            yield add
+            with writing_to(out.parent):
+                container.mux(stream.encode())
+                container.close()
+        finally:
+            with suppress(OSError):  # the first error is the one to tell
+                container.close()
+
+
+@contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    """Turn a full disk, or any other failure to write, into a `GroundingError` that names the folder."""
+    try:
+        yield
+    except OSError as error:
+        raise GroundingError(f"{folder}: cannot write the pictures: {error.strerror or error}") from None

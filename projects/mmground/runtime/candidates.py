@@ -1,15 +1,16 @@
 """Another detector's boxes, for a model that can choose among them."""
 
+import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from pathlib import PureWindowsPath
 from typing import Any
 
 import numpy as np
 
 from mmground.errors import GroundingError
-from mmground.files import PathLike, os_to_text
+from mmground.files import PathLike, text_to_os
 from mmground.formats.predictions import Predictions, read_predictions, to_array
+from mmground.pictures.videos import is_video
 from mmground.runtime.queries import Query
 
 
@@ -29,29 +30,31 @@ def with_boxes(queries: Iterable[Query], boxes: Any) -> Iterator[Query]:
 
 
 class CandidateFile:
-    """The boxes of a predictions file, by the file name of each line's `image`.
+    """The boxes of a predictions file, by the file that each line's `image` leads to.
 
-    A query gets those of the lines with its own text, and where there is none, all of its image's.
+    A path starts at the predictions file's folder, or at the current one where that leads to no file. A query gets
+    the boxes of the lines with its own text, and where there is none, all of its image's.
     """
 
     def __init__(self, path: PathLike) -> None:
         self.path = path
         self.lines: dict[str, list[Predictions]] = {}
-        self._paths: dict[tuple[bool, str], str] = {}
         for where, line in read_predictions(path):
-            if "image" not in line.stated:
-                raise GroundingError(f'{where}: a line of candidates needs the name of its "image"')
-            self.lines.setdefault(self._name(line.stated["image"], is_asked=False), []).append(line)
-
-    def _name(self, image: str, is_asked: bool) -> str:
-        name = PureWindowsPath(os_to_text(image)).name
-        if (other := self._paths.setdefault((is_asked, name), image)) != image:
-            raise GroundingError(f"{self.path}: candidates go by file names, and {other} and {image} share theirs")
-        return name
+            if not line.stated.get("image") or "\0" in line.stated["image"]:
+                raise GroundingError(f'{where}: a line of candidates needs the path of its "image"')
+            spellings = [text_to_os(line.stated["image"].replace("\\", slash)) for slash in ("\\", "/")]
+            places = [os.path.join(folder, image) for folder in (os.path.dirname(path), "") for image in spellings]
+            self.lines.setdefault(os.path.realpath(next(filter(os.path.isfile, places), places[0])), []).append(line)
 
     def __call__(self, query: Query) -> Query:
-        if not (lines := self.lines.get(self._name(query.photo.name, is_asked=True))):
-            raise GroundingError(f"{self.path}: there is no line for the image {query.photo.name}")
+        image = query.photo.name
+        if is_video(image):
+            raise GroundingError(f"{self.path}: candidates are the boxes of photographs, and {image} has frames")
+        if not (lines := self.lines.get(os.path.realpath(image))):
+            raise GroundingError(
+                f'{self.path}: there is no line for the image {image}; a line\'s "image" must be the path to it, '
+                "from this file's folder or from the current one"
+            )
         lines = [line for line in lines if line.stated.get("text") == query.text] or lines
         boxes = np.unique(np.concatenate([line.boxes for line in lines]), axis=0)
         return replace(query, metainfo={**query.metainfo, "candidates": boxes.tolist()})

@@ -47,7 +47,9 @@ class Photo:
             raise GroundingError(f"an image is a path, a numpy array or a PIL image, not {type(source).__name__}")
         if channel_order not in ("rgb", "bgr"):
             raise GroundingError(f"channel_order is 'rgb' or 'bgr', not {channel_order!r}")
-        self.source = source if isinstance(source, (str, os.PathLike)) else source.copy()  # a video reuses its buffer
+        if isinstance(source, Image.Image):  # a copy would lose the low bytes of 16-bit colours
+            source, channel_order = to_rgb(source), "rgb"
+        self.source = source.copy() if isinstance(source, np.ndarray) else source  # a video reuses its buffer
         self.channel_order = channel_order
         self.size = size
         self.path = os.fspath(source) if isinstance(source, (str, os.PathLike)) else None
@@ -58,7 +60,7 @@ class Photo:
         """(H, W, 3) uint8, as a viewer shows it."""
         if isinstance(self.source, np.ndarray):
             return _array_to_rgb(self.source, self.channel_order)
-        return to_rgb(self.source) if isinstance(self.source, Image.Image) else read_rgb(self.source)
+        return read_rgb(self.source)
 
     @cached_property
     def key(self) -> str:
@@ -142,7 +144,13 @@ def _is_spans(value: Any) -> bool:
 
 
 def is_image_file(path: Path) -> bool:
-    return path.suffix.lower() in IMAGE_SUFFIXES and not path.is_dir()
+    return path.suffix.lower() in IMAGE_SUFFIXES and not os.path.isdir(path)
+
+
+def left_out(names: Sequence[str]) -> str:
+    """The words that tell of files which are not read, with the first few names."""
+    some = [*names[:5], "..."] if len(names) > 5 else names
+    return f"{len(names):,} subfolders and other files are left out: {', '.join(some)}"
 
 
 def list_images(inputs: Any) -> list[ImageLike]:
@@ -150,15 +158,12 @@ def list_images(inputs: Any) -> list[ImageLike]:
     if isinstance(inputs, (str, os.PathLike)) and os.path.isdir(inputs):
         paths = sorted(path for path in Path(inputs).iterdir() if not path.name.startswith("."))
         images: list[ImageLike] = [path for path in paths if is_image_file(path)]
-        others = [path.name + "/" * path.is_dir() for path in paths if not is_image_file(path)]
-        some = ", ".join(others[:5]) + ", ..." * (len(others) > 5)
-        left_out = f"{len(others):,} subfolders and other files are left out: {some}"
+        others = [f"{path.name}/" if path.is_dir() else path.name for path in paths if not is_image_file(path)]
         if not images:
-            raise GroundingError(
-                f"{inputs}: the folder holds no image ({' '.join(IMAGE_SUFFIXES)}){f'; {left_out}' * bool(others)}"
-            )
+            rest = f"; {left_out(others)}" if others else ""
+            raise GroundingError(f"{inputs}: the folder holds no image ({' '.join(IMAGE_SUFFIXES)}){rest}")
         if others:
-            warn(f"{inputs}: {left_out}")
+            warn(f"{inputs}: {left_out(others)}")
         return images
     several = _is_list(inputs) or isinstance(inputs, Iterator) or (isinstance(inputs, np.ndarray) and inputs.ndim == 4)
     return list(inputs) if several else [inputs]

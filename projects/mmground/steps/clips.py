@@ -4,17 +4,20 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from itertools import groupby, islice
+from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from mmground.errors import GroundingError
 from mmground.files import PathLike
-from mmground.pictures.videos import frame_rate, frames, is_video
-from mmground.runtime.queries import Clip, Photo, Query, list_images
+from mmground.pictures.videos import frame_rate, frames, is_video, kind_of
+from mmground.runtime.queries import Clip, Photo, Query, is_image_file, list_images
 from mmground.steps.options import Steps
 
 OnBad = Callable[[Query, GroundingError], None] | None
+Item = TypeVar("Item")
+
+_FRAME_NUMBERS = 10_000_000  # days of video; a larger number in a name is a date or a time
 
 
 def frame_order(path: PathLike) -> list[list[Any]]:
@@ -29,6 +32,35 @@ def in_frame_order(inputs: Any) -> Any:
     return sorted(list_images(inputs), key=frame_order) if is_folder else inputs  # type: ignore[arg-type]
 
 
+def chosen_frames(
+    items: Iterable[Item], steps: Steps, path_of: Callable[[Item], Any] = lambda item: item
+) -> Iterator[tuple[Item, int, float]]:
+    """One in `steps.every` of a clip's images, each with its frame number and its seconds from the first.
+
+    Where a folder's names number its frames, those are their numbers. Other images count from 0, and so do those
+    whose `path_of` is None. The items are read one at a time, so they may be endless.
+    """
+    numbers, number, first = dict[str, int](), -1, 0
+    for position, item in enumerate(items):
+        if (path := path_of(item)) is not None and position == 0:
+            numbers = _numbers_in_names(Path(path).parent)
+        number = max(numbers.get(os.path.basename(path or ""), 0), number + 1)
+        first = first if position else number
+        if position % steps.every == 0:
+            yield item, number, round((number - first) / steps.frame_rate, 6)
+
+
+def _numbers_in_names(folder: Path) -> dict[str, int]:
+    """Each image's number by its name, where the names differ in one number and in nothing else."""
+    paths = [path for path in folder.glob("[!.]*") if is_image_file(path)]
+    pieces = [frame_order(path.stem)[1] for path in paths]
+    differing = [column for column in zip(*pieces, strict=False) if len(set(column)) > 1]
+    if len(set(map(len, pieces))) != 1 or len(differing) != 1:
+        return {}
+    are_numbers = all(isinstance(piece, int) and piece < _FRAME_NUMBERS for piece in differing[0])
+    return {path.name: number for path, number in zip(paths, differing[0], strict=True)} if are_numbers else {}
+
+
 def _place(query: Query) -> tuple[str | None, Photo | None]:
     """Equal for the neighbouring queries of one clip."""
     path = query.photo.path
@@ -36,37 +68,43 @@ def _place(query: Query) -> tuple[str | None, Photo | None]:
 
 
 def by_frame(queries: Iterable[Query], steps: Steps, on_bad: OnBad, as_frames: bool) -> Iterator[Query]:
-    """Each video's queries for each of its frames. `as_frames` takes the images of a folder or a list so too."""
-    for (path, video), own in groupby(queries, _place):
+    """Each video's queries for each of its chosen frames.
+
+    The images of a folder or a list are numbered and chosen too, with `as_frames` or `steps.every`. They and a TIFF's
+    pages make a clip, which is drawn as a video, only with `as_frames`.
+    """
+    for (path, video), group in groupby(queries, _place):
         if video is not None:
-            asked = list(own)
+            asked = list(group)
             try:
-                yield from _of_video(Path(str(path)), asked, steps.every)
+                yield from _of_video(Path(str(path)), asked, steps, as_frames)
             except GroundingError as error:
                 if on_bad is None:
                     raise
                 on_bad(asked[0], error)
         else:
-            yield from _of_images(path, own, steps) if as_frames else own  # noqa: B031
+            yield from _of_images(path, group, steps, as_frames) if as_frames or steps.every > 1 else group  # noqa: B031
 
 
-def _at(query: Query, clip: Clip, number: int, time: float, **more: Any) -> Query:
+def _at(query: Query, clip: Clip | None, number: int, time: float, **more: Any) -> Query:
     return replace(query, clip=clip, metainfo={**query.metainfo, "frame": number, "time": time, **more})
 
 
-def _of_video(path: Path, asked: list[Query], every: int) -> Iterator[Query]:
-    rate = frame_rate(path) / every
-    clip = Clip(asked[0].photo.path, f"{path.resolve()} {path.stat().st_size}", rate)
-    for number, time, rgb in frames(path, every):
+def _of_video(path: Path, asked: list[Query], steps: Steps, as_frames: bool) -> Iterator[Query]:
+    clip, name = None, asked[0].photo.path
+    if as_frames or kind_of(path) != "pages":
+        rate = frame_rate(path, steps.frame_rate) / steps.every
+        clip = Clip(name, f"{path.resolve()} {path.stat().st_size}", rate)
+    for number, time, rgb in frames(path, steps.every, steps.frame_rate):
         photo = Photo(rgb)
         photo.name = f"{path}, frame {number}"
-        yield from (_at(replace(query, photo=photo), clip, number, time, img_path=clip.path) for query in asked)
+        yield from (_at(replace(query, photo=photo), clip, number, time, img_path=name) for query in asked)
 
 
-def _of_images(folder: str | None, queries: Iterable[Query], steps: Steps) -> Iterator[Query]:
-    clip, photos = None, enumerate(groupby(queries, lambda query: query.photo))
-    for number, (photo, asked) in islice(photos, 0, None, steps.every):
-        if clip is None:
+def _of_images(folder: str | None, queries: Iterable[Query], steps: Steps, as_frames: bool) -> Iterator[Query]:
+    clip, photos = None, groupby(queries, lambda query: query.photo)
+    for (photo, asked), number, time in chosen_frames(photos, steps, lambda pair: pair[0].path):
+        if clip is None and as_frames:
             key = photo.key if photo.path is None else os.path.abspath(photo.path)
             clip = Clip(None if folder is None else os.path.abspath(folder), key, steps.frame_rate / steps.every)
-        yield from (_at(query, clip, number, round(number / steps.frame_rate, 6)) for query in asked)
+        yield from (_at(query, clip, number, time) for query in asked)
