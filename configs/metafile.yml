@@ -132,3 +132,9 @@ Models:
   - Name: mdetr_r101_refcocog
     In Collection: MDETR
     Config: configs/mdetr/mdetr_r101_refcocog.py
+  - Name: mdetr_r50_4xb4-24e_flickr30k
+    In Collection: MDETR
+    Config: configs/mdetr/mdetr_r50_4xb4-24e_flickr30k.py
+  - Name: mdetr_r50_200-queries_4xb4-24e_flickr30k
+    In Collection: MDETR
+    Config: configs/mdetr/mdetr_r50_200-queries_4xb4-24e_flickr30k.py

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from dq_detr.queries import Queries
-from dq_detr.targets import Targets
+from mmground.models.targets import Targets
 
 
 def noise_boxes(boxes: Tensor, scale: float) -> Tensor:

@@ -13,13 +13,14 @@ from dq_detr.decoder import DualQueryDecoder
 from dq_detr.losses import Criterion
 from dq_detr.matcher import Matcher, denoising_matches
 from dq_detr.memory import Memory
-from dq_detr.targets import build_targets
 from mmground.decoding import Reading, Row, decode
 from mmground.models import ImageFeatures, TextFeatures
 from mmground.models.extraction import extraction_outputs
 from mmground.models.layers import is_mixed_precision
+from mmground.models.matching import losses_by_layer
 from mmground.models.predicting import as_arrays, as_instances
 from mmground.models.samples import restore_boxes
+from mmground.models.targets import build_targets
 from mmground.spans import given_phrases
 
 
@@ -66,13 +67,7 @@ class DualQueryHead(DualQueryDecoder):
                 matches = denoising_matches(targets, groups, len(boxes))
                 noised = self.criterion(boxes[:, :, count:], phrases[:, :, count:], targets, matches, False)
                 sums |= {f"dn_{name}": value / groups for name, value in noised.items()}
-        prefixes = [f"d{layer}." for layer in range(len(boxes) - 1)] + [""]
-        losses = {
-            prefix + name: value
-            for name, values in sums.items()
-            for prefix, value in zip(prefixes, (values / targets.count).unbind(), strict=True)
-        }
-        return losses | self.start.loss(memory, reading, targets)
+        return losses_by_layer(sums, targets.count) | self.start.loss(memory, reading, targets)
 
     def predict(
         self,

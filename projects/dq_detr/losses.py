@@ -2,16 +2,13 @@
 
 from dataclasses import dataclass
 
-import torch
-from mmdet.models.losses import l1_loss
-from mmdet.models.losses.iou_loss import giou_loss
 from mmdet.registry import MODELS
 from mmdet.structures.bbox import bbox_cxcywh_to_xyxy, bbox_overlaps
 from torch import Tensor
 
-from dq_detr.matcher import Matches
-from dq_detr.targets import Targets
 from mmground.errors import GroundingError
+from mmground.models.matching import Matches, box_losses
+from mmground.models.targets import Targets
 
 
 def phrase_loss(log_probabilities: Tensor, tokens: Tensor, reduction: str) -> Tensor:
@@ -54,24 +51,17 @@ class Criterion:
         self, boxes: Tensor, log_probabilities: Tensor, targets: Targets, matches: Matches, with_unmatched: bool = True
     ) -> dict[str, Tensor]:
         """Each loss as an (L,) tensor of sums over the batch."""
-        layer = torch.arange(len(boxes), device=boxes.device)[:, None]
-        matched = (layer, matches.text, matches.query)
-        predicted, truth = boxes[matched], targets.boxes[matches.text, matches.target]  # (L, K, 4)
-        corners, true_corners = bbox_cxcywh_to_xyxy(predicted), bbox_cxcywh_to_xyxy(truth)
-        phrases = log_probabilities[matched]
+        phrases = matches.of(log_probabilities)
         phrase = phrase_loss(phrases, targets.tokens[matches.text, matches.target], self.phrase_reduction)
         if self.full_quality_iou:
-            iou = bbox_overlaps(corners.detach(), true_corners, is_aligned=True)
+            predicted, truth = matches.of(boxes.detach()), targets.boxes[matches.text, matches.target]  # (L, K, 4)
+            iou = bbox_overlaps(bbox_cxcywh_to_xyxy(predicted), bbox_cxcywh_to_xyxy(truth), is_aligned=True)
             phrase = phrase + quality_correction(phrases, (iou / self.full_quality_iou).clamp(max=1))
         phrase = phrase.sum(1)
         if with_unmatched:
             unmatched = phrases[..., -1].sum(1) - log_probabilities[..., -1].sum((1, 2))
             phrase = phrase + self.no_phrase_weight * unmatched
-        if not len(matches.text):  # the boxes stay in the graph, so that every rank gives every parameter a gradient
-            distance = giou = predicted.sum((1, 2))
-        else:
-            distance = l1_loss(predicted, truth, reduction="none").sum((1, 2))
-            giou = giou_loss(corners, true_corners, reduction="none").sum(1)
+        distance, giou = box_losses(boxes, targets, matches)
         return {
             "loss_phrase": self.phrase_weight * phrase,
             "loss_bbox": self.bbox_weight * distance,

@@ -8,7 +8,7 @@ from mmdet.registry import MODELS
 from torch import Tensor, nn
 
 from dq_detr.memory import Memory
-from dq_detr.targets import Targets
+from mmground.models.targets import Targets
 
 
 @dataclass

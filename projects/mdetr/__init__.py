@@ -1,4 +1,4 @@
-"""MDETR, DQ-DETR's baseline, for inference and testing. Importing this package registers it."""
+"""MDETR, DQ-DETR's baseline. Importing this package registers it."""
 
 import mmground.register  # noqa: F401
 

@@ -15,9 +15,9 @@ from dq_detr.decoder import DualQueryDecoder
 from dq_detr.extensions.text_queries import HIDDEN
 from dq_detr.losses import Criterion
 from dq_detr.memory import Memory
-from dq_detr.targets import Targets, build_targets
 from mmground.models import TextFeatures
 from mmground.models.extraction import sample_token_masks
+from mmground.models.targets import Targets, build_targets
 from open_vocab.candidates import Proposals, mutual_overlaps
 
 INCOMPLETE = "incomplete"  # the type of a phrase that may have more boxes than its labels give

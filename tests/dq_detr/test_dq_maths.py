@@ -6,8 +6,8 @@ import torch
 
 from dq_detr.losses import Criterion
 from dq_detr.matcher import Matcher, Matches
-from dq_detr.targets import Targets
 from mmground.models.extraction import phrase_mask
+from mmground.models.targets import Targets
 
 
 def targets_of(boxes, tokens):

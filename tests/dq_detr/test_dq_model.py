@@ -6,8 +6,8 @@ from dq_detr.denoising import denoising_mask, noise_boxes
 from dq_detr.losses import Criterion
 from dq_detr.matcher import Matcher
 from dq_detr.memory import Memory
-from dq_detr.targets import build_targets
 from mmground import GroundingError
+from mmground.models.targets import build_targets
 
 MULTI_SCALE = {
     "backbone.out_indices": (1, 2, 3),

@@ -10,8 +10,8 @@ from torch.nn import functional as F
 
 from dq_detr.memory import Memory
 from dq_detr.queries import Queries, QueryStart
-from dq_detr.targets import Targets
 from mmground.models.layers import mlp
+from mmground.models.targets import Targets
 
 HIDDEN = -1e4  # a logit that a softmax ignores and half precision can hold
 

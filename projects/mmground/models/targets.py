@@ -11,9 +11,8 @@ from mmdet.utils import reduce_mean
 from torch import Tensor
 
 from mmground.errors import GroundingError
-from mmground.models import TextFeatures
 from mmground.models.extraction import sample_token_masks
-from mmground.models.features import upload
+from mmground.models.features import TextFeatures, upload
 from mmground.models.samples import sample_name
 
 
