@@ -49,22 +49,14 @@ def with_local_encoder(tmp_path, monkeypatch):
     return (tmp_path / "first").rename(tmp_path / "moved"), GroundingInferencer.from_model(model, cfg)
 
 
-def test_a_local_encoder_travels_in_the_folder_and_is_vetted(with_local_encoder, photo):
+def test_a_local_encoder_travels_in_the_folder_and_needs_trust(with_local_encoder, photo):
     folder, source = with_local_encoder
     assert "author" not in readable(folder)
-    answers = [each(photo, "the red circle", threshold=0) for each in (GroundingInferencer(folder), source)]
+    answers = [each(photo, "the red circle", threshold=0) for each in (GroundingInferencer(folder, trust=True), source)]
     assert answers[0] == answers[1]
-
-    settings = folder / "encoders/0/tokenizer_config.json"
-    before = settings.read_text()
-    for harm in ({"auto_map": {"AutoTokenizer": ["x.Y", None]}}, {"tokenizer_file": "../../../outside.json"}):
-        settings.write_text(json.dumps(json.loads(before) | harm))
-        with pytest.raises(GroundingError, match="names code or other files"):
-            GroundingInferencer(folder)
-    settings.write_text(before)
-    (folder / "encoders/0/pytorch_model.bin").touch()
-    with pytest.raises(GroundingError, match=r"pytorch_model\.bin could run code"):
+    with pytest.raises(GroundingError, match=r"language_model\.name.*--trust"):
         GroundingInferencer(folder)
+    assert "--trust" in (folder / "README.md").read_text()
 
 
 def test_an_encoder_with_other_weights_is_refused(with_local_encoder):
@@ -77,6 +69,21 @@ def test_an_encoder_with_other_weights_is_refused(with_local_encoder):
     path.with_suffix(".new").replace(path)
     with pytest.raises(GroundingError, match="`language_model` is not the encoder"):
         GroundingInferencer(with_local_encoder[0], trust=True)
+
+
+def test_a_class_that_is_packed_again_keeps_its_prompt_and_thresholds(model_files, tmp_path):
+    first, second = tmp_path / "first", tmp_path / "second"
+    tuned = ["--cfg-options", "class_thresholds.RBC=0.3", "nms_thresholds.RBC=0.4", "nms_thresholds.WBC=0.2"]
+    assert (
+        main(["pack", *model_files["dq-detr"], "--out", str(first), "--classes", "RBC=red circle", "WBC", *tuned]) == 0
+    )
+    assert main(["pack", str(first), "--out", str(second), "--classes", "rbc"]) == 0
+    cfg = load_config(second)
+    assert (cfg.class_prompts, cfg.class_thresholds, cfg.nms_thresholds) == (
+        {"rbc": "red circle"},
+        {"rbc": 0.3},
+        {"rbc": 0.4},
+    )
 
 
 def test_pack_replaces_only_its_own_unchanged_files(model_files, tmp_path, capsys):

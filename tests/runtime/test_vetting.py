@@ -1,10 +1,17 @@
 """A model folder or an export from a stranger. Each attempt only makes, or would only read, a file in `tmp_path`."""
 
+import copy
+import importlib
 import json
 import os
+import random
 import runpy
 import shutil
 import sys
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+from types import SimpleNamespace
 
 import onnx
 import pytest
@@ -12,9 +19,22 @@ from onnx.external_data_helper import set_external_data
 
 from mmground import GroundingError, GroundingInferencer
 from mmground.apis.exported import ExportedInferencer
+from mmground.apis.finetuning.recipe import make_config, set_length
+from mmground.apis.finetuning.training import _recipe
 from mmground.apis.loading import load_config
+from mmground.bundled.catalog import BUNDLED, bundled_file, config_names, config_path
+from mmground.bundled.config_text import config_text, plain_config
 from mmground.cli import main
+from mmground.models import hub
+from mmground.runtime import allowed
+from mmground.runtime.configs import model_settings, read_config
+from mmground.runtime.vetting import registered
 
+COMMITS = {  # the last two are the hub's latest since February 2024
+    **hub.PINNED,
+    "google-bert/bert-base-uncased": "86b5e0934494bd15c9632b12f734a8a67f723594",
+    "FacebookAI/roberta-base": "e2da8e2f811d1448a5b465c236feacd80ffbac7b",
+}
 OWN_PARTS = """
 import pathlib
 from mmdet.registry import MODELS
@@ -50,7 +70,11 @@ def change(folder, changes):
         for key in path:
             part = part[key]
         part[last] = value
-    (folder / "config.py").write_text("".join(f"{key} = {value!r}\n" for key, value in settings.items()))
+    (folder / "config.py").write_text(repr_lines(settings))
+
+
+def repr_lines(settings):
+    return "".join(f"{key} = {value!r}\n" for key, value in settings.items())
 
 
 def opening(mark):
@@ -66,6 +90,14 @@ ATTEMPTS = {
     "a part": lambda mark: {"model.neck": opening(mark)},
     "a part in a list": lambda mark: {"model.data_preprocessor.batch_augments": [opening(mark)]},
     "a step": lambda mark: steps(opening(mark)),
+    "a step's branch": lambda mark: steps({"type": "MultiBranch", "branch_field": ["a"], "save_best": [opening(mark)]}),
+    "a part in another's place": lambda mark: {"model.neck": {"type": "Letterbox", "size": 8}},
+    "a norm": lambda mark: {"model.neck": {"type": "ReSCNeck", "in_channels": 8, "norm": "stranger"}},
+    "a stranger's encoder": lambda mark: {"model.backbone.name": "stranger/encoder"},
+    "a stranger's commit": lambda mark: {
+        "model.backbone.name": "facebook/dinov2-small",
+        "model.backbone.revision": "f" * 40,
+    },
     "a step's step": lambda mark: steps({"type": "RandomResize", "scale": (9, 9), "resize_type": "stranger"}),
     "a module as a type": lambda mark: {"model.neck.type": "stranger"},
     "a type's scope": lambda mark: {"model.neck.type": "stranger.ContextNeck"},
@@ -99,6 +131,18 @@ def test_a_folder_builds_only_known_parts_and_names_no_other_file(attempt, folde
     with pytest.raises(GroundingError, match="--trust"):
         GroundingInferencer(folder)
     assert not mark.exists() and "stranger" not in sys.modules
+
+
+def test_a_listed_part_is_never_looked_for_as_a_module(folder):
+    change(folder, {"default_scope": None})
+    assert load_config(folder).default_scope == "mmdet"
+
+
+def test_a_known_encoder_is_not_read_from_the_working_folder(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    (folder / "facebook/dinov2-small").mkdir(parents=True)
+    assert hub.folder("facebook/dinov2-small").name == hub.PINNED["facebook/dinov2-small"]
+    assert hub.folder("./facebook/dinov2-small").samefile(folder / "facebook/dinov2-small")
 
 
 def test_the_start_of_a_folders_training_is_not_read(folder, mark):
@@ -167,11 +211,17 @@ def test_the_scripts_do_not_run_a_folders_config(script, name, folder, mark, rep
         {"experiment_name": "../elsewhere"},
         {"test_evaluator": [{"type": "CMAPMetric", "outfile": "{{fileDirname}}/model.json"}]},
         {"test_dataloader.dataset": {"type": "BaseDetDataset", "ann_file": "{{fileDirname}}/data.pkl"}},
-        {"test_dataloader.dataset": {"type": "GroundingDataset", "ann_file": ["elsewhere"]}},
+        {"test_dataloader.dataset.ann_file": ["elsewhere"]},
+        {"test_dataloader.dataset.ann_file": "{{fileDirname}}/run/../../elsewhere.jsonl"},
+        {"test_dataloader.dataset.ann_file": "{{fileDirname}}/run/link.jsonl"},
+        {"env_cfg": {"mp_cfg": {"mp_start_method": "spawn"}}},
     ],
 )
-def test_a_folders_training_settings_are_held_to_the_same(changes, folder):
-    change(folder, {"visualizer.vis_backends": [{"type": "WandbVisBackend"}], "work_dir": "/elsewhere", "resume": True})
+def test_a_folders_training_settings_are_held_to_the_same(changes, recipe, folder):
+    theirs = {"visualizer": {"vis_backends": [{"type": "WandbVisBackend"}]}, "work_dir": "/elsewhere", "resume": True}
+    (folder / "config.py").write_text(repr_lines(recipe | theirs))
+    (folder / "run").mkdir()
+    (folder / "run/link.jsonl").symlink_to(folder.parent / "elsewhere.jsonl")
     cfg = load_config(folder, for_training=True)
     assert not {"work_dir", "resume"} & set(cfg) and cfg.visualizer.vis_backends == [{"type": "LocalVisBackend"}]
     change(folder, changes)
@@ -252,13 +302,124 @@ def test_a_damaged_config_gets_a_message(changes, folder):
         GroundingInferencer(folder)
 
 
-def test_the_model_of_every_shipped_config_may_stand_in_a_folder(tmp_path):
-    from mmground.bundled.catalog import config_names
-    from mmground.runtime.configs import model_settings
-    from mmground.runtime.vetting import vet_settings
+def write_folder(folder, settings):
+    """The files that decide whether a folder opens. Nothing here reads its weights."""
+    (folder / "model.json").write_text('{"format_version": 1, "classes": null, "threshold": 0.5}')
+    (folder / "config.py").write_text(repr_lines(settings))
+    return folder / "config.py"
 
-    kinds = ("mixed", "multi-scale", "detr-start", "_coco", "tiny", "open", "resc_base_refcoco.", "ablations/one-stage")
-    names = [name for name in config_names() if any(kind in name for kind in (*kinds, "mdetr_r101_f", "owlv2"))]
-    assert len(names) > 10
+
+def as_packed(value):
+    """A hub encoder is stored with the commit that it was read at."""
+    if isinstance(value, dict):
+        commit = {"revision": COMMITS[value["name"]]} if "name" in value else {}
+        return commit | {key: as_packed(item) for key, item in value.items()}
+    return value
+
+
+@pytest.fixture(scope="module")
+def released_models():
+    """By name, what `pack` kept of each shipped config of the releases."""
+    lines = map(json.loads, Path(__file__).with_name("released_models.jsonl").read_text().splitlines())
+    return {line["config"]: line["settings"] for line in lines}
+
+
+@pytest.fixture(scope="module")
+def recipe(build):
+    """The config that `finetune` stores after it has trained."""
+    model, start = build("dq-detr")
+    splits, here = SimpleNamespace(most_boxes=3), Path("here")
+    cfg = make_config(model, start, here / "start.safetensors", splits, {"type": "os.makedirs"}, here, here)
+    set_length(cfg, 60, 1, 1, 10)
+    return plain_config(config_text(_recipe(cfg)), "the recipe")
+
+
+def test_the_folder_of_each_released_config_opens_without_trust(released_models, tmp_path):
+    assert len(released_models) == 88
+    for name, settings in released_models.items():
+        path = write_folder(tmp_path, as_packed(settings))
+        assert read_config(path).model == read_config(path, trust=True).model, name
+
+
+def test_the_model_of_every_shipped_config_may_stand_in_a_folder(tmp_path):
+    """If this fails for a new part or setting, list it in `mmground.runtime.allowed`."""
+    names = [name for name in config_names() if not name.startswith(("benchmarks/", "peers/"))]  # none can be packed
+    assert len(names) > 50
     for name in names:
-        vet_settings(model_settings(load_config(name).to_dict()), tmp_path)
+        settings = as_packed(model_settings(read_config(config_path(name)).to_dict()))
+        assert read_config(write_folder(tmp_path, settings)).model.type == settings["model"]["type"]
+
+
+@pytest.mark.parametrize("name", BUNDLED)
+def test_a_copy_of_a_bundled_model_opens_without_trust(name, tmp_path):
+    for file in ("config.py", "model.json"):
+        shutil.copy(bundled_file(name) / file, tmp_path)
+    assert read_config(tmp_path / "config.py").model == load_config(name).model
+
+
+def test_each_listed_part_and_package_exists():
+    def listed(kind):
+        if isinstance(kind, (dict, list)):
+            yield from kind if isinstance(kind, allowed.Parts) else ()
+            yield from (name for item in (kind.values() if isinstance(kind, dict) else kind) for name in listed(item))
+
+    for package in allowed.PACKAGES:
+        importlib.import_module(package)
+    assert [name for name in listed([allowed.NAMED, allowed.TRAINING]) if not registered(name)] == []
+
+
+def containers(value):
+    if isinstance(value, (dict, list)):
+        yield value
+        yield from (
+            inner for item in (value.values() if isinstance(value, dict) else value) for inner in containers(item)
+        )
+
+
+@pytest.mark.parametrize("for_training", [False, True])
+def test_a_call_under_any_key_at_any_depth_is_refused_or_never_read(
+    for_training, released_models, recipe, mark, tmp_path
+):
+    """Only what is in the config that was read can be built, so the call must be gone from it."""
+    rng, call = random.Random(0), {"type": "os.makedirs", "name": str(mark), "exist_ok": True}
+    starts = [recipe] if for_training else list(released_models.values())
+    keys = {key for each in containers([recipe, starts, allowed.NAMED]) if isinstance(each, dict) for key in each}
+    keys = sorted(
+        keys | {"class_template", "_base_", "_scope_", "init_cfg", "transforms", "history", "visualizer", "x"}
+    )
+    forms = [call, [call], {"type": "Compose", "transforms": [call]}, list(call.items())]
+    outcomes = Counter()
+    for _ in range(500):
+        settings, planted = json.loads(json.dumps(rng.choice(starts))), rng.choice(forms)
+        for _ in range(rng.randrange(3)):
+            planted = {rng.choice(keys): planted}
+        place = rng.choice(list(containers(settings)))
+        if isinstance(place, list):
+            place.insert(rng.randint(0, len(place)), planted)
+        else:
+            place[rng.choice(rng.choice([keys, list(place) or keys]))] = planted
+        try:
+            cfg = read_config(write_folder(tmp_path, settings), for_training=for_training)
+        except GroundingError:
+            outcomes["refused"] += 1
+        else:
+            assert str(mark) not in repr(cfg.to_dict())
+            outcomes["left out"] += 1
+    assert outcomes["refused"] > 250 and outcomes["left out"] > 0 and not mark.exists()
+
+
+def test_no_word_of_a_folder_can_become_a_module_or_a_file(released_models, recipe, tmp_path):
+    """mmengine imports a type that it does not know, so only these settings may hold any word."""
+    tried, taken = set(), set()
+    for settings in copy.deepcopy([recipe, *released_models.values()]):
+        for part in (each for each in containers(settings) if isinstance(each, dict)):
+            for key, value in list(part.items()):
+                if (place := (part.get("type"), key)) not in tried:
+                    tried.add(place)
+                    part[key] = "stranger"
+                    with suppress(GroundingError):
+                        cfg = read_config(write_folder(tmp_path, settings), for_training="train_cfg" in settings)
+                        taken |= {key} if "stranger" in repr(cfg.to_dict()) else set()
+                    part[key] = value
+    class_name, compared = {"type"}, {"general_words", "history", "phrase_reduction", "pool", "pooling", "round_heads"}
+    assert taken == class_name | compared

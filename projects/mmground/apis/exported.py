@@ -49,7 +49,7 @@ class ExportedInferencer(Inferencer):
         self.network = ExportedNetwork(self.folder, brief)
         self.settings = self.network.settings
         self.score_threshold, self.classes = self.settings["score_threshold"], self.settings.get("classes")
-        self.class_thresholds = self.settings["class_thresholds"]
+        self.class_thresholds, self.nms_thresholds = self.settings["class_thresholds"], self.settings["nms_thresholds"]
         self.tile, self.chooses_one = self.settings["tile"], self.settings["chooses_one"]
         self.input_side = max((self.settings["resize"] or {}).get("size", [self.input_side]))
         self._check_words = LanguageCheck(self.network.reader, self.classes)

@@ -17,9 +17,13 @@ from mmground.errors import GroundingError
 from mmground.models import hub
 from mmground.models.pretrained import HFEncoder, frozen_encoders
 from mmground.pictures import DEFAULT_THRESHOLD
-from mmground.runtime.configs import map_settings, model_settings, read_config
-from mmground.runtime.vetting import ENCODER_FILES, ENCODER_SETTINGS, plain_encoder_settings
+from mmground.runtime.configs import MANIFEST_SETTINGS, map_settings, model_settings, read_config
 
+_ENCODER_FILES = (  # beside its weights
+    *("config.json", "tokenizer_config.json", "preprocessor_config.json", "processor_config.json"),
+    *("tokenizer.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.txt", "vocab.json", "merges.txt", "spiece.model", "sentencepiece.bpe.model"),
+)
 _USE = {
     False: 'mmground infer photo.jpg "a sentence" --model THIS_FOLDER{0}\nmmground serve --model THIS_FOLDER{0}\n',
     True: "mmground label photos --model THIS_FOLDER{0} --out labels.json\nmmground serve --model THIS_FOLDER{0}\n",
@@ -36,14 +40,14 @@ def write_model_folder(
     revisions = {
         part.name: hub.commit(part.name, part.revision)
         for part in model.modules()
-        if isinstance(part, HFEncoder) and part.name and not os.path.isdir(part.name)
+        if isinstance(part, HFEncoder) and part.name and not hub.is_folder(part.name)
     }
     copies: dict[str, str] = {}
 
     def portable(key: object, value: Any) -> Any:
         if isinstance(value, dict) and value.get("name") in list(revisions) and not value.get("revision"):
             return {**value, "revision": revisions[value["name"]]}
-        if key == "name" and isinstance(value, str) and os.path.isdir(value):
+        if key == "name" and hub.is_folder(value):
             if value not in copies:
                 copies[value] = f"{ENCODERS}/{len(copies)}"
                 _copy_encoder(Path(value), folder / copies[value])
@@ -64,9 +68,7 @@ def write_model_folder(
     keys = settings.get("weight_keys") or {}
     missing = {*(f"{place}." for place in encoders), *_listed(keys.get("missing", ()))}
     settings["weight_keys"] = {**keys, "missing": sorted(missing)}
-    settings.pop("score_threshold", None)  # the manifest has these
-    own_thresholds = dict(settings.pop("class_thresholds", None) or {})
-    history, tile = settings.pop("history", None), settings.pop("tile", 0)
+    tuned = {key: value for key in MANIFEST_SETTINGS if (value := settings.pop(key, None))}
     text = config_text(settings)
     plain_config(text, cfg.filename or "the config")  # or the folder could not be opened
     threshold = float(cfg.get("score_threshold", DEFAULT_THRESHOLD))
@@ -77,11 +79,9 @@ def write_model_folder(
         mmground=__version__,
         classes=classes,
         threshold=threshold,
-        class_thresholds=own_thresholds,
-        tile=tile,
         encoders=encoders,
         scores={**scores},
-        history=history,
+        **tuned,
     )
 
     (folder / WEIGHTS).write_bytes(_trained_weights(model, {"cfg": config_text(model_settings(settings))}))
@@ -116,13 +116,17 @@ def _copy_encoder(source: Path, target: Path) -> None:
     """transformers' files of a local encoder, without the paths that it notes in them."""
     target.mkdir(parents=True)
     for path in filter(
-        Path.is_file, (source / name for name in {*hub.WEIGHTS.choose(os.listdir(source)), *ENCODER_FILES})
+        Path.is_file, (source / name for name in {*hub.WEIGHTS.choose(os.listdir(source)), *_ENCODER_FILES})
     ):
-        if path.name in ENCODER_SETTINGS:
-            settings = plain_encoder_settings(json.loads(path.read_bytes()))
+        if path.name.endswith("config.json"):
+            settings = json.loads(path.read_bytes(), object_hook=_without_paths)
             (target / path.name).write_bytes(f"{json.dumps(settings, indent=2)}\n".encode())
         else:
             shutil.copyfile(path, target / path.name)
+
+
+def _without_paths(settings: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if not key.endswith(("_path", "_file", "_dir"))}
 
 
 def _needs_trust(folder: Path) -> bool:

@@ -34,7 +34,7 @@ _Colour = Annotated[list[float], Field(min_length=1, max_length=3)]
 
 
 class _Stored(BaseModel):
-    model_config = ConfigDict(strict=True, extra="allow", allow_inf_nan=False, defer_build=True)
+    model_config = ConfigDict(strict=True, allow_inf_nan=False, defer_build=True)
 
 
 class Encoder(_Stored):
@@ -87,7 +87,7 @@ class Manifest(_Stored):
     """A model folder's model.json. `classes` maps each name to its prompt.
 
     `threshold` is for every word but the classes that have one of their own. `tile` is the side of the tiles in
-    which classes are asked, or 0.
+    which classes are asked, or 0. `nms_thresholds` has the IoU from which two boxes of a tuned class are one object.
     """
 
     format_version: int = FORMAT_VERSION
@@ -95,20 +95,21 @@ class Manifest(_Stored):
     classes: dict[str, str] | None
     threshold: _Score
     class_thresholds: dict[str, _Score] = {}
+    nms_thresholds: dict[str, _Score] = {}
     tile: _Tile = 0
     encoders: dict[str, Encoder] = {}
     scores: dict[str, Any] = {}
     history: History | None = None
 
 
-class _Resize(_Stored):
+class _Resize(_Stored, extra="allow"):
     mode: Literal["stretch", "fit", "letterbox", "grid"]
     size: Annotated[list[PositiveInt], Field(min_length=2, max_length=2)]
     interpolation: Literal["nearest", "bilinear", "bicubic", "area", "lanczos", "box", "hamming"]
     backend: Literal["cv2", "pillow"]
 
 
-class _ExportSettings(_Stored):
+class _ExportSettings(_Stored, extra="allow"):
     resize: _Resize | None
     channel_order: Literal["rgb", "bgr"]
     mean: _Colour
@@ -117,6 +118,7 @@ class _ExportSettings(_Stored):
     score_threshold: _Score
     classes: dict[str, str] | None = None
     class_thresholds: dict[str, _Score] = {}
+    nms_thresholds: dict[str, _Score] = {}
     tile: _Tile = 0
     chooses_one: bool = False
     fixed_texts: list[str] | None = None

@@ -31,9 +31,11 @@ def run(args: argparse.Namespace) -> int:
     with logs_on_stderr():
         from mmground.apis.loading import load_model
         from mmground.apis.packing import write_model_folder
+        from mmground.runtime.configs import class_settings
 
         model, cfg = load_model(args.config, args.checkpoint, "cpu", parse_cfg_options(args.cfg_options), args.trust)
-        cfg.class_prompts = classes or cfg.get("class_prompts")
+        for key, value in class_settings(cfg, classes).items():
+            cfg[key] = value
         if args.threshold is not None:
             cfg.score_threshold, cfg.class_thresholds = args.threshold, {}
         card = f"# A {type(model).__name__} for mmground\n\nIt was packed from a checkpoint, and has not been scored.\n"

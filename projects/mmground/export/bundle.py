@@ -63,8 +63,9 @@ def export_model(
     is_apart = bool(int8 or cfg.get("export_weights_apart"))
     if not is_apart and sum(parameter.nbytes for parameter in model.parameters()) > _PROTOBUF_BYTES:
         raise GroundingError("one ONNX file holds 2 GB of weights; give --cfg-options export_weights_apart=True")
-    plain = Network(shallow_copy(model), classes)
     settings = describe_preprocessing(model, cfg, classes)
+    classes = settings["classes"] if classes else None  # a tuned class has its own prompt
+    plain = Network(shallow_copy(model), classes)
     settings["fixed_texts"] = plain.fixed_texts
     graph = Network(folded_stages(model).model, classes).traced()
     with tempfile.TemporaryDirectory() as temporary:

@@ -11,6 +11,7 @@ from tokenizers import Tokenizer
 from mmground.errors import GroundingError
 from mmground.models import GroundingDetector
 from mmground.pictures import DEFAULT_THRESHOLD
+from mmground.runtime.configs import class_settings
 from mmground.runtime.preprocessing import ImagePreprocessor
 from mmground.transforms.grid import ResizeToGrid
 from mmground.transforms.letterbox import Letterbox
@@ -22,10 +23,7 @@ def describe_preprocessing(
     model: GroundingDetector, cfg: Config, classes: Mapping[str, str] | None = None
 ) -> dict[str, Any]:
     """The content of preprocessing.json; docs/export.md describes its fields. `classes` replace the model's own."""
-    own, thresholds = cfg.get("class_prompts") or {}, dict(cfg.get("class_thresholds") or {})
-    if classes:  # a threshold belongs to the prompt that it was tuned for
-        tuned = {own.get(name, name): value for name, value in thresholds.items()}
-        thresholds = {name: tuned[prompt] for name, prompt in classes.items() if prompt in tuned}
+    asked = class_settings(cfg, classes)
     steps = [step for step in ImagePreprocessor(cfg, model).pipeline.transforms if not isinstance(step, PackDetInputs)]
     normaliser = model.data_preprocessor
     normalises = normaliser._enable_normalize
@@ -38,8 +36,9 @@ def describe_preprocessing(
         "std": _numbers(normaliser.std) if normalises else [1.0] * 3,
         "max_tokens": model.tokenizer.max_tokens,
         "score_threshold": cfg.get("score_threshold", DEFAULT_THRESHOLD),
-        "classes": dict(classes or own) or None,
-        "class_thresholds": thresholds,
+        "classes": asked["class_prompts"] or None,
+        "class_thresholds": asked["class_thresholds"],
+        "nms_thresholds": asked["nms_thresholds"],
         "tile": cfg.get("tile", 0),
         "chooses_one": model.chooses_one,
         "class_prefix": model.reading.class_template.removesuffix("{}"),

@@ -34,6 +34,12 @@ PINNED = {
     "google/siglip-base-patch16-224": "7fd15f0689c79d79e38b1c2e2e2370a7bf2761ed",
     "sentence-transformers/all-MiniLM-L6-v2": "1110a243fdf4706b3f48f1d95db1a4f5529b4d41",
 }
+# With those that the other shipped configs name. A model folder needs `--trust` for any other name or commit.
+KNOWN = {
+    **PINNED,
+    "FacebookAI/roberta-base": "e2da8e2f811d1448a5b465c236feacd80ffbac7b",
+    "google-bert/bert-base-uncased": "86b5e0934494bd15c9632b12f734a8a67f723594",
+}
 
 used: set[Path] = set()  # the cached folders and files that this process has asked for
 
@@ -82,6 +88,11 @@ TOKENIZER = Part(
 PROCESSOR = Part("image processor", (("preprocessor_config.json",), ("processor_config.json",)))
 
 
+def is_folder(name: object) -> bool:
+    """Whether an encoder's name is that of a local folder. One in `KNOWN` is not, whatever the working folder holds."""
+    return isinstance(name, str) and name not in KNOWN and Path(name).is_dir()
+
+
 def folder(name: str, revision: str | None = None, *parts: Part) -> Path:
     """A local folder with a model's config and the given parts, which are downloaded if they are not cached.
 
@@ -89,7 +100,7 @@ def folder(name: str, revision: str | None = None, *parts: Part) -> Path:
         name: A model on the hub, or a folder, which is returned as it is.
         revision: The default is the commit in `PINNED`, or else the cached one, or else the latest.
     """
-    if Path(name).is_dir():
+    if is_folder(name):
         return Path(name)
     revision, parts = revision or PINNED.get(name), (CONFIG, *parts)
     try:

@@ -14,26 +14,22 @@ from mmground.bundled.folders import CONFIG, MANIFEST, WEIGHTS, folder_of, read_
 from mmground.bundled.upgrade import upgrade_config
 from mmground.errors import GroundingError
 from mmground.files import PathLike, cache_folder
+from mmground.formats.class_lists import by_asked_name, with_known_prompts
+from mmground.runtime import allowed
 from mmground.runtime.preprocessing import innermost_dataset
-from mmground.runtime.vetting import vet_imports, vet_settings
+from mmground.runtime.vetting import vet_settings
 
 RUNTIME = {
     "runner_type": "mmdet.GroundingRunner",
     "visualizer": {"type": "GroundingVisualizer", "vis_backends": [{"type": "LocalVisBackend"}]},
 }
 # A folder does not choose who reads its weights or where files go. Resuming deletes files that a checkpoint names.
-_NOT_ITS_CHOICE = (*RUNTIME, "work_dir", "feature_cache", "resume")
+_NOT_ITS_CHOICE = (*RUNTIME, "work_dir", "feature_cache", "resume", "class_prompts")
+# A folder keeps these in its manifest, and not in its config.
+MANIFEST_SETTINGS = ("score_threshold", "class_thresholds", "nms_thresholds", "tile", "history")
 _OF_THE_MODEL = (
-    "_base_",
-    "custom_imports",
-    "default_scope",
-    "model",
-    "weight_keys",
-    "score_threshold",
-    "class_thresholds",
-    "tile",
-    "history",
-    "export_weights_apart",
+    *("_base_", "custom_imports", "default_scope", "model", "weight_keys", "export_weights_apart"),
+    *MANIFEST_SETTINGS,
 )
 
 
@@ -75,34 +71,38 @@ def _folder_config(folder: Path, trust: bool, for_training: bool) -> Config:
     try:
         upgrade_config(settings)
         settings = settings if for_training else model_settings(settings)
-        imports = (settings.get("custom_imports") or {}).get("imports") or []
-        imports = [imports] if isinstance(imports, str) else list(imports)
-        has_cache = bool(settings.get("feature_cache"))
         prefixes = (settings.get("weight_keys") or {}).values()
         if not isinstance(settings["model"], dict) or not all(type(item) is str for each in prefixes for item in each):
             raise TypeError("`model` is a dict, and `weight_keys` has lists of prefixes")
     except (AttributeError, KeyError, IndexError, TypeError) as error:
         raise GroundingError(f"{path}: not the config of a model: {type(error).__name__}: {error}") from None
     if not trust:
-        settings = {key: value for key, value in settings.items() if key not in _NOT_ITS_CHOICE}
-        settings["model"] = without_start(settings.get("model"))
-        vet_imports(imports, folder)
-        import_parts({"custom_imports": {"imports": imports}}, path)
-        vet_settings(settings, folder)
-        settings |= {"feature_cache": {"root": str(cache_folder("features")), "amp": True}} if has_cache else {}
+        settings = _vetted(settings, allowed.TRAINING if for_training else allowed.MODEL, folder)
 
     def located(key: object, value: Any) -> Any:
         is_own = key != "class_template" and isinstance(value, str) and value.startswith(OWN_FOLDER)
         return str(folder.absolute() / value.removeprefix(OWN_FOLDER)) if is_own else value
 
-    own: dict[str, Any] = {"class_prompts": manifest.classes, "score_threshold": manifest.threshold}
-    own |= {"class_thresholds": manifest.class_thresholds} if manifest.class_thresholds else {}
-    own |= {"tile": manifest.tile} if manifest.tile else {}
-    own |= {"history": manifest.history.model_dump()} if manifest.history else {}
+    settings = copy.deepcopy(RUNTIME) | map_settings(settings, located)
+    settings |= {"class_prompts": manifest.classes, "score_threshold": manifest.threshold}
+    settings |= {key: value for key, value in manifest.model_dump(include=set(MANIFEST_SETTINGS)).items() if value}
     try:
-        return PlainConfig({**copy.deepcopy(RUNTIME), **map_settings(settings, located), **own}, filename=str(path))
+        return PlainConfig(settings, filename=str(path))
     except (KeyError, ValueError) as error:  # a name that mmengine reserves, or a file that is not UTF-8
         raise GroundingError(f"{path}: cannot read the config: {error}") from None
+
+
+def _vetted(settings: Mapping[str, Any], kinds: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """The settings of a folder that is not trusted. Each one is checked, or else left out."""
+    kept = {key: value for key, value in settings.items() if key not in (*_NOT_ITS_CHOICE, *MANIFEST_SETTINGS)}
+    kept["model"] = without_start(kept["model"])
+    vet_settings({"custom_imports": kept.get("custom_imports")}, kinds, folder)
+    import_parts(kept, folder / CONFIG)
+    vet_settings(kept, kinds, folder)
+    kept["default_scope"] = "mmdet"  # in any other, a listed part is not found, and its name is imported as a module
+    if settings.get("feature_cache"):
+        kept["feature_cache"] = {"root": str(cache_folder("features")), "amp": True}
+    return kept
 
 
 def import_parts(cfg: Any, name: object) -> None:
@@ -128,6 +128,17 @@ def model_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     if pipeline := innermost_dataset(settings).get("pipeline") or settings.get("test_pipeline"):
         kept["test_dataloader"] = {"dataset": {"pipeline": pipeline}}
     return {**kept, "model": without_start(settings.get("model"))}
+
+
+def class_settings(cfg: Config, classes: Mapping[str, str] | None) -> dict[str, Any]:
+    """A config's class prompts and its thresholds by class. `classes` replace its own, and keep what was tuned."""
+    known = dict(cfg.get("class_prompts") or {})
+    tuned = {key: dict(cfg.get(key) or {}) for key in ("class_thresholds", "nms_thresholds")}
+    if not classes:
+        return {"class_prompts": known, **tuned}
+    asked = with_known_prompts(classes, known)
+    known = asked | known  # a threshold of a class without a prompt goes by its name
+    return {"class_prompts": asked, **{key: by_asked_name(values, known, asked) for key, values in tuned.items()}}
 
 
 def without_start(model: Any) -> Any:

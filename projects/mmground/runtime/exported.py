@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 
 from mmground.bundled.folders import READER, read_export_settings
 from mmground.decoding import Reading, Row
+from mmground.decoding.typography import read_plain_typography
 from mmground.errors import GroundingError
 from mmground.images import grid_size
 from mmground.runtime.hardware import has_vnni, thread_limit
@@ -56,6 +57,8 @@ class ExportedNetwork:
         if self.settings.get("needs_vnni") and not has_vnni():
             raise GroundingError(f"{folder}: it was quantised for a CPU with VNNI, which this lacks; export it here")
         self.tokenizer.encode_special_tokens = True  # a typed "[SEP]" is text
+        if not self.settings["fixed_texts"]:
+            read_plain_typography(self.tokenizer)
         names = [output.name for output in self.session.get_outputs()]
         self.outputs = [name for name in names if name in _DECODED]
         if not {"boxes", "scores"} <= set(names):

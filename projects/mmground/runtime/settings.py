@@ -12,10 +12,11 @@ from mmground.bundled.config_text import plain_config
 from mmground.bundled.folders import folder_of, read_manifest
 from mmground.bundled.upgrade import upgrade_config
 from mmground.errors import GroundingError, warn
+from mmground.models import hub
 from mmground.models.pretrained import HFEncoder
 from mmground.runtime.configs import read_config
 from mmground.runtime.preprocessing import image_transforms
-from mmground.runtime.vetting import is_hub_name, registered
+from mmground.runtime.vetting import registered
 
 _SWITCH = "allow_other_settings"
 # These change how a model trains, where it starts, which input it refuses or the rules around its trained weights.
@@ -25,6 +26,7 @@ _IGNORED = re.compile(
     "|split_lists|follow_wording|link_words|look_again|with_rounds|.*dropout.*|drop_.*|(.*_)?loss(_.*)?|.*_weight"
 )
 _PARTS = re.compile(r".*\.(start|attention|refine)\..*")  # unset, they are the paper's, and then the keys must fit
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _CHOSEN_FOR_A_TEST = ("model.test_cfg.", "test_pipeline.")
 
 
@@ -57,8 +59,12 @@ def answering_settings(cfg: Config) -> dict[str, Any]:
     return _flat(cfg.get("model"), "model") | _flat(steps, "test_pipeline")
 
 
+def _is_hub_name(name: object) -> bool:
+    return isinstance(name, str) and bool(_HUB_NAME.fullmatch(name)) and not hub.is_folder(name)
+
+
 def _differs(key: str, theirs: Any, ours: Any) -> bool:
-    if key.endswith(".name") and not (is_hub_name(theirs) and is_hub_name(ours)):
+    if key.endswith(".name") and not (_is_hub_name(theirs) and _is_hub_name(ours)):
         return False  # an encoder's folder may move
     return theirs != ours and not (_PARTS.fullmatch(key) and None in (theirs, ours))
 
