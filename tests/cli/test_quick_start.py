@@ -61,8 +61,26 @@ def test_later_runs_need_no_torch_and_give_the_models_answers(folder, open_model
     assert not has_torch
     assert_same(found, json.loads(json.dumps(expected)))
 
-    os.truncate(folder / "weights.bin", 1000)
+    with (folder / "weights.bin").open("r+b") as file:
+        file.seek(300_000_000)
+        file.write(bytes(4096))
     assert quick_start.load() is None and not folder.exists()
+
+
+@pytest.mark.parametrize("name", ["model.onnx", "tokenizer.json", "preprocessing.json", "identity.txt", ".checksum"])
+def test_a_damaged_export_is_noticed_and_written_anew(name, folder, repo, monkeypatch):
+    def export(model, cfg, target):
+        shutil.copytree(repo / "tests/released/ed21100/export-resc", target, dirs_exist_ok=True)
+
+    monkeypatch.setattr("mmground.export.bundle.export_model", export)
+    inferencer = SimpleNamespace(model=SimpleNamespace(cpu=lambda: None), cfg=None, identity="0123")
+    quick_start.prepare(inferencer)
+    content = (folder / name).read_bytes()
+    place = next(place for place in range(len(content) // 2, len(content)) if content[place] in b"0123456789abcdef")
+    (folder / name).write_bytes(content[:place] + bytes([content[place] ^ 1]) + content[place + 1 :])
+    assert quick_start.load() is None
+    quick_start.prepare(inferencer)
+    assert quick_start.load().identity == "0123" and (folder / name).read_bytes() == content
 
 
 @pytest.mark.parametrize(

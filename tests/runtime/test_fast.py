@@ -64,7 +64,7 @@ def test_int8_agrees_and_no_result_depends_on_its_batch(
     maps, features, *outputs = run_stages(stages, pixels, tokens, index)
     assert [choice.label for choice in stages.choices.values()] == ["ONNX Runtime int8"] * 3
     assert capsys.readouterr().err.count("ONNX Runtime int8, agreement with fp32") == 3
-    head = operators(next(cache_folder.glob("*head-int8*")).read_bytes())
+    head = operators(next(cache_folder.glob("*head-int8*")).read_bytes()[4:])  # after its checksum
     assert head >= ({"DynamicQuantizeMatMul", "If"} if name == "dq-detr" else {"QLinearConv", "MatMulIntegerToFloat"})
 
     assert 0.9 < agreement([maps], model.extract_feat(pixels)) < 1
@@ -281,8 +281,20 @@ def test_the_cache_serves_the_same_weights_only(build, batch, int8_pays, cache_f
     assert key != model_key(model)
 
 
+@pytest.mark.parametrize("content", [b"", bytes(range(256))])
+def test_a_damaged_graph_counts_as_missing(content, tmp_path):
+    store = GraphFolder("0" * 32, tmp_path)
+    store.put("a", content)
+    whole = store.path("a").read_bytes()
+    assert store.get("a") == content
+    flipped = (whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :] for place in range(len(whole)))
+    for damaged in (b"", whole[:-1], bytes(len(whole)), *flipped):
+        store.path("a").write_bytes(damaged)
+        assert store.get("a") is None
+
+
 def test_the_cache_drops_what_was_used_longest_ago(tmp_path):
-    store = GraphFolder("0" * 32, tmp_path, capacity=25)
+    store = GraphFolder("0" * 32, tmp_path, capacity=30)
     (tmp_path / "mine.onnx").write_bytes(bytes(100))
     for age, name in enumerate("ab"):
         store.put(name, bytes(10))

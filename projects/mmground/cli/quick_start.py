@@ -5,6 +5,8 @@ import hashlib
 import os
 import shutil
 import sys
+import zlib
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -17,7 +19,9 @@ from mmground.errors import GroundingError, warn
 from mmground.files import atomic_path, cache_folder
 from mmground.runtime import missing_onnx
 
-_IDENTITY = "identity.txt"  # the model's own, so that its pictures keep their names; it is written last
+_IDENTITY = "identity.txt"  # the model's own, so that its pictures keep their names
+_CHECKSUM = ".checksum"  # of the other files; it is written last
+_BLOCK_BYTES = 2**23
 _KEPT = 2  # exports, for installs that share a cache
 _PACKAGES = ("mmground", "dq_detr", "open_vocab")
 _OWN_FOLDER = "[0-9a-f]" * 32
@@ -39,15 +43,29 @@ def _folder() -> Path:
     return cache_folder("start") / digest.hexdigest()[:32]
 
 
-def load() -> Any:
-    """The export's inferencer, or None. A damaged export is removed."""
-    if not os.path.isfile(_folder() / _IDENTITY):
-        return None
-    from mmground.apis.exported import ExportedInferencer
+def _checksum() -> str:
+    """The CRC-32 of the export's files. Damaged weights load like any others, and then find nothing."""
+    crc = 0
+    for path in sorted(_folder().glob("[!.]*")):
+        with path.open("rb") as file:
+            while block := file.read(_BLOCK_BYTES):
+                crc = zlib.crc32(block, crc)
+    return f"{crc:08x}"
 
+
+def load() -> Any:
+    """The export's inferencer, or None. A damaged export is removed, so that `prepare` writes it anew."""
+    if not os.path.isfile(_folder() / _CHECKSUM):
+        return None
     allocator.keep_large_blocks()
     try:
-        inferencer = ExportedInferencer(_folder(), trust=True, brief=True)
+        with ThreadPoolExecutor(1) as pool:
+            checksum = pool.submit(_checksum)  # while ONNX Runtime is imported and reads the model
+            from mmground.apis.exported import ExportedInferencer
+
+            inferencer = ExportedInferencer(_folder(), trust=True, brief=True)
+        if checksum.result() != (_folder() / _CHECKSUM).read_text("ascii"):
+            raise ValueError("the files are not those that were written")
         inferencer.identity = (_folder() / _IDENTITY).read_text("ascii")
     except (GroundingError, OSError, ValueError):
         shutil.rmtree(_folder(), ignore_errors=True)
@@ -70,8 +88,9 @@ def prepare(inferencer: Any) -> None:
         for old in sorted(_folder().parent.glob(_OWN_FOLDER), key=os.path.getmtime, reverse=True)[_KEPT:]:
             shutil.rmtree(old, ignore_errors=True)
         export_model(inferencer.model.cpu(), inferencer.cfg, _folder())
-        with atomic_path(_folder() / _IDENTITY) as path:
-            path.write_text(inferencer.identity, "ascii")
+        (_folder() / _IDENTITY).write_text(inferencer.identity, "ascii")
+        with atomic_path(_folder() / _CHECKSUM) as path:
+            path.write_text(_checksum(), "ascii")
     except KeyboardInterrupt:
         shutil.rmtree(_folder(), ignore_errors=True)
         raise

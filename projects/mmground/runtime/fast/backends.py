@@ -19,7 +19,7 @@ from mmground.runtime.tracing import Graph, trace
 
 MIN_BF16_WEIGHTS = 5_000_000  # a smaller stage spends its time elsewhere, and would lose precision for nothing
 _CALIBRATION_ROWS = 8
-_FORMAT = 4  # raise it when the same model should give another file
+_FORMAT = 5  # raise it when the same model should give another file
 
 
 @dataclass
@@ -95,7 +95,7 @@ def trace_stage(call: StageCall) -> Graph:
 
 
 def _kept(folder: GraphFolder, call: StageCall, kind: str, make: Callable[[], bytes]) -> Iterator[Backend]:
-    """The stored model, then a new one. An empty file records that this kind gains the stage nothing."""
+    """The stored model, then a new one. Empty content records that this kind gains the stage nothing."""
     name, precision = f"{call.name}-{kind}-v{_FORMAT}", kind.partition("-")[0]
     label, is_exact = f"ONNX Runtime {precision}", precision == "fp32"
     content = folder.get(name)

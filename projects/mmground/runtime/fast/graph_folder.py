@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import os
 import re
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from mmground.files import atomic_path, cache_folder
 from mmground.models.weights import weights_digest
 
 CAPACITY = 4 * 2**30
+_CHECKSUM_BYTES = 4
 _OWN_FILE = re.compile(r"([0-9a-f]{32}-[a-z0-9-]+|\.[0-9a-f]{32})\.onnx")  # with those that a kill left half written
 
 
@@ -51,8 +53,15 @@ def _source(kind: type) -> bytes:
         return b""
 
 
+def _checksum(content: bytes) -> bytes:
+    return zlib.crc32(content, 1).to_bytes(_CHECKSUM_BYTES, "little")  # from 1, so that a file of zeros fails
+
+
 class GraphFolder:
-    """The ONNX files of one model. Past `capacity` bytes, the folder loses the files that were used longest ago."""
+    """The ONNX graphs of one model, each in a file that starts with its checksum.
+
+    Past `capacity` bytes, the folder loses the files that were used longest ago.
+    """
 
     def __init__(self, key: str, folder: Path | None = None, capacity: int = CAPACITY) -> None:
         self.key = key
@@ -63,17 +72,21 @@ class GraphFolder:
         return self.folder / f"{self.key}-{name}.onnx"
 
     def get(self, name: str) -> bytes | None:
+        """What `put` stored, or None where the file is missing or damaged."""
         try:
-            content = self.path(name).read_bytes()
+            with self.path(name).open("rb") as file:
+                stored, content = file.read(_CHECKSUM_BYTES), file.read()
         except OSError:
+            return None
+        if stored != _checksum(content):
             return None
         with contextlib.suppress(OSError):  # a read-only cache still serves
             os.utime(self.path(name))
         return content
 
     def put(self, name: str, content: bytes) -> None:
-        with atomic_path(self.path(name)) as temporary:
-            temporary.write_bytes(content)
+        with atomic_path(self.path(name)) as temporary, temporary.open("wb") as file:
+            file.writelines((_checksum(content), content))
         files = []
         for path in self.folder.iterdir():
             with contextlib.suppress(FileNotFoundError):  # another process may be at the same work
