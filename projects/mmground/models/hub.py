@@ -124,8 +124,8 @@ def local_file(location: str) -> Path:
         return Path(location).expanduser()
     path = Path(torch.hub.get_dir(), "checkpoints", Path(urlparse(location).path).name)
     if not path.is_file():
-        path.parent.mkdir(parents=True, exist_ok=True)
         try:
+            path.parent.mkdir(parents=True, exist_ok=True)
             _promptly(lambda: urllib.request.urlopen(location).close())
             with FileLock(f"{path}.lock"):  # one rank of each machine downloads, and the others find the file
                 if not path.is_file():

@@ -52,7 +52,8 @@ def trim(root: Path, max_gb: float) -> None:
     for used, size, path in sorted(entries) if excess > 0 else ():
         if excess <= 0 or used >= in_use_since:
             break
-        path.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # another run has removed it, or the cache is read-only
+            path.unlink()
         excess -= size
     if excess > 0:
         print_log(f"{root}: the entries in use pass max_gb by {excess / 1e9:.1f} GB; a later run trims them", "current")
