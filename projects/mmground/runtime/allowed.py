@@ -19,7 +19,12 @@ from mmground.models.hub import KNOWN
 
 
 class Parts(dict[str, Any]):
-    """The types that may stand in one place, each with its settings. None stands for those of its constructor."""
+    """The types that may stand in one place, each with its settings.
+
+    Args:
+        ours: Parts of this project, which take their constructors' settings. One that is not registered has its path.
+        listed: Other parts, with the kinds of their settings.
+    """
 
     def __init__(self, ours: str = "", **listed: dict[str, Any]) -> None:
         super().__init__(dict.fromkeys(ours.split()), **listed)
@@ -76,15 +81,15 @@ NAMED: dict[str, Any] = {
     "start": Parts("LearnedQueries TextQueries ProposalQueries"),
     "attention": Parts("AnchorAttention GaussianAttention TextAttention"),
     "refine": Parts("LogitRefinement BoxSampler ConvRefine StripRefine"),
-    "matcher": Parts("DualQueryMatcher"),
-    "criterion": Parts("DualQueryCriterion"),
+    "matcher": Parts("DualQueryMatcher mmground.models.matching.PhraseBoxMatcher"),
+    "criterion": Parts("DualQueryCriterion mdetr.losses.MDETRCriterion"),
     "rounds": Parts("RecursiveFusion"),
     "sub_query": Parts(
         "SubQueryLearner SpatialSubQuery AverageSubQuery PerWordSubQuery MultiHeadSubQuery SingleHeadSubQuery"
     ),
     "fusion": Parts("SubQueryModulation ConcatConvFusion"),
     "boxes": Parts("AnchorBoxes DenseBoxes"),
-    "denoising": {"num_groups": int, "noise_scale": float, "content_std": float},
+    "denoising": Parts("dq_detr.denoising.Denoising"),
     "adapter": _each(int, "key_channels num_classes width"),
     "heads": _each(int, "num_classes in_channels"),
     "test_cfg": {"mode": Literal["grounding", "detection"]}

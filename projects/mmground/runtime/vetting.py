@@ -5,6 +5,7 @@ each value must be of the kind that is listed for its place, and a place that is
 """
 
 import inspect
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
@@ -31,7 +32,10 @@ def vet_settings(settings: Mapping[str, Any], allowed: Mapping[str, Any], folder
 
 
 def registered(name: str) -> list[Any]:
-    """What mmdet's and mmengine's registries hold under a name. Unlike `Registry.get`, this imports nothing."""
+    """The parts that a `type` stands for, by name or by path. Unlike `Registry.get`, this imports nothing."""
+    module, _, last = name.rpartition(".")
+    if module.partition(".")[0] in _OUR_PACKAGES:
+        return [part] if (part := getattr(sys.modules.get(module), last, None)) else []
     roots = [value for value in vars(mmengine.registry).values() if isinstance(value, Registry)]
     registries = [*roots, *(root.children["mmdet"] for root in roots if "mmdet" in root.children)]
     name = name.removeprefix("mmdet.").removeprefix("mmengine.")
