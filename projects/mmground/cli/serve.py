@@ -43,17 +43,15 @@ def listen(host: str, port: int) -> socket.socket:
 def run(args: argparse.Namespace) -> int:
     if not all(map(importlib.util.find_spec, ("fastapi", "python_multipart", "uvicorn"))):
         raise GroundingError("the service needs the `serve` extra: pip install fastapi python-multipart uvicorn")
-    import uvicorn
-
-    from mmground.cli.web.service import build_service
+    from mmground.cli.web.service import build_server
 
     steps = given_steps(args)
     with listen(args.host, args.port) as listener:  # a busy port shows before the model is loaded
         inferencer = load_any_inferencer(args, given_examples(args))
         _ = steps.masks and inferencer.masker
-        service = build_service(inferencer, Path(args.model).name, args.max_upload_mb * 2**20, steps)
+        server = build_server(inferencer, Path(args.model).name, args.max_upload_mb * 2**20, steps)
         host = f"[{args.host}]" if ":" in args.host else args.host
         address = f"http://{host}:{listener.getsockname()[1]}"
         print(f"The service is at {address}, and {address}/docs describes it (Ctrl+C stops it)", flush=True)
-        uvicorn.Server(uvicorn.Config(service, log_level="warning")).run([listener])
+        server.run([listener])
     return 0

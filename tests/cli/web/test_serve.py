@@ -1,10 +1,14 @@
 """Uploads to a running `mmground serve`."""
 
+import http.client
 import io
 import re
+import signal
 import socket
 import subprocess
 import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -15,7 +19,7 @@ from PIL import Image
 from mmground import GroundingInferencer
 from mmground.cli import main
 from mmground.cli.serve import listen
-from mmground.cli.web.service import build_service
+from mmground.cli.web.service import build_server, build_service
 from mmground.formats import rle
 from support.colours import scene
 
@@ -82,7 +86,7 @@ def test_bad_input_gets_its_cause_and_no_path_is_read(address, blocks, tmp_path)
         (good, {"texts": "собака"}, 400, "only English"),
         (good, {"texts": "a", "classes": "b"}, 400, "either"),
         (good, {"texts": "a", "threshold": "7"}, 400, "from 0 to 1"),
-        (good, {"texts": "a", "threshold": "high"}, 422, "threshold"),
+        (good, {"texts": "a", "threshold": "high"}, 400, "T or NAME=T"),
         (bytes(2**20 + 1), {"texts": "a"}, 413, "past the limit"),
     ]:
         response = post(address, content, **fields)
@@ -120,10 +124,6 @@ def test_a_pasted_list_is_several_classes(address, blocks):
 
 
 def test_answers_use_the_models_threshold_and_are_as_openapi_describes(inferencer, blocks):
-    from fastapi.testclient import TestClient
-
-    from mmground.cli.web.service import build_service
-
     client = TestClient(build_service(inferencer, "model", 2**20))
     description = client.get("/openapi.json").json()
     response = description["paths"]["/predict"]["post"]["responses"]["200"]["content"]["application/json"]["schema"]
@@ -160,6 +160,97 @@ def test_tiles_masks_and_a_videos_tracks(small_masker, finder, street_video, mon
     assert "a tile is auto" in ask("a.png", small, tile="3").json()["detail"]
     results = ask("a.MP4", street_video.read_bytes(), track="true", every=2).json()["predictions"]
     assert [(each["frame"], each["image"], each["predictions"][0]["track_id"]) for each in results][-1] == (18, None, 1)
-    assert ask("a.mp4", b"words").json()["detail"].startswith("the upload: not a video")
+    assert ask("a.mp4", b"words").json()["detail"].startswith("the upload: not a")
     monkeypatch.setattr("mmground.cli.web.service.MAX_FRAMES", 19)
     assert "20 frames are past the limit" in ask("a.mp4", street_video.read_bytes()).json()["detail"]
+
+
+def test_thresholds_are_given_as_on_the_command_line(finder):
+    client = TestClient(build_service(finder, "colours", 2**20))
+    image = png(Image.fromarray(scene((99, 99), ((5, 5, 30, 30), (140, 20, 20)), ((50, 50, 90, 90), (20, 20, 102)))))
+
+    def ask(*thresholds):
+        return client.post("/predict", files={"image": image}, data={"classes": "red, blue", "threshold": thresholds})
+
+    for thresholds, labels in [  # red scores 0.55, and blue 0.4
+        ([""], ["red"]),
+        (["red=0.6"], []),
+        (["blue=0.3"], ["red", "blue"]),
+        (["0.3", "RED=0.6"], ["blue"]),
+    ]:
+        assert [item["label"] for item in ask(*thresholds).json()["predictions"][0]["predictions"]] == labels
+    assert "there is a threshold for 'ship'" in ask("ship=0.6").json()["detail"]
+    assert ask("red=0.1", "red=0.9").status_code == 422
+
+
+@pytest.mark.parametrize("field", ["every", "tile", "threshold", "masks", "track"])
+def test_a_number_out_of_range_is_refused_by_name(finder, street_video, field):
+    client = TestClient(build_service(finder, "colours", 2**20))
+    for content in (street_video.read_bytes(), png(Image.fromarray(scene((9, 9))))):
+        for number in ("9" * 30, "9" * 5000, "-1", "-" + "9" * 30, "1e400", "nan", "inf", "2.5"):
+            fields = {"classes": "red", "track": "true", field: number}
+            response = client.post("/predict", files={"image": content}, data=fields)
+            assert response.status_code in (400, 422) and field in response.text
+
+
+@pytest.fixture
+def held_video(finder, street_video):
+    """A server, and a connection whose video of three batches is held in the first until `release` is called."""
+    started, go, forward = threading.Event(), threading.Event(), finder.forward
+
+    def held(batch):
+        started.set()
+        go.wait()
+        return forward(batch)
+
+    finder.forward = held
+    server = build_server(finder, "colours", 2**20)
+    with listen("127.0.0.1", 0) as listener, ThreadPoolExecutor(1) as pool:
+        port, running = listener.getsockname()[1], pool.submit(server.run, [listener])
+        files = {"image": ("a.mp4", street_video.read_bytes())}
+        form = requests.Request("POST", f"http://127.0.0.1:{port}", files=files, data={"classes": "red"}).prepare()
+        connection = http.client.HTTPConnection("127.0.0.1", port, timeout=120)
+        try:
+            connection.request("POST", "/predict", form.body, form.headers)
+            assert started.wait(120)
+            yield server, running, connection, go.set
+        finally:
+            go.set()
+            connection.close()
+            server.should_exit = True
+
+
+def test_a_client_that_leaves_ends_its_work(held_video, finder):
+    server, _, connection, release = held_video
+    connection.close()
+    while server.server_state.connections:  # until the server has seen it
+        time.sleep(0.01)
+    release()
+    assert post(f"http://127.0.0.1:{connection.port}", png(Image.fromarray(scene((9, 9)))), classes="red").ok
+    assert finder.asked == [(120, 200)] * 8 + [(9, 9)]
+
+
+def test_sigterm_ends_the_work(held_video, finder):
+    server, running, connection, release = held_video
+    server.handle_exit(signal.SIGTERM, None)
+    release()
+    response = connection.getresponse()
+    assert response.status == 503 and b"stopping" in response.read()
+    running.result(120)
+    assert len(finder.asked) == 8
+
+
+def test_an_upload_is_known_by_its_content(finder, street_video):
+    client = TestClient(build_service(finder, "colours", 2**20))
+
+    def ask(name, content):
+        response = client.post("/predict", files={"image": (name, content)}, data={"classes": "red"})
+        return [(each.get("frame"), each["predictions"][0]["box"]) for each in response.json()["predictions"]]
+
+    assert [frame for frame, _ in ask("a.jpg", street_video.read_bytes())] == list(range(20))
+    boxes = [[left, 5, left + 20, 25] for left in (0, 10, 20)]
+    first, *others = (Image.fromarray(scene((60, 40), (box, (250, 20, 20)))) for box in boxes)
+    assert ask("a.mp4", png(first)) == [(None, boxes[0])]
+    for kind in ("TIFF", "GIF"):
+        first.save(file := io.BytesIO(), kind, save_all=True, append_images=others)
+        assert ask("blob", file.getvalue()) == list(enumerate(boxes))

@@ -9,6 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
+import anyio.from_thread
+import uvicorn
 from fastapi import Depends, FastAPI, File, Form, HTTPException, Request, UploadFile
 from fastapi.exceptions import RequestValidationError
 
@@ -17,18 +19,20 @@ from mmground.cli.web.schemas import Answer, Health, Refusal
 from mmground.errors import GroundingError
 from mmground.formats.class_lists import parse_classes
 from mmground.images import read_rgb
-from mmground.pictures.videos import VIDEO_SUFFIXES, frame_count
+from mmground.pictures.videos import frame_count, is_video
 from mmground.runtime.queries import make_queries
-from mmground.runtime.thresholds import check_threshold
+from mmground.runtime.thresholds import check_threshold, parse_threshold
 from mmground.steps.options import Steps
 from mmground.steps.tiles import parse_tile
 
 MAX_TEXTS, MAX_FRAMES = 64, 1_000
-_FIELDS = {"image": False, "texts": True, "classes": True, "threshold": False}  # and whether each may be repeated
+_GRACE = 10  # seconds for which a service that is stopping waits for a stalled upload, or for the batch in hand
+_FIELDS = {"image": False, "texts": True, "classes": True, "threshold": True}  # and whether each may be repeated
 _FIELDS |= dict.fromkeys(("tile", "masks", "track", "every"), False)
 _REFUSALS: dict[int | str, dict[str, Any]] = {
     400: {"model": Refusal, "description": "The image, a text, the classes or an option cannot be used"},
     413: {"model": Refusal, "description": "The upload is too large"},
+    503: {"model": Refusal, "description": "The service is stopping"},
 }
 
 
@@ -62,6 +66,9 @@ async def _refuse_unread_parts(request: Request) -> None:
             faults.append(("body", name, f"a request takes one {name}, and this has {len(form.getlist(name))}"))
         elif any(isinstance(value, str) == (name == "image") for value in form.getlist(name)):
             faults.append(("body", name, f"{name} must be {'an uploaded file' if name == 'image' else 'plain text'}"))
+    named = [str(value).rpartition("=")[0].strip() for value in form.getlist("threshold")]
+    if len(set(named)) < len(named):
+        faults.append(("body", "threshold", "a request takes one threshold for each class, and one for all others"))
     if not form:
         faults.append(("body", "image", f"the body is empty or no form; send {fields}"))
     if faults:
@@ -70,25 +77,49 @@ async def _refuse_unread_parts(request: Request) -> None:
 
 @contextmanager
 def _source(upload: UploadFile, every: int) -> Iterator[Any]:
-    """A photograph's pixels; or a temporary file, for an upload whose name or type is a video's."""
-    if not ((upload.filename or "").lower().endswith(VIDEO_SUFFIXES) or str(upload.content_type).startswith("video/")):
-        yield read_rgb(upload.file.read(), "the upload")
-        return
+    """A photograph's pixels, or the temporary file of a video. The content decides, whatever the name."""
     with tempfile.TemporaryDirectory() as folder:
-        with (path := Path(folder, "upload.mp4")).open("wb") as file:  # FFmpeg goes by the content
+        with (path := Path(folder, "upload")).open("wb") as file:
             shutil.copyfileobj(upload.file, file)
         try:
-            if (count := -(-frame_count(path) // every)) > MAX_FRAMES:
+            if not is_video(path):
+                yield read_rgb(path)
+            elif (count := -(-frame_count(path) // every)) > MAX_FRAMES:
                 raise GroundingError(f"{count:,} frames are past the limit of {MAX_FRAMES:,}; raise `every`")
-            yield path
+            else:
+                yield path
         except GroundingError as error:
             raise GroundingError(str(error).replace(str(path), "the upload")) from None
 
 
-def build_service(inferencer: Any, name: str, max_bytes: int, defaults: Steps | None = None) -> FastAPI:
+@contextmanager
+def _interruptible(inferencer: Any, check: Callable[[], None]) -> Iterator[None]:
+    """Call `check` now and before each batch of frames, tiles or texts. What it raises ends the work."""
+    forward = inferencer.forward
+
+    def checked(batch: Any) -> Any:
+        check()
+        return forward(batch)
+
+    check()
+    inferencer.forward = checked
+    try:
+        yield
+    finally:
+        inferencer.forward = forward
+
+
+def build_service(
+    inferencer: Any,
+    name: str,
+    max_bytes: int,
+    defaults: Steps | None = None,
+    is_stopping: Callable[[], bool] = lambda: False,
+) -> FastAPI:
     """A request holds its image: no field of one is ever taken for an address or a path.
 
-    `defaults` are the steps of a request that does not name them.
+    `defaults` are the steps of a request that does not name them. A request's work ends once its client has left, or
+    `is_stopping` returns True.
     """
     app = FastAPI(title="mmground", version=__version__, description="Find the things that texts or classes name.")
     app.add_middleware(_BodyLimit, limit=max_bytes)
@@ -106,30 +137,47 @@ def build_service(inferencer: Any, name: str, max_bytes: int, defaults: Steps | 
         "/predict", dependencies=[Depends(_refuse_unread_parts)], responses=_REFUSALS, response_model_exclude_unset=True
     )
     def predict(
-        image: Annotated[UploadFile, File(description="The photograph, or a video")],
+        request: Request,
+        image: Annotated[UploadFile, File(description="The photograph, a video, or a TIFF or GIF with pages")],
         texts: Annotated[list[str], Form(description="A sentence; repeat the field for several")] = [],  # noqa: B006
         classes: Annotated[list[str], Form(description="NAME or NAME=PROMPT; repeat the field for several")] = [],  # noqa: B006
         threshold: Annotated[
-            float | None, Form(description="The least score; by default the model's own. 0 gives every box")
-        ] = None,
+            list[str], Form(description="The least score, by default the model's own; or NAME=T, once for each class")
+        ] = [],  # noqa: B006
         tile: Annotated[str | None, Form(description="Also ask tiles: a side in pixels, auto, or 0 for none")] = None,
         masks: Annotated[bool | None, Form(description="Give each box a mask")] = None,
         track: Annotated[bool | None, Form(description="Give each box of a video a track")] = None,
         every: Annotated[int | None, Form(description="Answer one of so many frames of a video")] = None,
     ) -> Answer:
         """The boxes of each text, or of all classes. Without either, a fine-tuned model's own classes are asked."""
+
+        def check_wanted() -> None:
+            if is_stopping():
+                raise HTTPException(503, "the service is stopping")
+            if anyio.from_thread.run(request.is_disconnected):
+                raise HTTPException(400, "the client has left")
+
         try:
-            check_threshold(threshold)
             if len(texts) > MAX_TEXTS:
                 raise GroundingError(f"{len(texts)} texts are past the limit of {MAX_TEXTS} for one request")
             asked = parse_classes(classes) if classes else None if texts else inferencer.classes
+            check_threshold(least := parse_threshold(filter(None, threshold)), asked)
             given: dict[str, Any] = {"tile": parse_tile(tile), "masks": masks, "track": track, "every": every}
             steps = replace(defaults or Steps(), **{key: value for key, value in given.items() if value is not None})
-            with one_at_a_time, _source(image, steps.every) as source:
-                answers = inferencer.answers(make_queries(source, texts or None, classes=asked), steps, threshold)
-                results = [inferencer.postprocess(sample, threshold) | {"image": None} for _, sample in answers]
+            with one_at_a_time, _interruptible(inferencer, check_wanted), _source(image, steps.every) as source:
+                answers = inferencer.answers(make_queries(source, texts or None, classes=asked), steps, least)
+                results = [inferencer.postprocess(sample, least) | {"image": None} for _, sample in answers]
         except GroundingError as error:
             raise HTTPException(400, str(error)) from None
         return Answer(predictions=results)
 
     return app
+
+
+def build_server(inferencer: Any, name: str, max_bytes: int, defaults: Steps | None = None) -> uvicorn.Server:
+    """A server of `build_service`, whose work ends on SIGTERM and on Ctrl+C."""
+    service = build_service(inferencer, name, max_bytes, defaults, lambda: server.should_exit)
+    server: uvicorn.Server = uvicorn.Server(
+        uvicorn.Config(service, log_level="warning", timeout_graceful_shutdown=_GRACE)
+    )
+    return server
