@@ -1,10 +1,11 @@
 """The local page of `mmground demo`. It needs the `demo` extra."""
 
+import base64
 import html
 import importlib.util
 import json
 import os
-import tempfile
+import traceback
 import warnings
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache, partial
@@ -12,13 +13,13 @@ from pathlib import Path
 from typing import Any
 
 import gradio as gr
-from gradio.utils import get_upload_folder
 
-from mmground.cli.web.answers import show
-from mmground.cli.web.marks import NAME, Marks
-from mmground.errors import GroundingError, GroundingWarning
+from mmground.cli.web.answers import SMALL_THINGS, Shown, show
+from mmground.cli.web.marks import NAME, Mark, Point, clicked, marked_picture, to_examples
+from mmground.errors import GroundingError, GroundingWarning, warn
 from mmground.images import read_rgb
 from mmground.pictures.panels import scaled
+from mmground.pictures.videos import is_video
 from mmground.steps.options import Steps
 
 # scikit-image's photographs, which are in the public domain or under CC0, each with a sentence or with classes.
@@ -28,7 +29,13 @@ EXAMPLES = {
     "Cat": ("chelsea.png", "the eye on the left", ""),
 }
 _BASELINE = "This is a small research baseline: it draws a box for almost any text, even where the thing is absent."
-_MASKS, _TILES = "Masks", "Small things (slower)"
+_MASKS, _TILES = "Masks", f"{SMALL_THINGS} (slower)"
+_ALL, _ONE = "All that is named", "The one that is described"
+_DAY = 24 * 3600  # seconds for which uploads and pictures are kept
+_EXPIRED = "The upload has expired; add the photograph again."
+# A change of the slider is the user's choice, unless its field is being retyped or it only follows a result.
+_CHOOSE = """(shown, chosen, applied) =>
+  shown === null || (!chosen && shown === applied) ? chosen : String(Math.min(Math.max(shown, 0), 1))"""
 # The settings stand under the question on a wide screen, and under the answer on a phone.
 _CSS = """
 #parts {display: grid; grid-template: "question result" auto "settings result" 1fr / minmax(0, 2fr) minmax(0, 3fr)}
@@ -38,6 +45,9 @@ _CSS = """
 #answer img {max-height: 460px}
 #message .html-container {padding: 0}
 #message p {margin: 0; padding: 8px 12px; border-left: 4px solid #d97706; background: #fef3c7; color: #451a03}
+#download a {display: block; padding: 6px; border-radius: 6px; text-align: center; text-decoration: none;
+  background: var(--button-secondary-background-fill); color: var(--button-secondary-text-color)}
+#examples img {display: inline; height: 64px; margin: 0 6px 0 0; border-radius: 4px}
 @media (max-width: 720px) {
   #parts {grid-template: "question" "result" "settings" / minmax(0, 1fr)}
   #parts, #parts > div {gap: 8px}
@@ -48,19 +58,119 @@ _CSS = """
 """
 
 
-def _outputs(notes: Sequence[str], picture: Any = None, lines: str = "", rounds: Any = None, file: Any = None) -> Any:
+def _data_url(kind: str, content: bytes) -> str:
+    """A file inside the page, which needs nothing more of the server."""
+    return f"data:{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def _outputs(notes: Sequence[str], picture: Any = None, shown: Shown | None = None) -> tuple[Any, ...]:
     """A value for every part of the result, so that nothing of an earlier one stays."""
     message = "".join(f'<p role="alert">{html.escape(note[0].upper() + note[1:])}</p>' for note in notes)
-    return tuple(
-        gr.update(value=part, visible=part is not None)
-        for part in (message or None, picture, lines or None, rounds, file)
-    )
+    parts = [message or None, picture, None, None, None]
+    if shown:
+        file = _data_url("application/json", json.dumps(shown.result, indent=1).encode())
+        link = f'<a download="boxes.json" href="{file}">Download these boxes as JSON</a>'
+        parts[1:] = shown.picture, "\n".join(shown.lines), shown.rounds, link
+    return tuple(gr.update(value=part, visible=part is not None) for part in parts)
 
 
-def _saved(result: dict[str, Any]) -> str:
-    file = Path(tempfile.mkdtemp(dir=get_upload_folder()), "boxes.json")
-    file.write_text(json.dumps(result, indent=1))
-    return str(file)
+def _marking(path: str | None, marks: tuple[Mark, ...], corner: Point | None = None) -> tuple[Any, ...]:
+    """A photograph, the examples and a first corner; then the picture to click on, and the examples' thumbnails."""
+    strip = "".join(f'<img alt="A marked example" src="{_data_url("image/png", mark.thumbnail)}">' for mark in marks)
+    return path, marks, corner, marked_picture(path, marks, corner), gr.update(value=strip, visible=bool(marks))
+
+
+def _edited(path: str, marks: tuple[Mark, ...], corner: Point | None, changed: bool = True) -> tuple[Any, ...]:
+    """`_marking`, and whether the examples are asked. A first corner leaves that as it is."""
+    use = gr.update(value=bool(marks), visible=bool(marks)) if changed else gr.skip()
+    return *_marking(path, marks, corner), use
+
+
+def _click(path: str, marks: tuple[Mark, ...], corner: Point | None, click: gr.SelectData) -> tuple[Any, ...]:
+    try:
+        made = clicked(path, corner, *click.index)
+    except GroundingError:
+        raise gr.Error(_EXPIRED, print_exception=False) from None
+    return _edited(path, (*marks, made), None) if isinstance(made, Mark) else _edited(path, marks, made, False)
+
+
+def _undo(path: str, marks: tuple[Mark, ...], corner: Point | None) -> tuple[Any, ...]:
+    return _edited(path, marks, None, False) if corner else _edited(path, marks[:-1], None)
+
+
+def _sample(title: str, marks: tuple[Mark, ...]) -> tuple[Any, ...]:
+    file, *question = EXAMPLES[title]
+    path = os.path.join(importlib.import_module("skimage.data").data_dir, file)
+    return *_marking(path, marks), False, *question, ""
+
+
+class _Predictor:
+    """Gives the page's outputs for the values of its fields. The arguments are those of `build_page`."""
+
+    def __init__(self, name: str, load: Callable[[str], Any], baselines: Sequence[str]) -> None:
+        self.name, self.load, self.baselines = name, cache(load), baselines
+        self._taught = lru_cache(1)(self._teach)
+
+    def _teach(self, model: str, marks: tuple[Mark, ...]) -> Any:
+        if model != self.name:
+            raise GroundingError(f'this model takes only words. To use your examples, choose "{_ALL}".')
+        if not all(os.path.isfile(mark.path) for mark in marks):
+            raise GroundingError("the photograph of an example has expired; forget the examples and mark them again.")
+        return self.load(model).like(to_examples(marks))
+
+    def predict(
+        self,
+        model: str,
+        path: str | None,
+        sentence: str | None,
+        classes: str | None,
+        phrases: str | None,
+        chosen: str | None,
+        extras: Sequence[str],
+        marks: tuple[Mark, ...],
+        use_marks: bool,
+    ) -> tuple[Any, ...]:
+        """`_outputs`, then the threshold that applies. Unless one is `chosen`, the model's own does."""
+        sentence, classes, applied, rgb = sentence or "", (classes or "").strip(), gr.skip(), None
+        try:
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always", GroundingWarning)
+                inferencer = self.load(model)
+                applied = inferencer.score_threshold
+                rgb = _read(path)
+                if marks and use_marks:
+                    inferencer, classes = self._taught(model, marks), NAME
+                elif bool(sentence.strip()) == bool(classes):
+                    raise GroundingError("now type either a sentence or some classes.")
+                steps = Steps((inferencer.tile or "auto") if _TILES in extras else None, _MASKS in extras)
+                shown = show(
+                    inferencer, rgb, sentence, classes, phrases or "", float(chosen) if chosen else None, steps
+                )
+        except Exception as error:  # Gradio's own handling would leave the earlier result on the page
+            if not isinstance(error, GroundingError):
+                traceback.print_exc()
+            picture = None if rgb is None else scaled(rgb, min(1, 1280 / max(rgb.shape)))
+            return *_outputs([str(error) or repr(error)], picture), applied
+        notes = [str(each.message) for each in caught if each.category is GroundingWarning]
+        if model in self.baselines:
+            notes.append(_BASELINE)
+        shown.result["image"] = Path(str(path)).name
+        return *_outputs(notes, shown=shown), shown.threshold
+
+
+def _read(path: str | None) -> Any:
+    if path is None:
+        raise GroundingError("add a photograph first.")
+    if not os.path.isfile(path):
+        raise GroundingError(_EXPIRED)
+    try:
+        rgb = read_rgb(path, Path(path).name)
+    except GroundingError as error:
+        cause = "It is a video, which `mmground infer` takes." if is_video(path) else error
+        raise GroundingError(f"this file cannot be used. {cause}") from None
+    if is_video(path):
+        warn("this is the first of the file's pages; `mmground infer` takes them all.")
+    return rgb
 
 
 def build_page(
@@ -71,87 +181,26 @@ def build_page(
     Gradio never opens the photograph, so that a bad file gets our message. What the user typed comes back only in text
     boxes, in pictures and escaped: Gradio reads its Markdown and toasts as HTML.
     """
-    load = cache(load)
-    first_threshold = load(name).score_threshold
-    os.makedirs(get_upload_folder(), exist_ok=True)
+    predictor = _Predictor(name, load, baselines)
+    first_threshold = predictor.load(name).score_threshold
 
-    @lru_cache(1)
-    def taught(model: str, marks: Marks) -> Any:
-        return load(model).like(marks.examples())
-
-    def answer(
-        model: str,
-        path: str | None,
-        sentence: Any,
-        classes: Any,
-        phrases: Any,
-        threshold: Any,
-        extras: Any,
-        marks: Marks,
-    ) -> Any:
-        if type(threshold) not in (int, float) or not 0 <= threshold <= 1:  # its field is being edited
-            return gr.skip()
-        if path is None:
-            return _outputs(["Add a photograph first."])
-        if not os.path.isfile(path):
-            return _outputs(["The upload has expired; add the photograph again."])
-        sentence, classes = sentence or "", (classes or "").strip()
-        try:
-            rgb = read_rgb(path, Path(path).name)
-        except GroundingError as error:
-            return _outputs([f"This file cannot be used. {error}"])
-        try:
-            by_example = bool(marks.boxes) and not (sentence.strip() or classes)
-            if bool(sentence.strip()) == bool(classes) and not by_example:
-                raise GroundingError("now type either a sentence or some classes.")
-            with warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always", GroundingWarning)
-                steps = Steps("auto" if _TILES in (extras or ()) else None, _MASKS in (extras or ()))
-                inferencer, classes = (taught(model, marks), NAME) if by_example else (load(model), classes)
-                shown = show(inferencer, path, sentence, classes, phrases or "", threshold, steps)
-        except GroundingError as error:
-            return _outputs([str(error).replace(path, "the photograph")], scaled(rgb, min(1, 1280 / max(rgb.shape))))
-        notes = [str(each.message) for each in caught if each.category is GroundingWarning]
-        file = _saved({**shown.result, "image": Path(path).name})
-        return _outputs(
-            notes + [_BASELINE] * (model in baselines), shown.picture, "\n".join(shown.lines), shown.rounds, file
-        )
-
-    def own_threshold(model: str) -> Any:
-        try:
-            return load(model).score_threshold
-        except GroundingError:  # `answer` reports it
-            return gr.skip()
-
-    def example(title: str) -> tuple[str, ...]:
-        file, *question = EXAMPLES[title]
-        return os.path.join(importlib.import_module("skimage.data").data_dir, file), *question, ""
-
-    def mark(marks: Marks, path: str, click: gr.SelectData) -> tuple[Any, ...]:
-        marks = marks.clicked(path, *click.index)
-        return marks, marks.picture(path), "", ""
-
-    def answer_marks(*values: Any) -> Any:
-        return gr.skip() if len(values[-1].corners) % 2 else answer(*values)
-
-    with gr.Blocks(title="mmground", analytics_enabled=False, delete_cache=(3600, 3600)) as page:
+    with gr.Blocks(title="mmground", analytics_enabled=False, delete_cache=(3600, _DAY)) as page:
         gr.Markdown("**mmground** finds the things you name.")
-        photograph, marks = gr.State(None), gr.State(Marks())
+        photograph, marks, corner = gr.State(None), gr.State(()), gr.State(None)
         with gr.Row(elem_id="parts"):
             with gr.Column(elem_id="question"):
                 drop = gr.File(label="Photograph", height=110, elem_id="drop")
                 with gr.Row():
                     offered = EXAMPLES if importlib.util.find_spec("skimage") else {}
-                    examples = {title: gr.Button(title, size="sm", min_width=60) for title in offered}
+                    samples = {title: gr.Button(title, size="sm", min_width=60) for title in offered}
                 sentence = gr.Textbox(label="Sentence", placeholder="A man throws a ball.", max_lines=1)
                 # With more than one line, a pasted column keeps its line breaks.
                 classes = gr.Textbox(label="Or classes", placeholder="cat, dog, traffic light", lines=1, max_lines=3)
-                tasks = [
-                    ("All that is named", name),
-                    *([("The one that is described", referring)] if referring else []),
-                ]
+                use_marks = gr.Checkbox(label="Find things like these examples, in place of the words", visible=False)
+                thumbnails = gr.HTML(visible=False, elem_id="examples", padding=False)
+                tasks = [(_ALL, name), *([(_ONE, referring)] if referring else [])]
                 task = gr.Radio(tasks, value=name, show_label=False, container=False, visible=bool(referring))
-                button = gr.Button("Find", variant="primary")
+                button = gr.Button("Find", variant="primary", elem_id="find")
             with gr.Column(elem_id="result"):
                 plain: dict[str, Any] = {"format": "png", "show_label": False, "buttons": ["download", "fullscreen"]}
                 message = gr.HTML(visible=False, elem_id="message", padding=False)
@@ -159,45 +208,69 @@ def build_page(
                 boxes = gr.Textbox(
                     label="Score, phrase and box", interactive=False, visible=False, max_lines=12, autoscroll=False
                 )
-                download = gr.DownloadButton("Download these boxes as JSON", size="sm", visible=False)
+                download = gr.HTML(visible=False, elem_id="download", padding=False)
                 rounds = gr.Image(label="Rounds", visible=False, elem_id="rounds", **plain)
             with gr.Column(elem_id="settings"):
                 # Its own reset button would return to the first model's threshold.
-                threshold = gr.Slider(0, 1, first_threshold, step=0.01, label="Threshold", buttons=[])
+                slider = gr.Slider(0, 1, first_threshold, step=0.01, label="Threshold", buttons=[], interactive=True)
                 reset = gr.Button("Use the model's own threshold", size="sm")
-                extras = gr.CheckboxGroup([_MASKS, _TILES], show_label=False)
+                extras = gr.CheckboxGroup([_MASKS, _TILES], value=[], show_label=False)
                 phrases = gr.Textbox(
                     label="Phrases (optional)", info="Find only these words of the sentence, one phrase a line", lines=2
                 )
                 with gr.Accordion("An example in place of words", open=False):
-                    gr.Markdown("Click two opposite corners of a thing. It also serves for your next photograph.")
+                    gr.Markdown("Click two opposite corners of a thing. You can add more, also in other photographs.")
                     canvas = gr.Image(interactive=False, elem_id="marks", **{**plain, "buttons": []})
-                    forget = gr.Button("Forget the examples", size="sm")
+                    with gr.Row():
+                        undo = gr.Button("Undo", size="sm", min_width=60)
+                        forget = gr.Button("Forget the examples", size="sm")
                 with gr.Accordion("Research baselines", open=False, visible=bool(baselines)):
                     choices = [(each, each) for _, each in tasks]
                     choices += [(f"{each} (research baseline)", each) for each in baselines]
                     model = gr.Radio(choices, value=name, label="Model")
+        # The threshold that the user chose, as text since a Number cannot start empty; and that of the last result.
+        chosen, applied = gr.Textbox(visible="hidden"), gr.Number(first_threshold, visible="hidden")
 
-        # Unprocessed inputs, or Gradio would answer an emptied threshold with an error of its own.
-        options: dict[str, Any] = {"concurrency_id": "model", "concurrency_limit": 1, "show_progress": "minimal"}
-        inputs = [model, photograph, sentence, classes, phrases, threshold, extras, marks]
-        outputs = [message, picture, boxes, rounds, download]
-        ask: dict[str, Any] = {"fn": answer, "inputs": inputs, "outputs": outputs, "preprocess": False, **options}
-        gr.on([button.click, sentence.submit, classes.submit, threshold.change], trigger_mode="always_last", **ask)
-        extras.change(**ask)
-        photograph.change(Marks.picture, [marks, photograph], canvas, show_progress="hidden")
-        marked = canvas.select(mark, [marks, photograph], [marks, canvas, sentence, classes], show_progress="hidden")
-        marked.then(**ask | {"fn": answer_marks})
-        forget.click(lambda path: (Marks(), Marks().picture(path)), photograph, [marks, canvas])
-        drop.upload(lambda path: (None, path), drop, [drop, photograph]).then(**ask)
-        # There is no mode to forget: typing into one box empties the other.
+        # One event runs the model. If it is triggered while it runs, it runs once more, on the fields as they are then.
+        # It writes to no field, so it cannot overwrite what the user did in the meantime.
+        changes = [field.change for field in (model, marks, chosen, extras)]
+        predicted = gr.on(
+            [button.click, sentence.submit, classes.submit, use_marks.input, *changes],
+            predictor.predict,
+            [model, photograph, sentence, classes, phrases, chosen, extras, marks, use_marks],
+            [message, picture, boxes, rounds, download, applied],
+            trigger_mode="always_last",
+            concurrency_limit=1,
+            show_progress="minimal",
+        )
+
+        # Edits of the photograph and the examples have a queue of their own, which drops none and keeps their order.
+        edit: dict[str, Any] = {"concurrency_id": "edits", "trigger_mode": "multiple", "show_progress": "hidden"}
+        state, find = [photograph, marks, corner], "() => document.getElementById('find').click()"
+        marking = [*state, canvas, thumbnails]
+        canvas.select(_click, state, [*marking, use_marks], **edit)
+        undo.click(_undo, state, [*marking, use_marks], **edit)
+        forget.click(lambda path: _edited(path, (), None), photograph, [*marking, use_marks], **edit)
+        added = drop.upload(lambda *given: (*_marking(*given), None), [drop, marks], [*marking, drop], **edit)
+        added.then(None, js=find)
+        for title, each in samples.items():
+            filled = [*marking, use_marks, sentence, classes, phrases]
+            each.click(partial(_sample, title), marks, filled, **edit).then(None, js=find)
+
+        # The rest runs in the browser, at once. The slider follows the result until the user moves it.
+        thresholds = [slider, chosen, applied]
+        predicted.then(None, thresholds, slider, js="(shown, chosen, applied) => chosen ? shown : applied")
+        slider.change(None, thresholds, chosen, js=_CHOOSE)
+        gr.on([reset.click, model.change, use_marks.change], None, None, chosen, js="() => ''")
+        # There is no mode to forget: typing into one box empties the other, and sets the examples aside.
         for box, other in ((sentence, classes), (classes, sentence)):
-            box.change(None, [box, other], other, js="(own, other) => own ? '' : other")
+            box.change(None, [box, other], other, js="(typed, other) => typed ? '' : other")
+        without_words = "(sentence, classes, examples) => !sentence && !classes && !!examples"
+        gr.on([sentence.change, classes.change], None, [sentence, classes, thumbnails], use_marks, js=without_words)
+        for_sentences = "(classes, examples) => ({__type__: 'update', interactive: !classes && !examples})"
+        gr.on([classes.change, use_marks.change], None, [classes, use_marks], phrases, js=for_sentences)
         task.input(None, task, model, js="chosen => chosen")
-        model.change(lambda chosen: None if chosen in baselines else chosen, model, task, show_progress="hidden")
-        gr.on([model.change, reset.click], own_threshold, model, threshold, **options).then(**ask)
-        for title, each in examples.items():
-            each.click(partial(example, title), None, [photograph, sentence, classes, phrases]).then(**ask)
+        model.change(None, model, task, js=f"chosen => {json.dumps(list(baselines))}.includes(chosen) ? null : chosen")
     return page
 
 
