@@ -121,6 +121,21 @@ def test_temperatures_are_their_plain_twin(tmp_path, noise, suffix, channels):
             np.testing.assert_array_equal(rgb, expected)
 
 
+def test_other_layouts_of_a_wide_tiff_are_read_rightly_or_refused(tmp_path, noise):
+    write, wide, path = pytest.importorskip("tifffile").imwrite, noise().astype(np.uint16) * 16, tmp_path / "a.tif"
+    write(path, np.dstack([wide, wide[..., 0] // 3]), photometric="rgb", extrasamples=["unspecified"])  # infrared
+    np.testing.assert_array_equal(read_rgb(path), noise())
+    write(path, np.arange(256, dtype=np.int16).reshape(16, 16) * 5 - 301)  # tenths of a degree Celsius
+    assert read_rgb(path)[..., 0].ravel().tolist() == list(range(256))
+    planes = {"photometric": "rgb", "planarconfig": "separate"}
+    write(path, wide.transpose(2, 0, 1) * 16, compression="zlib", **planes)
+    np.testing.assert_array_equal(read_rgb(path), noise())
+    for compression in (None, "zlib"):
+        write(path, wide.transpose(2, 0, 1), compression=compression, **planes)
+        with pytest.raises(GroundingError, match="plane by plane"):
+            read_rgb(path)
+
+
 def test_a_wide_photograph_keeps_its_contrast_and_a_plain_one_its_cache_key(tmp_path, noise):
     for name, plain in {"grey.png": noise()[..., 0] // 2 + 40, "hazy.png": noise() // 4 + 150}.items():
         cv2.imwrite(str(tmp_path / name), plain.astype(np.uint16) * 257)

@@ -107,9 +107,11 @@ def main() -> None:
     args = parser.parse_args()
     try:
         image = Image.open(args.image)
-        ImageOps.exif_transpose(image, in_place=True)
-        if image.mode.startswith(("I", "F")):
+        if image.mode.startswith(("I", "F")) or re.search(";16[BLN]", str(image.tile)):
             raise ValueError(f"{args.image} has more than 8 bits a channel")
+        if image.format != "MPO" and getattr(image, "is_animated", False):
+            raise ValueError(f"{args.image} has several pages")
+        ImageOps.exif_transpose(image, in_place=True)
         on_white = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         results = ground(args.folder, on_white.convert("RGB"), args.texts)
     except (OSError, ValueError) as error:

@@ -34,7 +34,6 @@ IMAGE_SUFFIXES = (
     ".tiff",
     ".webp",
 )
-_WIDE_FORMATS = ("PNG", "PPM", "TIFF")  # whose colours Pillow reads by their high bytes
 _QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that exchange width and height
 
 
@@ -128,12 +127,14 @@ def decoder_version(path: str | os.PathLike[str]) -> str:
         return " wide 2" if is_wide(image) else ""
 
 
-def is_wide(image: Image.Image) -> bool:
+def is_wide(image: Any) -> bool:
     """Whether an image has integers of more than 8 bits. Pillow forgets that of a colour image as it loads it."""
     if image.mode not in ("RGB", "RGBA"):
         return image.mode.startswith("I")
     tiles = getattr(image, "tile", None) or ()
-    return any(re.search(r";16[BLN]|\b65535\b", str(tile[3])) for tile in tiles if image.format in _WIDE_FORMATS)
+    if image.format == "TIFF":
+        return bool(tiles) and 16 in image.tag_v2.get(ExifTags.Base.BitsPerSample, ())
+    return image.format in ("PNG", "PPM") and any(re.search(r";16B|\b65535\b", str(tile[3])) for tile in tiles)
 
 
 def to_rgb(image: Image.Image, name: object = "the image") -> np.ndarray:
@@ -161,14 +162,20 @@ def _wide_colours(image: Any) -> Image.Image:
     if image.fp is None:
         raise ValueError("its file is closed")
     image.fp.seek(0)
-    content, page = image.fp.read(), (image.tell(), image.tell() + 1)
+    content, page = image.fp.read(), image.tell()
+    (twin := Image.open(io.BytesIO(content))).seek(page)  # loading the caller's image would hide its depth next time
+    if getattr(twin, "tag_v2", {}).get(ExifTags.Base.PlanarConfiguration) == 2:  # OpenCV scrambles these
+        if twin.info["compression"] == "raw" or np.asarray(twin)[..., :3].max() < 64:
+            raise ValueError("its 16-bit colours are stored plane by plane; save it with interleaved colours")
+        return twin
     try:
-        (pixels,) = cv2.imdecodemulti(np.frombuffer(content, np.uint8), cv2.IMREAD_UNCHANGED, range=page)[1]
+        (bgr,) = cv2.imdecodemulti(np.frombuffer(content, np.uint8), cv2.IMREAD_UNCHANGED, range=(page, page + 1))[1]
     except (cv2.error, ValueError):
         raise ValueError("it is damaged or cut short") from None
-    result = Image.fromarray(integers_to_bytes(pixels[..., [2, 1, 0, 3][: pixels.shape[2]]]))
-    if image.format == "PNG":  # OpenCV has turned a TIFF. Asking the caller's image would load it
-        result.info["exif"] = Image.open(io.BytesIO(content)).getexif().tobytes()
+    channels = [2, 1, 0, 3] if twin.has_transparency_data and bgr.shape[2] == 4 else [2, 1, 0]
+    result = Image.fromarray(integers_to_bytes(bgr[..., channels]))
+    if twin.format == "PNG":  # OpenCV has turned a TIFF
+        result.info["exif"] = twin.getexif().tobytes()
     return result
 
 
@@ -176,22 +183,21 @@ def integers_to_bytes(pixels: np.ndarray) -> np.ndarray:
     """Wide pixels, (H, W) or (H, W, C), as uint8.
 
     Cameras store 8, 10, 12 or 14 bits in 16 or 32, so the depth goes by the largest value. A grey image whose least
-    value is more than half of its largest holds measurements, such as temperatures, and is stretched from black to
-    white. That leaves out 0 and 65,535, which mark a dead pixel or no data.
+    value is negative, or more than half of its largest, holds measurements such as temperatures. It is stretched from
+    black to white. That leaves out 0 and 65,535, which mark a dead pixel or no data.
     """
     if pixels.ndim == 3 and pixels.shape[2] == 4:
         return np.dstack([integers_to_bytes(pixels[..., :3]), _by_depth(pixels[..., 3])])
     if pixels.ndim == 2 or (pixels == pixels[..., :1]).all():
         measured = pixels[(pixels != 0) & (pixels != 65535)]
         low, high = (int(measured.min()), int(measured.max())) if measured.size else (0, 0)
-        if high > 255 and high / 2 < low < high:
-            return np.rint((pixels.clip(low, high) - low) * np.float32(255 / (high - low))).astype(np.uint8)
+        if low < high and (low < 0 or (high > 255 and low > high / 2)):
+            return np.rint((pixels.clip(low, high).astype(float) - low) * (255 / (high - low))).astype(np.uint8)
     return _by_depth(pixels)
 
 
 def _by_depth(pixels: np.ndarray) -> np.ndarray:
-    if (low := int(pixels.min())) < 0:
-        pixels = pixels.astype(np.int64) - low
+    pixels = pixels.clip(0)
     bits = int(pixels.max()).bit_length()
     return (pixels >> max(bits + bits % 2 - 8, 0)).astype(np.uint8)
 

@@ -177,6 +177,18 @@ def test_browse_puts_predictions_beside_the_truth(wide, tmp_path, capsys):
     (tmp_path / "pred.jsonl").write_text(json.dumps({"id": "b", "predictions": items}))
     assert main([*wide, "--predictions", "pred.jsonl"]) == 2
     assert "no predictions for sample '../a'" in capsys.readouterr().err
+    (tmp_path / "pred.jsonl").write_text(json.dumps({"id": "../a", "image": "tall.jpg", "predictions": items}))
+    assert main([*wide, "--predictions", "pred.jsonl"]) == 2
+    assert "the predictions are for the image 'tall.jpg'" in capsys.readouterr().err
+
+
+def test_browse_draws_a_thermal_image_as_its_plain_twin(tmp_path):
+    ramp = np.arange(256, dtype=np.uint8).reshape(16, 16)
+    for name, pixels in {"plain": ramp, "heat": 29315 + 6 * ramp.astype(np.uint16)}.items():
+        Image.fromarray(pixels).save(f"{name}.tif")
+        (tmp_path / "data.jsonl").write_text(json.dumps({"image": f"{name}.tif", "text": "a ramp"}))
+        assert main(["browse", "data.jsonl", "--out-dir", name]) == 0
+    assert len({path.read_bytes() for path in tmp_path.glob("*/*.jpg")}) == 1
 
 
 def test_browse_chooses_samples_and_says_how_many(scenes_file, tmp_path, capsys):

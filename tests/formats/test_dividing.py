@@ -48,6 +48,8 @@ def test_images_keep_their_sides_as_the_data_grows():
         "frames/clip{video}_mp4_{frame:06}.jpg",
         "train/clip{video}_mp4-{frame}_jpg.rf.0a1b{frame}.jpg",
         "upload/0a1b2c{frame:02}-clip{video}_MOV_{frame:06}.jpg",
+        "frames/phone{video}_3gp_{frame:06}.jpg",
+        "frames/stack{video}_tif_{frame:06}.jpg",
         "task{video}/frame_{frame:06}.PNG",
         "cam{video}-frame{frame}.jpg",
         "MOT-{video}/img1/{frame:06}.jpg",

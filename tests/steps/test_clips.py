@@ -42,6 +42,11 @@ def test_every_thins_a_folder_whose_images_stay_photographs(finder, capsys):
     assert finder("frames", "red", every=5)["predictions"] == results
 
 
+def test_every_leaves_out_no_photograph_that_came_with_a_video(finder, street_video, capsys):
+    results = answers(capsys, folder_of("abc"), str(street_video), "red", "--every", "10")
+    assert sorted(Path(each["image"]).stem for each in results) == ["a", "b", "c", "street", "street"]
+
+
 @pytest.mark.parametrize(
     ("names", "numbers"),
     [

@@ -147,7 +147,7 @@ def run(args: argparse.Namespace) -> int:
             pictures = inferencer.visualize(query, sample, threshold) if gallery else {}
             result: Any = inferencer.postprocess(sample, threshold)
             found = [(item.get("phrase", query.text), item.get("track_id")) for item in shown_predictions(result)]
-            counts.add(asked_names(result), found, best := best_scores(sample), query.text)
+            counts.add(asked_names(result), found, best := best_scores(sample), query.text, sample.get("left_out"))
             page = f", frame {result['frame']}" if "frame" in result else ""
             heading = f"{result['image']}{page}: {result['text'][:200] if classes else result['text']}"
             lines = [heading, *(f"  {line}" for line in summarise(result, max(best.values(), default=None)))]

@@ -13,7 +13,7 @@ from mmground.images import image_digest, read_rgb
 
 STRETCHES = 5  # of a video that has to be divided
 _ADDED = re.compile(r"^[0-9a-f]{8}-|(?:_[a-z]+)?\.rf\.[0-9a-z]+$")  # by Label Studio; by Roboflow, to each variant
-_VIDEO = r"[._-](?:mp4|m4v|mov|avi|mkv|webm|mpe?g|wmv|mts)"
+_VIDEO = r"[._-](?:mp4|m4v|mov|avi|mkv|webm|mpe?g|wmv|mts|m2ts|ts|3gp|flv|ogv|mxf|gif|tiff?)"
 _FRAMES = (
     re.compile(rf"(.*{_VIDEO}(?:[-_]\w+?)??)[-_#]\D{{0,6}}(\d+)"),  # clip_mp4_000050, Roboflow's clip_mp4-12
     re.compile(r"((?:.*[^a-z])?)frame[-_ ]?(\d+)"),  # frame_000050 of CVAT, clip_frame50

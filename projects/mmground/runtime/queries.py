@@ -27,6 +27,7 @@ from mmground.images import (
     read_rgb,
     to_rgb,
 )
+from mmground.pictures.videos import is_video
 from mmground.spans import Span
 
 ImageLike: TypeAlias = str | os.PathLike[str] | np.ndarray | Image.Image
@@ -38,10 +39,15 @@ class Photo:
     Args:
         channel_order: "rgb" or "bgr", for an array.
         size: The (width, height) that annotations state; another one is an error.
+        with_videos: It came in a list with videos, so `every` is meant for those.
     """
 
     def __init__(
-        self, source: ImageLike, channel_order: str = "rgb", size: tuple[int | None, int | None] = (None, None)
+        self,
+        source: ImageLike,
+        channel_order: str = "rgb",
+        size: tuple[int | None, int | None] = (None, None),
+        with_videos: bool = False,
     ) -> None:
         if not isinstance(source, (str, os.PathLike, np.ndarray, Image.Image)):
             raise GroundingError(f"an image is a path, a numpy array or a PIL image, not {type(source).__name__}")
@@ -51,7 +57,7 @@ class Photo:
             source, channel_order = to_rgb(source), "rgb"
         self.source = source.copy() if isinstance(source, np.ndarray) else source  # a video reuses its buffer
         self.channel_order = channel_order
-        self.size = size
+        self.size, self.with_videos = size, with_videos
         self.path = os.fspath(source) if isinstance(source, (str, os.PathLike)) else None
         self.name = self.path or "the image"
 
@@ -215,7 +221,9 @@ def make_queries(
     else:
         images = inputs if isinstance(inputs, Iterator) else list_images(inputs)
         count = len(images) if isinstance(images, list) else 1
-    photos = (Photo(image, channel_order) for image in images)
+    listed = images if isinstance(images, list) else []
+    with_videos = any(is_video(image) for image in listed if isinstance(image, (str, os.PathLike)))
+    photos = (Photo(image, channel_order, with_videos=with_videos) for image in images)
     if classes is not None:
         return map(partial(class_query, classes=read_classes(classes)), photos)
     groups = _texts_of_each(texts, count)

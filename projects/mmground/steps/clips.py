@@ -61,29 +61,32 @@ def _numbers_in_names(folder: Path) -> dict[str, int]:
     return {path.name: number for path, number in zip(paths, differing[0], strict=True)} if are_numbers else {}
 
 
-def _place(query: Query) -> tuple[str | None, Photo | None]:
-    """Equal for the neighbouring queries of one clip."""
-    path = query.photo.path
-    return (None, None) if path is None else (path, query.photo) if is_video(path) else (os.path.dirname(path), None)
+def _place(query: Query) -> tuple[str | None, Photo | None, bool]:
+    """Equal for the neighbouring queries of one clip: its path, its video, and whether it came with videos."""
+    photo = query.photo
+    if photo.path is not None and is_video(photo.path):
+        return photo.path, photo, True
+    return photo.path and os.path.dirname(photo.path), None, photo.with_videos
 
 
 def by_frame(queries: Iterable[Query], steps: Steps, on_bad: OnBad, as_frames: bool) -> Iterator[Query]:
     """Each video's queries for each of its chosen frames.
 
-    The images of a folder or a list are numbered and chosen too, with `as_frames` or `steps.every`. They and a TIFF's
-    pages make a clip, which is drawn as a video, only with `as_frames`.
+    The images of a folder or a list are numbered and chosen too: with `as_frames`, and with `steps.every` unless they
+    came with videos. They and a TIFF's pages make a clip, which is drawn as a video, only with `as_frames`.
     """
-    for (path, video), group in groupby(queries, _place):
-        if video is not None:
-            asked = list(group)
-            try:
-                yield from _of_video(Path(str(path)), asked, steps, as_frames)
-            except GroundingError as error:
-                if on_bad is None:
-                    raise
-                on_bad(asked[0], error)
-        else:
-            yield from _of_images(path, group, steps, as_frames) if as_frames or steps.every > 1 else group  # noqa: B031
+    for (path, video, with_videos), group in groupby(queries, _place):
+        if video is None:
+            are_frames = as_frames or (steps.every > 1 and not with_videos)
+            yield from _of_images(path, group, steps, as_frames) if are_frames else group  # noqa: B031
+            continue
+        asked = list(group)
+        try:
+            yield from _of_video(Path(str(path)), asked, steps, as_frames)
+        except GroundingError as error:
+            if on_bad is None:
+                raise
+            on_bad(asked[0], error)
 
 
 def _at(query: Query, clip: Clip | None, number: int, time: float, **more: Any) -> Query:
