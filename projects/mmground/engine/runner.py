@@ -20,13 +20,14 @@ from torch.utils.checkpoint import checkpoint as recompute
 
 from mmground.bundled.catalog import NO_WEIGHTS, weights_path
 from mmground.compat import allocator, cpu_ranks, interrupts
-from mmground.engine import checkpoints, feature_cache
+from mmground.engine import feature_cache
 from mmground.engine.optimizer import AutocastOptimWrapper, name_groups
 from mmground.engine.overflow import OverflowHook
 from mmground.engine.preflight import check_run, unused_stages
 from mmground.engine.schedule import GroupLR
 from mmground.engine.tested_model import with_tested_model
 from mmground.engine.training import ResumableTrainLoop
+from mmground.engine.work_folder import WorkFolder
 from mmground.errors import GroundingError, report_errors_briefly
 from mmground.files import atomic_path
 from mmground.models import hub
@@ -50,7 +51,7 @@ class GroundingRunner(Runner):
     - `auto_scale_lr` counts gradient accumulation, and a total batch other than its `base_batch_size` is reported.
     - `activation_checkpointing` also trains layers whose inputs are frozen.
     - With `feature_cache` in the config, training and validation read the frozen encoders' stored outputs.
-    - One run at a time trains in a folder, earlier checkpoints there are kept aside, and only a whole file is one.
+    - A run changes only its own checkpoints, in its own folder, and only a whole file is one: see `WorkFolder`.
     - The log says what is frozen, and data that cannot be trained on or scored is refused before the first step.
     - Several ranks also train a backbone with stages that nothing reads.
     - A benchmark's config has no model, and takes that of the checkpoint: see `with_tested_model`.
@@ -61,6 +62,8 @@ class GroundingRunner(Runner):
     """
 
     _has_initial_weights = _is_starting = False
+    _resumed_from: Path | None = None
+    _work_folder: WorkFolder
     _train_dataloader: Any
     _val_dataloader: Any
 
@@ -107,17 +110,20 @@ class GroundingRunner(Runner):
         return super().build_visualizer(visualizer)
 
     def train(self) -> nn.Module:
+        self._work_folder = WorkFolder(self.work_dir, self.hooks)
         with ExitStack() as stack:
             outcome: list[Any] = [None]
             if self.rank == 0:
                 try:
-                    stack.callback(checkpoints.hold(self.work_dir).release)
+                    self._work_folder.claim(stack)
                 except GroundingError as error:
                     outcome = [error]
+                except OSError as error:
+                    outcome = [GroundingError(f"{error.filename}: cannot write checkpoints here: {error.strerror}")]
             broadcast_object_list(outcome)
             if outcome[0] is not None:
                 raise outcome[0]
-            if self._resume and self._load_from is None:
+            if self._resume and self._load_from is None and not self._has_loaded:
                 self._find_start()
             if self._load_from is not None and not self._has_loaded:
                 weights_path(self._load_from)  # refuse a wrong path before the data is read
@@ -128,7 +134,7 @@ class GroundingRunner(Runner):
             except RuntimeError as error:
                 if not str(error).startswith("Expected to have finished reduction"):  # DDP's, a step later
                     raise
-                trained = [name for name, own in self.bare_model.named_parameters() if own.requires_grad]
+                trained = [name for name, weight in self.bare_model.named_parameters() if weight.requires_grad]
                 numbers = re.search(r"did not receive grad for rank \d+: ([\d ]+)", str(error))
                 example = f", such as {trained[int(numbers[1].split()[0])]}" if numbers else ""
                 raise GroundingError(
@@ -143,7 +149,7 @@ class GroundingRunner(Runner):
         for module in self.bare_model.modules():
             if type(module).__module__.startswith("mmdet.") and getattr(module, "with_cp", False):
                 is_block = not any(getattr(inner, "with_cp", False) for inner in list(module.modules())[1:])
-                modules += [module] * is_block
+                modules += [module] if is_block else []
         for module in modules:
             vars(module).update({"with_cp": False} if type(module).__module__.startswith("mmdet.") else {})
             module.forward = functools.partial(recompute, module.forward, use_reentrant=False)
@@ -158,11 +164,18 @@ class GroundingRunner(Runner):
             if isinstance(self.optim_wrapper, (AmpOptimWrapper, AutocastOptimWrapper)):
                 self.register_hook(OverflowHook())
             barrier()  # every rank has read its checkpoint
-            resumed = weights_path(self._load_from) if self._resume and self._load_from else None
-            if self.rank == 0 and (
-                kept := checkpoints.set_aside(self.work_dir, checkpoints.in_the_way(self.work_dir, resumed))
-            ):
-                self.logger.warning(f"The checkpoints that this run would write over are kept in {kept}")
+            if self.rank == 0:
+                for kept in self._work_folder.make_room(self._resumed_from, self.iter, len(self.train_dataloader)):
+                    self.logger.warning(f"The checkpoints that this run would write over are kept in {kept}")
+                self._work_folder.adopt(self.message_hub.runtime_info)
+
+    @master_only
+    def dump_config(self) -> None:
+        """Record the settings in the work folder, but never over the file that they were read from."""
+        copy = Path(self.work_dir, os.path.basename(self.cfg.filename or f"{self.timestamp}.py"))
+        if not (self.cfg.filename and copy.resolve() == Path(self.cfg.filename).resolve()):
+            with atomic_path(copy) as path:
+                self.cfg.dump(str(path))
 
     @master_only
     @interrupts.held()
@@ -181,7 +194,7 @@ class GroundingRunner(Runner):
 
     def _find_start(self) -> None:
         """Settle what a bare `--resume` starts from."""
-        newest = checkpoints.newest_whole(self.work_dir)
+        newest = self._work_folder.newest_whole()
         self._load_from = newest and str(newest)
         if self._load_from is None:
             self._resume = False
@@ -302,6 +315,7 @@ class GroundingRunner(Runner):
     def resume(self, filename: str, *args: Any, **kwargs: Any) -> None:
         self._resume = True
         super().resume(filename, *args, **kwargs)
+        self._resumed_from = weights_path(filename)
         loop = self.train_loop
         if isinstance(loop, ResumableTrainLoop) and not loop.restore(self.message_hub.get_info("data_order", {})):
             self.logger.warning(
