@@ -27,7 +27,7 @@ from mmground.engine.feature_cache.store import FeatureStore, digest, encoder_ke
 from mmground.engine.preflight import dataset_parts
 from mmground.errors import GroundingError
 from mmground.formats.fields import located
-from mmground.images import image_size
+from mmground.images import decoder_version, image_size
 from mmground.models import GroundingDetector
 from mmground.models.samples import sample_name, texts_of, training_rows
 from mmground.runtime.hardware import has_native_bf16
@@ -71,8 +71,8 @@ def _cached_parts(model: GroundingDetector, test_mode: bool) -> list[str]:
     for name, (stage, neck) in _STAGES.items():
         if name in parts and not model.has_usual_stage(stage):
             parts.remove(name)
-            own = f"{type(model).__name__} overrides `{stage}`"
-            print_log(f"{own}, so `{name}` runs at every step; override `{neck}` to have it cached", "current")
+            cause = f"{type(model).__name__} overrides `{stage}`"
+            print_log(f"{cause}, so `{name}` runs at every step; override `{neck}` to have it cached", "current")
     return parts
 
 
@@ -112,13 +112,13 @@ def _attach(dataset: Any, model: GroundingDetector, cfg: Config, frozen: list[st
     if vectors is not None and stored.phrases:
         key = encoder_key(vectors.phrase_encoder, vectors.vector_settings)
         stored.phrase_store = store = FeatureStore(root / f"phrase-{key}")
-        phrases = sorted({text for own in stored.phrases.values() for text in own}, key=len)
+        phrases = sorted({text for texts in stored.phrases.values() for text in texts}, key=len)
         fill(store, {text_key(text): text for text in phrases}, partial(encode_phrases, vectors, store), 128, "phrase")
     if "backbone" in frozen:
         key = encoder_key(model.backbone, [_settings(cfg.model.backbone), cfg.model.get("data_preprocessor")])
         device = next(model.parameters()).device
         amp = bool(cfg.feature_cache.get("amp")) and has_native_bf16(device)
-        store = FeatureStore(root / f"image-{key}{'-bf16' * amp}")
+        store = FeatureStore(root / (f"image-{key}-bf16" if amp else f"image-{key}"))
         images, image_jobs = _image_jobs(first_sample, steps)
         with torch.autocast(device.type, torch.bfloat16) if amp else nullcontext():
             fill(store, image_jobs, partial(encode_images, model, store), 8, "image")
@@ -135,7 +135,7 @@ def _image_jobs(first_sample: dict[str, Any], steps: list[Any]) -> tuple[dict[st
     for path, img_id in first_sample.items():
         with located(f"sample {img_id!r}"):
             width, height = image_size(path)
-        content = Path(path).read_bytes()
+        content = Path(path).read_bytes() + decoder_version(path).encode()
         images[path] = StoredImage((height, width), {flip: digest(recipes[flip] + content) for flip in variants})
         jobs |= {key: ImageJob(path, img_id, variants[flip]) for flip, key in images[path].keys.items()}
     by_shape = sorted(jobs.items(), key=lambda item: (shape := images[item[1].path].shape)[0] / shape[1])

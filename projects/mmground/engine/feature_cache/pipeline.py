@@ -12,6 +12,7 @@ from mmdet.datasets.transforms import PackDetInputs, RandomFlip, Resize
 from mmground.engine.feature_cache.store import FeatureStore, digest
 from mmground.errors import GroundingError
 from mmground.models.stored import StoredFeatures
+from mmground.spans import plain_text
 from mmground.transforms import LoadGroundingImage
 
 Transform = Callable[[dict[str, Any]], Any]
@@ -111,7 +112,7 @@ class StoredPipeline:
             if key != self._last[0]:
                 self._last = key, tuple(level.permute(2, 0, 1) for level in self.image_store.read(key))
             stored.image_key, stored.maps = self._last
-            results["img"] = results["img"][:1, :1]
+            results["img"] = results["img"][:1, :1].copy()  # torch refuses a mirrored view
         packed = self.transforms[-1](results)
         packed["data_samples"].stored_features = stored
         return packed
@@ -119,7 +120,7 @@ class StoredPipeline:
 
 def text_key(text: str) -> str:
     """The key of a text's features."""
-    return digest(text.encode())
+    return digest(plain_text(text).encode())
 
 
 def _read_text(store: FeatureStore, text: str) -> torch.Tensor:
