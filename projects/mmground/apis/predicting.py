@@ -1,8 +1,8 @@
 """Running a model over a data set, into a predictions file."""
 
 import hashlib
-import os
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from mmground.apis.inferencer import GroundingInferencer
 from mmground.apis.progress import partial_file
 from mmground.apis.results import masked_rows, prediction_line
 from mmground.errors import GroundingError
-from mmground.files import PathLike
+from mmground.files import PathLike, relative_path
 from mmground.formats import Records
 from mmground.formats.class_lists import class_prompts
 from mmground.formats.predictions import to_array
@@ -38,6 +38,7 @@ def predict_records(
 
     Lines collect in OUT.partial, and `out` is replaced once all are there. A run goes on from that file when the
     model is the same, and so are the id, the text, the phrases and the image's bytes of each finished sample.
+    A line holds every box, and the model's thresholds for `mmground eval`.
     With `on_bad`, a sample that cannot be answered is handed to it, and gets a line without predictions.
     Of the `steps`, masks go to a sample's best `MASKED_BOXES` boxes, and to all that reach the model's threshold.
     `candidates`, such as a `CandidateFile`, adds another detector's boxes to each query.
@@ -47,7 +48,7 @@ def predict_records(
     queries = map(candidates, _queries(inferencer, records, order))
     steps = steps or Steps()
     tile = inferencer.tile if steps.tile is None else steps.tile
-    model_key = inferencer.key() + f" tile {tile}" * bool(tile) + " masks" * steps.masks
+    model_key = inferencer.key() + (f" tile {tile}" if tile else "") + (" masks" if steps.masks else "")
     with partial_file(output.path, model_key, restart, overwrite=output.overwrite) as partial:
         for key in partial.resume():
             query = next(queries, None)
@@ -58,7 +59,8 @@ def predict_records(
         with tqdm(total=len(records), initial=resumed, unit=" samples", disable=not inferencer.show_progress) as bar:
 
             def append(query: Query, line: dict[str, Any]) -> None:
-                image = os.path.basename(query.photo.name)
+                photo = Path(query.photo.name)
+                image = relative_path(photo.parent.resolve() / photo.name, output.path.parent.resolve())
                 partial.append(query_key(query), {**line, "image": image, "text": query.text})
                 bar.update()
 
@@ -67,11 +69,13 @@ def predict_records(
                 append(query, {"id": query.metainfo["img_id"], "predictions": [], "skipped": str(error)})
 
             for query, sample in inferencer.stream(queries, batch_size, on_bad and skip, steps.tile):
+                thresholds = inferencer.thresholds_of(sample)
                 if steps.masks:
                     best = np.argsort(-to_array(sample.pred_instances.scores), kind="stable")[:MASKED_BOXES]
-                    shown = masked_rows(sample, inferencer.thresholds_of(sample))
+                    shown = masked_rows(sample, thresholds)
                     inferencer.add_masks(query, sample, np.union1d(best, shown))
-                append(query, prediction_line(sample))
+                by_class = {"class_thresholds": dict(thresholds.named)} if thresholds.named else {}
+                append(query, {**prediction_line(sample), "threshold": thresholds.default, **by_class})
         with output.replacing() as path:
             partial.publish(path, np.argsort(order))
     return resumed

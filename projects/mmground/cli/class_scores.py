@@ -17,18 +17,20 @@ def class_details(ours: Evaluation, names: Sequence[str], thresholds: Sequence[f
     return {"by_class": class_report(matrix, names, thresholds), "confusion": matrix.tolist()}
 
 
-def class_lines(scores: Mapping[str, float], details: Mapping[str, Any]) -> list[str]:
-    """A row for each class that has a box or a prediction, and then their confusion."""
-    shown = {name: own for name, own in details["by_class"].items() if own["boxes"] or own["predicted"]}
+def class_lines(scores: Mapping[str, float], details: Mapping[str, Any], footnotes: Sequence[str]) -> list[str]:
+    """A row for each class that has a box or a prediction, the footnotes of that table, and the classes' confusion."""
+    shown = {name: report for name, report in details["by_class"].items() if report["boxes"] or report["predicted"]}
     columns = {"AP50": "bbox/AP50", "AP": "bbox/AP"} | ({"mask AP": "segm/AP"} if "segm/AP" in scores else {})
-    rows = [["class", "boxes", *columns, "threshold", "precision", "recall"]]
-    for name, own in shown.items():
+    threshold = "best threshold" if details["threshold_is_best_f1"] else "threshold"
+    rows = [["class", "boxes", *columns, threshold, "precision", "recall"]]
+    for name, report in shown.items():
         precisions = (_percent(scores.get(f"{kind}/{name}")) for kind in columns.values())
-        at_threshold = (f"{own['threshold']:.4g}", _percent(own["precision"]), _percent(own["recall"]))
-        rows.append([name, f"{own['boxes']:,}", *precisions, *at_threshold])
+        at_threshold = (f"{report['threshold']:.4g}", _percent(report["precision"]), _percent(report["recall"]))
+        rows.append([name, f"{report['boxes']:,}", *precisions, *at_threshold])
     kept = [number for number, name in enumerate(details["by_class"]) if name in shown]
     matrix = np.array(details["confusion"])[np.ix_([*kept, -1], [*kept, -1])]
-    return ["", *aligned(rows), "", *(_matrix if len(kept) <= _WIDEST_MATRIX else _confusions)(matrix, list(shown))]
+    confusion = (_matrix if len(kept) <= _WIDEST_MATRIX else _confusions)(matrix, list(shown))
+    return ["", *aligned(rows), *footnotes, "", *confusion]
 
 
 def _percent(value: float | None) -> str:

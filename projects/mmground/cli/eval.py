@@ -5,7 +5,6 @@ import json
 import math
 import sys
 import tempfile
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -30,9 +29,8 @@ from mmground.cli.output_options import add_overwrite
 from mmground.cli.tables import aligned
 from mmground.errors import GroundingError, warn
 from mmground.formats import Records
-from mmground.formats.class_lists import class_prompts
 from mmground.outputs import Output
-from mmground.runtime.thresholds import OTHERS, Threshold, Thresholds, by_name, check_threshold, settle
+from mmground.runtime.thresholds import OTHERS, Threshold, by_name, check_threshold, settle
 from mmground.scoring import benchmarks, intervals, recall, referring
 from mmground.scoring.diagnosis import Curve, error_report
 from mmground.scoring.evaluation import Evaluation, evaluate
@@ -60,7 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--compare", type=Path, metavar="BASELINE", help="a paired comparison with another file")
     parser.add_argument("--resamples", type=positive_integer, default=intervals.RESAMPLES, help="default: 1000")
     parser.add_argument("--seed", type=int, default=0, help="of the resampling (default: 0)")
-    add_threshold(parser, "count from this score up (default: that of --model, or else the best F1's)")
+    add_threshold(parser, "count from this score up (default: the model's; where PRED does not tell it, the best F1's)")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw precision against recall (.png, .pdf, .svg)")
     drawn = f"draw the classes' confusion matrix (default: {CONFUSION}, for --model without --json)"
     parser.add_argument("--confusion", type=Path, metavar="FILE", help=drawn)
@@ -98,27 +96,32 @@ def run(args: argparse.Namespace) -> int:
     target_score = by_name(threshold).get(OTHERS, benchmarks.TARGET_SCORE)
     as_captions = bool(args.json or args.plot or not classes)  # the table of classes shows no score of captions
     options = (args.partial, args.iou_type, args.topk, args.length_bins, target_score, as_captions)
-    if args.model:
-        ours, least = _of_model(args, records, classes, threshold, options)
-    else:
-        ours = evaluate(records, args.predictions, *options)
-        best = ours.box_table and Curve.of(ours.box_table.pooled()).best_f1()
-        least = settle(threshold, best["threshold"] if best else 0, {}, {name: name for name in classes})
+    ours = _of_model(args, records, options) if args.model else evaluate(records, args.predictions, *options)
+    pool = ours.box_table.pooled() if ours.box_table else ours.cmap_table and ours.cmap_table.pairs
+    best = Curve.of(pool).best_f1() if pool else None
+    known = by_name(threshold).get(OTHERS, ours.provenance.threshold)
+    default = best["threshold"] if known is None and best else known
+    least = settle(threshold, default or 0, ours.provenance.class_thresholds, {name: name for name in classes})
     baseline = None if args.compare is None else evaluate(records, args.compare, *options)
     if baseline is not None and baseline.rows != ours.rows:
         lone = records[min(set(baseline.rows) ^ set(ours.rows))]["img_id"]
         raise GroundingError(
             f"{args.predictions or args.model} and {args.compare} cannot be paired: only one has sample {lone!r}"
         )
-    sys.stderr.writelines(f"{data_options.printable(note)}\n" for note in ours.notes)
-    scores = ours.scores()
-    details = _details(
-        args, ours, baseline, len(records), least.default if args.model else by_name(threshold).get(OTHERS)
-    )
+    notes = [*ours.notes, *(baseline.notes if baseline else ())]
+    sys.stderr.writelines(f"{data_options.printable(note)}\n" for note in notes)
+    scores, details = ours.scores(), _details(args, ours, baseline, len(records), default)
+    if pool:
+        details |= {"threshold": default, "threshold_is_best_f1": known is None and best is not None}
     if benchmark == "grefcoco":
         details["threshold"] = target_score
     if classes and ours.detections:
-        details |= class_details(ours, classes, [least.of(name) for name in classes])
+        details |= class_details(ours, classes, [least.of(name) for name in classes]) | {"best_box_f1": best}
+    details["caveats"] = _caveats("The predictions", ours) + (
+        _caveats("The baseline's predictions", baseline) if baseline else []
+    )
+    if args.predictions and not any(scores.values()):
+        details["caveats"].append("Every score is 0. Check that the boxes are in the pixels of the original images.")
     if plot:
         _plot(args, plot, ours, baseline)
     if args.json:
@@ -138,9 +141,7 @@ def _threshold(args: argparse.Namespace) -> Threshold:
     return given_threshold(args)
 
 
-def _of_model(
-    args: argparse.Namespace, records: Records, classes: Sequence[str], threshold: Threshold, options: tuple[Any, ...]
-) -> tuple[Evaluation, Thresholds]:
+def _of_model(args: argparse.Namespace, records: Records, options: tuple[Any, ...]) -> Evaluation:
     steps = given_steps(args)
     with logs_on_stderr(), tempfile.TemporaryDirectory() as folder:
         inferencer, path = load_any_inferencer(args, show_progress=True), Path(folder, "predictions.jsonl")
@@ -149,17 +150,47 @@ def _of_model(
 
         on_bad = (lambda _, error: warn(f"{error}; the sample counts as a miss")) if args.skip_bad_samples else None
         predict_records(inferencer, records, path, args.batch_size, on_bad=on_bad, steps=steps)
-        asked = dict(zip(classes, class_prompts(records[0], inferencer.classes or {}), strict=False))
-        return evaluate(records, path, *options), inferencer.thresholds(threshold, asked)
+        return evaluate(records, path, *options)
+
+
+def _caveats(whose: str, result: Evaluation) -> list[str]:
+    """Why the scores may be under the model's."""
+    caveats = []
+    if (lowest := result.provenance.cut_at) is not None and result.benchmark != "grefcoco":
+        caveats.append(
+            f"{whose} have no box under a score of {lowest:.4g}. AP needs those boxes too, so after a threshold it is "
+            "lower than the model's. For that, use --model, `predict`, or `label --threshold 0 --all-labels`."
+        )
+    if skipped := result.provenance.skipped:
+        caveats.append(f"{whose} lack {skipped:,} samples that were skipped, and which count as misses.")
+    return caveats
 
 
 def _lines(scores: dict[str, float], details: dict[str, Any], ours: Evaluation) -> list[str]:
+    caveats = ["", *details["caveats"]] if details["caveats"] else []
     if "by_class" not in details:
-        return [*_heading(details, ours), "", *_score_table(scores, details), *_error_table(details)]
+        table, closing = _score_table(scores, details), _threshold_lines(details, details.get("best_f1"))
+        return [*_heading(details, ours), "", *table, *caveats, *_error_table(details), *closing]
     has_more = "intervals" in details or "comparison" in details  # than the table of classes shows
     of_classes = {name: value for name, value in scores.items() if "bbox/" in name or "segm/" in name}
     shown = {name: value for name, value in of_classes.items() if has_more or name.count("/") == 1}
-    return [_heading(details, ours)[0], "", *_score_table(shown, details), *class_lines(scores, details)]
+    table = [_heading(details, ours)[0], "", *_score_table(shown, details), *caveats]
+    return [*table, *class_lines(scores, details, _threshold_lines(details, details["best_box_f1"]))]
+
+
+def _threshold_lines(details: dict[str, Any], best: dict[str, float] | None) -> list[str]:
+    if best is None:
+        return []
+    lines = [
+        f"Best F1: {best['f1']:.2f} at threshold {best['threshold']:.4g} "
+        f"(precision {best['precision']:.2f}, recall {best['recall']:.2f}), chosen on the scored data"
+    ]
+    if details["threshold_is_best_f1"]:
+        lines.append(
+            "The file does not tell the model's threshold, so the figures above are at this best one, and are "
+            "optimistic. Give the model's with --threshold."
+        )
+    return lines
 
 
 def _draw_confusion(output: Output, details: dict[str, Any]) -> None:
@@ -203,7 +234,7 @@ def _plot(args: argparse.Namespace, output: Output, ours: Evaluation, baseline: 
     if baseline is not None and baseline.cmap_table is not None:
         curves[str(args.compare)] = Curve.of(baseline.cmap_table.pairs)
     with output.replacing() as path:
-        plot_curves(curves, "Dual IoU ≥ 0.5" + ", from given phrases" * ours.uses_given_phrases, path)
+        plot_curves(curves, "Dual IoU ≥ 0.5" + (", from given phrases" if ours.uses_given_phrases else ""), path)
 
 
 def _heading(details: dict[str, Any], ours: Evaluation) -> list[str]:
@@ -225,11 +256,11 @@ def _heading(details: dict[str, Any], ours: Evaluation) -> list[str]:
 
 
 def _score_table(scores: dict[str, float], details: dict[str, Any]) -> list[str]:
-    rows = [
-        ["", "%", "hits" * any(name in details["counts"] for name in scores)]
-        + ["95% interval"] * ("intervals" in details)
-    ]
-    rows[0] += ["baseline", "difference", "its 95% interval", "relative gain"] * ("comparison" in details)
+    rows = [["", "%", "hits" if scores.keys() & details["counts"] else ""]]
+    if "intervals" in details:
+        rows[0].append("95% interval")
+    if "comparison" in details:
+        rows[0] += ["baseline", "difference", "its 95% interval", "relative gain"]
     for name, value in scores.items():
         row = [name, f"{value:.2f}", "/".join(map(str, details["counts"].get(name, ())))]
         if "intervals" in details:
@@ -252,11 +283,6 @@ def _error_table(details: dict[str, Any]) -> list[str]:
             [name.replace("_", " "), f"{error['count']:,}", f"{error['at_threshold']:,}", f"{error['gain']:+.2f}"]
         )
     lines = ["", *aligned(rows), ""]
-    if best := details["best_f1"]:
-        lines.append(
-            f"Best F1: {best['f1']:.2f} at threshold {best['threshold']:.4g} "
-            f"(precision {best['precision']:.2f}, recall {best['recall']:.2f})"
-        )
     if (alarms := details["false_alarms"])["rate"] is not None:
         lines.append(
             f"False alarms at {level}: {alarms['count']:,} of {alarms['phrases_without_a_box']:,} phrases "

@@ -27,6 +27,11 @@ class GroundingTestLoop(TestLoop):
     _answerer: Answerer | None = None
 
     def run(self) -> dict[str, Any]:
+        if settings := [key for key in ("tile", "nms_thresholds") if self.runner.cfg.get(key)]:
+            self.runner.logger.warning(
+                f"These scores are of the network alone, without the model's {' and '.join(settings)}; "
+                "`mmground eval DATA --model M` scores it as it predicts"
+            )
         try:
             return super().run()
         finally:

@@ -1,7 +1,7 @@
 """COCO's result files, in which LVIS and D³ are scored too, and OmniLabel's: a JSON list with an entry for each box."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,8 @@ from mmground.formats.records import Record, Records
 from mmground.formats.segmentation import as_rle
 from mmground.formats.text_files import json_document
 
+_Groups = dict[str, list[tuple[str, Any]]]  # each image's entries, with their places
+
 
 def is_coco_results(path: Path) -> bool:
     return (
@@ -27,13 +29,14 @@ def is_coco_results(path: Path) -> bool:
 
 def read_coco_results(path: Path, records: Records, notes: list[str]) -> Iterator[tuple[str, Predictions]]:
     """The predictions for every record, since the format does not name an image in which nothing was found."""
-    groups: dict[str, list[tuple[str, Any]]] = {str(record["img_id"]): [] for record in records}
+    groups: _Groups = {str(record["img_id"]): [] for record in records}
     for position, entry in enumerate(json_document(path)):
         with fields.located(where := f"{path}, entry {position}"):
             if (key := fields.id_key(fields.required(entry, "image_id"))) not in groups:
                 raise GroundingError(f"unknown id {entry['image_id']!r}; the data's are like {next(iter(groups))!r}")
         groups[key].append((where, entry))
     shared, total, kept = records.source.category_ids if records.source else (), 0, 0
+    _check_numbering(path, records, shared, groups)
     for record in records:
         ids = record.get("category_ids") or shared
         if not ids and len(record["tokens_positive"]) > 1:
@@ -49,7 +52,14 @@ def read_coco_results(path: Path, records: Records, notes: list[str]) -> Iterato
         spans = [record["tokens_positive"][label] for label in labels]
         with fields.located(where := f"{path}, image {record['img_id']!r}"):
             arrays = np.reshape(boxes, (-1, 4)), np.array(scores, np.float64)
-            predictions = Predictions(record["img_id"], *arrays, spans, uses_given_phrases=True, masks=masks)
+            predictions = Predictions(
+                record["img_id"],
+                *arrays,
+                spans,
+                labels=np.array(labels, np.int64),
+                uses_given_phrases=True,
+                masks=masks,
+            )
         yield where, predictions
     if not kept:
         raise GroundingError(f"{path}: none of its category ids is one that its image is asked")
@@ -57,6 +67,26 @@ def read_coco_results(path: Path, records: Records, notes: list[str]) -> Iterato
         notes.append(
             f"{path}: {total - kept:,} boxes are of categories that their image is not asked, and do not count"
         )
+
+
+def _check_numbering(path: Path, records: Records, shared: Sequence[str], groups: _Groups) -> None:
+    """Refuse ids that the data lacks, if they are the classes' places in its list, counted from 0 or from 1."""
+    sets: dict[Any, tuple[set[str], set[str]]] = {}
+    for record in records:
+        known, used = sets.setdefault(record.get("dataset_name"), (set(shared), set()))
+        known.update(record.get("category_ids", ()))
+        entries = groups[str(record["img_id"])]
+        used.update(fields.id_key(entry["category_id"]) for _, entry in entries if "category_id" in entry)
+    asks_all = records[0].get("benchmark", {"name": "sets"})["name"] == "sets"  # LVIS asks an image only some
+    for known, used in (pair for pair in sets.values() if pair[0]):
+        unknown = used - known
+        if "0" in unknown or (asks_all and unknown and used <= set(map(str, range(len(known) + 1)))):
+            ids = sorted(known, key=lambda key: (len(key), key))
+            raise GroundingError(
+                f"{path}: the data has no category {min(unknown, key=lambda key: (len(key), key))}; "
+                f'"category_id" must be the "id" of the data\'s category, from {ids[0]} to {ids[-1]}, and not its '
+                "place in the list"
+            )
 
 
 def _answers(entry: Any, record: Record, label_of: dict[str, int]) -> Iterator[tuple[Any, ...]]:

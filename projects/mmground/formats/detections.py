@@ -40,6 +40,8 @@ def read_detections(path: Path, records: Records, notes: list[str]) -> Iterator[
         notes.append(
             f"{path}: {len(unknown):,} classes, such as {unknown[0]!r}, are not the data's, and are not scored"
         )
+    if absent := [name for label, name in enumerate(classes) if label not in labels]:
+        notes.append(f"{path}: it lacks {len(absent):,} of the data's classes, such as {absent[0]!r}, which score 0")
     partners = _partners(records, entries, path)
     if spare := len(entries) - len(partners):
         notes.append(f"{path}: {spare:,} images are not in the data, and are not scored")

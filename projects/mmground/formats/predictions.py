@@ -26,7 +26,8 @@ class Predictions:
         phrase_scores: (N, P), how well each prediction fits each phrase of the sample.
         labels: (N,), the one phrase of the sample that each prediction answers; read only without the two above.
         uses_given_phrases: The model was told the sample's phrases, so it did not extract them.
-        stated: The `text`, `image` and `phrases` that a file gave, by which `check_belongs` knows its sample.
+        stated: The `text`, `image` and `phrases` that a file gave, by which `check_belongs` knows its sample; and
+            the model's `threshold` and `class_thresholds`, or why the sample was `skipped`.
         masks: Each prediction's mask as COCO's compressed RLE, or None for one that has none.
         track_ids: (N,), of a video's frame whose things were tracked.
     """
@@ -121,7 +122,12 @@ def _from_line(sample_id: int | str, line: Mapping[str, Any]) -> Predictions:
     items = fields.as_list(fields.required(line, "predictions"), '"predictions"')
     check_limit(len(items), MAX_PREDICTIONS, "predictions for a sample")
     given = fields.as_flag(line.get("uses_given_phrases"), '"uses_given_phrases"')
-    stated = {key: line[key] for key in ("text", "image") if isinstance(line.get(key), str)}
+    stated: dict[str, Any] = {key: line[key] for key in ("text", "image", "skipped") if isinstance(line.get(key), str)}
+    if line.get("threshold") is not None:
+        stated["threshold"] = fields.as_number(line["threshold"], '"threshold"')
+        if not isinstance(named := line.get("class_thresholds", {}), dict):
+            raise fields.wrong('"class_thresholds"', "an object of names and scores", named)
+        stated["class_thresholds"] = {name: fields.as_number(named[name], f"{name!r}'s threshold") for name in named}
     if not items:
         return Predictions(sample_id, np.zeros((0, 4)), np.zeros(0), [], uses_given_phrases=given, stated=stated)
     if set(map(type, items)) != {dict}:

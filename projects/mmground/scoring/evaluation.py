@@ -20,6 +20,8 @@ from mmground.formats.reading import paused_collector
 from mmground.formats.records import Record, Records
 from mmground.scoring import benchmarks, box_ap, cmap, confusion, diagnosis, masks, recall, referring
 from mmground.scoring.hit_rates import HitRates
+from mmground.scoring.numbering import checked_results
+from mmground.scoring.provenance import Provenance
 from mmground.scoring.samples import Sample, Truth, id_order
 
 _SET_WORD = r"(?:refcoco[+g]?|refclef|referit|gref|unc\+?|umd|google|train|val|test[A-C]?)"
@@ -39,6 +41,7 @@ class Evaluation:
         notes: What the file holds and was not scored.
         benchmark: The name of the data's own scoring, where it has one. Its table is then the only one.
         tables: That table, or the one of masks.
+        provenance: What the file tells of its model's thresholds.
     """
 
     rows: list[int]
@@ -53,13 +56,14 @@ class Evaluation:
     detections: Sequence[confusion.Detections] = ()
     benchmark: str | None = None
     tables: Sequence[benchmarks.Table] = ()
+    provenance: Provenance = field(default_factory=Provenance)
 
     def scores(self, weights: np.ndarray | None = None) -> dict[str, float]:
         """Every score in percent, with each sample counted `weights` times. Each set's own are under `NAME/`."""
         scores = self._pooled(weights)
         for name, is_member in self.sets.items():
-            own = self._pooled(is_member * (1 if weights is None else weights))
-            scores.update({f"{name}/{key}": value for key, value in own.items()})
+            of_set = self._pooled(is_member * (1 if weights is None else weights))
+            scores.update({f"{name}/{key}": value for key, value in of_set.items()})
         return scores
 
     def _pooled(self, weights: np.ndarray | None) -> dict[str, float]:
@@ -119,14 +123,15 @@ def evaluate(
     notes: list[str] = []
     with paused_collector():
         ids, set_names = zip(*((record["img_id"], _set_of(record)) for record in records), strict=True)
+        provenance, lines = Provenance(), None
         if is_detections(path):
-            stream = _predicted(records, ids, read_detections(path, records, notes), reduce)
-        elif is_coco_results(path):
-            stream = _predicted(records, ids, read_coco_results(path, records, notes), reduce)
-        elif is_ranked_results(path):
-            stream = _ranked(records, path)
-        else:
-            stream = _predicted(records, ids, read_predictions(path), reduce)
+            provenance, lines = Provenance(whole_below=0.001), read_detections(path, records, notes)
+        elif is_coco_results(path):  # by custom these end at 0.05
+            provenance = Provenance(whole_below=0.1)
+            lines = checked_results(read_coco_results(path, records, notes), records, path)
+        elif not is_ranked_results(path):
+            lines = read_predictions(path)
+        stream = _ranked(records, path) if lines is None else _predicted(records, ids, provenance.watch(lines), reduce)
         for where, row, result in stream:
             if by_row.setdefault(row, result) is not result:
                 raise GroundingError(f"{where}: the id of sample {ids[row]!r} is repeated")
@@ -136,7 +141,7 @@ def evaluate(
         missing = [repr(sample_id) for row, sample_id in enumerate(ids) if row not in by_row]
         raise GroundingError(
             f"{path}: predictions are missing for {len(missing):,} of {len(ids):,} samples: {', '.join(missing[:5])}"
-            f"{', ...' * (len(missing) > 5)}; use --partial to score only the {len(by_row):,} that have them"
+            f"{', ...' if len(missing) > 5 else ''}; use --partial to score only the {len(by_row):,} that have them"
         )
     rows = sorted(by_row, key=lambda row: id_order(ids[row]))
     results = [by_row[row] for row in rows]
@@ -146,9 +151,8 @@ def evaluate(
     if not (table.scores() if table else any(len(Truth.from_record(records[row]).boxes) for row in rows)):
         raise GroundingError(f"{path}: the scores are undefined, since no scored sample has a ground-truth box")
     if table:
-        return Evaluation(
-            rows, numbers, None, [], [], False, sets=sets, notes=notes, benchmark=benchmark, tables=[table]
-        )
+        whole = Evaluation(rows, numbers, None, [], [], False, sets=sets, notes=notes, provenance=provenance)
+        return replace(whole, benchmark=benchmark, tables=[table])
     recalled = [result.recalled for result in results if result.recalled]
     hit_rates = [recall.recall_table(recalled, topk)] if recalled else []
     if expressions := [result.referred for result in results if result.referred]:
@@ -167,21 +171,22 @@ def evaluate(
         notes,
         [result.detections for result in results if result.detections],
         tables=_mask_tables(records, {str(ids[row]): by_row[row].masked for row in rows}, path, notes),
+        provenance=provenance,
     )
 
 
 def _mask_tables(
     records: Records, found: Mapping[str, masks.Masked], path: Path, notes: list[str]
 ) -> list[benchmarks.Table]:
-    if not any(own.masks for own in found.values()):
+    if not any(masked.masks for masked in found.values()):
         return []
     if (truth := masks.with_true_masks(records)) is None:
         notes.append(f"{path}: its masks are not scored; that needs COCO's or refer's files, with a mask for every box")
         return []
     has_classes, results = bool(records.source and records.source.classes), list[Any]()
-    for key, own in found.items():
+    for key, masked in found.items():
         with located(f"{path}: sample {key!r}"):
-            results.append((masks.mask_ap_result if has_classes else masks.mask_overlap)(own, truth[key]))
+            results.append((masks.mask_ap_result if has_classes else masks.mask_overlap)(masked, truth[key]))
     return [box_ap.BoxAPTable(results, "segm") if has_classes else masks.MaskIoUTable(results)]
 
 

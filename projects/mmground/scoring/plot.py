@@ -23,7 +23,7 @@ def plot_curves(curves: Mapping[str, Curve], title: str, path: Path) -> None:
         if best := curve.best_f1():
             axes.plot(best["recall"], best["precision"], "o", color=line.get_color(), clip_on=False)
         lines.append(line)
-        labels.append(f"{name}: F1 {best['f1']:.1f} at score {best['threshold']:.3g}" if best else name)
+        labels.append(f"{name}: best F1 {best['f1']:.1f} at score {best['threshold']:.3g}" if best else name)
     for text in axes.legend(lines, labels, loc="lower left").get_texts():
         text.set_parse_math(False)
     axes.set(xlim=(0, 100), ylim=(0, 102), xlabel="Recall (%)", ylabel="Precision (%)", title=title)
