@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from mmground.apis.finetuning.data import Splits
-from mmground.apis.finetuning.fitting import answer_of, fit_classes
+from mmground.apis.finetuning.fitting import answer_of, fit_classes, predictions_of
 from mmground.apis.loading import load_model
 from mmground.apis.teaching import learn_examples, learner_of, own_settings, prompts_of, stored_examples
 from mmground.bundled.folders import History
@@ -65,7 +65,8 @@ def scores(model, cfg, classes, records):
     """AP50, and that of each class."""
     learner = learner_of(model, cfg, prompts_of(classes, cfg, None))
     with stored_examples(learner, model, cfg, records) as examples:
-        found = (answer_of(learner, each, r) for each, r in zip(examples, records, strict=True))
+        nms, pairs = cfg.get("nms_thresholds", {}), zip(examples, records, strict=True)
+        found = (predictions_of(answer_of(learner, each, r), r, nms) for each, r in pairs)
         results = [box_ap_result(Sample(Truth.from_record(r), own)) for r, own in zip(records, found, strict=True)]
     return BoxAPTable(results).scores_at_half()
 

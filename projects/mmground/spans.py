@@ -29,7 +29,22 @@ _SEPARATOR = regex.compile(
 )
 _TRIMMED = re.compile(r"\S(?:.*\S)?", re.DOTALL)
 _JOINED = re.compile(r"\b\w*_\w*")
-_PLAIN_QUOTES = str.maketrans("‘’“”", "''\"\"")
+PLAIN_CHARACTERS = {  # patterns of text in NFKC, for Python's and the tokenizers' regular expressions alike
+    "[\u00ad\u200b\u200e\u200f\u202a-\u202e\u2060\u2066-\u2069\ufeff]": "",  # soft hyphen, zero width, direction
+    "[\u201c-\u201f\u00ab\u00bb]|\u2032\u2032": '"',
+    "[\u2018-\u201b\u2032\u02bc\u2039\u203a]| \u0301|(?<=[A-Za-z])`(?=[A-Za-z])": "'",
+    "[\u2010-\u2015\u2212]": "-",
+    "\u0e4d\u0e32": "\u0e33",  # NFKC splits this vowel of Thai and of Lao, which vocabularies have whole
+    "\u0ecd\u0eb2": "\u0eb3",
+}
+
+
+def plain_text(text: str) -> str:
+    """A text in NFKC, which settles spaces and ligatures, with plain quotes and dashes and without invisible marks."""
+    text = unicodedata.normalize("NFKC", text)
+    for pattern, plain in PLAIN_CHARACTERS.items():
+        text = re.sub(pattern, plain, text)
+    return text
 
 
 def words(text: str) -> list[Span]:
@@ -91,7 +106,7 @@ def phrase_iou(text: str, a: Phrase, b: Phrase) -> float:
 def find_phrase(text: str, words: str, occurrence: int | None = None) -> Span:
     """Where `words` stand in `text`, as whole words. `occurrence`, from 1, chooses among repeats.
 
-    Case, spacing, curly quotes and the Unicode form of accents do not matter. In scripts that are written without
+    Case, spacing, typography and the Unicode form of accents do not matter. In scripts that are written without
     spaces, a phrase may start and end at any character.
     """
     pieces, caption, places = _indexed(text)
@@ -164,7 +179,7 @@ def find_all(text: str, words: str) -> list[Span]:
 
 
 def _comparable(word: str) -> str:
-    return unicodedata.normalize("NFD", word).casefold().translate(_PLAIN_QUOTES)
+    return unicodedata.normalize("NFD", plain_text(word)).casefold()
 
 
 def span_faults(text: str, spans: Phrase) -> Iterable[str]:

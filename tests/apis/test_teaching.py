@@ -64,13 +64,17 @@ def home(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def weeks(home):
-    """Week 1 shows wugs, which nobody labels until week 2. Week 2's file has no zorb among its classes."""
+    """Week 1 shows wugs, which nobody labels until week 2. Week 2's file has no zorb among its classes.
+
+    Zorbs are tuned by another word than their name.
+    """
     marks = {f"{n}.png": scene(home / f"{n}.png", n, list(COLOURS)) for n in range(8)}
     first = write(home / "1.json", ["kip", "zorb"], dict(list(marks.items())[:4]))
     second = write(home / "2.json", ["wug", "kip"], dict(list(marks.items())[4:]))
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MMGROUND_CACHE", str(home / "cache"))
-        outcomes = finetune(first, home / "one"), finetune([first, second], home / "two", model=home / "one")
+        week_1 = finetune(first, home / "one", prompts={"Zorb": "dax"})
+        outcomes = week_1, finetune([first, second], home / "two", model=home / "one", prompts={"zorb": "zorb"})
     return outcomes, GroundingInferencer(home / "two", device="cpu"), scene(home / "new.png", 99, list(COLOURS))
 
 
@@ -88,6 +92,34 @@ def test_a_second_week_adds_a_class_and_keeps_the_others_and_every_other_word(we
     assert numbers(found(tuned, home / "new.png", classes=["zorb"])).expected == numbers(own)
 
 
+def test_a_tuned_class_is_found_by_its_name_in_any_case(weeks, home, tmp_path, monkeypatch, capsys):
+    _, tuned, truth = weeks
+    assert tuned.classes["zorb"] == "dax" and list(tuned.nms_thresholds) == list(COLOURS)
+    zorbs = [("ZORB", box) for name, box in truth if name == "zorb"]
+    assert_finds(found(tuned, home / "new.png", classes=["ZORB"]), zorbs)
+    assert_finds([{**item, "label": item["phrase"]} for item in found(tuned, home / "new.png", texts="ZORB")], zorbs)
+    monkeypatch.setattr("mmground.cli.eval.load_any_inferencer", lambda *_, **__: tuned)
+    assert (
+        main(["eval", str(write(home / "upper.json", ["ZORB"], {"new.png": zorbs})), "--model", "two", "--json"]) == 0
+    )
+    assert json.loads(capsys.readouterr().out)["bbox/AP50"] == pytest.approx(100)
+
+
+def test_examples_add_to_the_tuned_classes_as_in_the_manuals_second_week(weeks, home, monkeypatch):
+    monkeypatch.setenv("MMGROUND_CACHE", str(home / "cache"))
+    monkeypatch.chdir(home)
+    marks = [(name.title(), box) for name, box in scene(home / "0.png", 0, list(COLOURS))]
+    like = ["--like", str(write(home / "like.json", ["Wug"], {"0.png": marks})), "--save-model", "three"]
+    assert main(["label", "new.png", "--model", "one", *like, "--classes", "kip", "zorb", "--out", "draft.json"]) == 0
+    draft = json.loads((home / "draft.json").read_text())
+    best = {item["category_id"]: item["bbox"][:2] for item in sorted(draft["annotations"], key=lambda a: a["score"])}
+    corners = {each["name"].lower(): best[each["id"]] for each in draft["categories"]}
+    assert corners == {name: pytest.approx(box[:2], abs=4) for name, box in weeks[2]}
+    assert json.loads((home / "three/model.json").read_text())["classes"] == {"kip": "kip", "zorb": "dax", "Wug": "Wug"}
+    again = weeks[1].like(write(home / "like.json", ["Zorb"], {"0.png": marks}))
+    assert again.classes == {"Zorb": "dax"} and again.model.classes.prompts == weeks[1].model.classes.prompts
+
+
 def test_the_folder_is_small_and_names_no_path(weeks, home):
     files = [path for path in (home / "two").rglob("*") if path.is_file()]
     assert sum(path.stat().st_size for path in files) < 15e6 and (home / "two/run/log.txt") in files
@@ -97,8 +129,8 @@ def test_the_folder_is_small_and_names_no_path(weeks, home):
 def test_before_is_the_true_start(weeks, home, open_model, monkeypatch, capsys):
     monkeypatch.setattr("mmground.cli.eval.load_any_inferencer", lambda *_, **__: open_model)
     assert main(["eval", str(home / "1.json"), "--model", "dq-detr-open", "--json"]) == 0
-    start = json.loads(capsys.readouterr().out)["bbox/AP50"]
-    assert weeks[0][0].scores["bbox/AP50"].baseline == pytest.approx(start, abs=0.5)
+    start = json.loads(capsys.readouterr().out)["bbox/AP50/kip"]
+    assert weeks[0][0].scores["bbox/AP50/kip"].baseline == pytest.approx(start, abs=0.5)
 
 
 def test_a_class_that_gets_worse_keeps_the_starts_answers(weeks, home, monkeypatch, capsys):
@@ -127,7 +159,10 @@ def test_a_tuned_model_exports(weeks, home):
     assert main(["export", "--model", str(home / "two"), "--out", str(home / "onnx")]) == 0
     exported = ExportedInferencer(home / "onnx")
     assert_finds(found(exported, home / "new.png"), truth)
-    assert exported.class_thresholds == tuned.class_thresholds
+    assert (exported.class_thresholds, exported.nms_thresholds) == (tuned.class_thresholds, tuned.nms_thresholds)
+    assert [item["label"] for item in found(exported, home / "new.png", classes=["Zorb"])] == ["Zorb"]
+    plain, curly = (found(exported, home / "new.png", texts=f"a boy{mark}s ball", threshold=0) for mark in "'\u2019")
+    assert numbers(plain).expected == numbers(curly)
     shutil.rmtree(home / "onnx")
 
 

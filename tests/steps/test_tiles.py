@@ -7,7 +7,8 @@ from PIL import Image
 
 from mmground.cli import main
 from mmground.errors import GroundingError
-from mmground.steps.tiles import auto_side, grid, side_for, windows
+from mmground.steps.merging import columns_of, joined, set_columns
+from mmground.steps.tiles import auto_side, grid, side_for, sides_to_try, windows
 from support.colours import scene
 
 RED, BLUE = (250, 20, 20), (20, 20, 250)
@@ -122,3 +123,37 @@ def test_tiles_are_chosen_for_small_boxes_alone():
     assert side_for([]) == side_for([(60, 640, 480)] * 3 + [(5, 640, 480)]) == side_for([(200, 4000, 3000)]) == 0
     assert side_for([(40, 1920, 1080)] * 3 + [(900, 1920, 1080)]) == 800
     assert len(grid(4000, 3000, side_for([(4, 4000, 3000)]))) <= 24
+
+
+def test_validation_chooses_among_none_and_ever_smaller_tiles():
+    assert sides_to_try([(40, 1920, 1080)]) == [0, 800, 384]
+    assert sides_to_try([(50, 1200, 800)]) == [0, 512] and side_for([(50, 1200, 800)]) == 0
+    assert sides_to_try([(100, 640, 480)]) == sides_to_try([]) == [0]
+
+
+def test_a_tuned_class_gets_one_box_an_object(finder):
+    """Each patch is also found shifted by half of its side, which is an IoU of a third."""
+
+    def twice(queries, real=finder.forward):
+        samples = real(queries)
+        for sample in samples:
+            columns = columns_of(sample)
+            shifted = {"bboxes": columns["bboxes"] + [10, 0, 10, 0], "scores": 0.9 * columns["scores"]}
+            set_columns(sample, joined(columns, columns | shifted))
+        return samples
+
+    finder.forward, rgb = twice, scene((300, 100), ((20, 20, 40, 40), RED), ((20, 60, 40, 80), BLUE))
+    finder.classes, finder.class_thresholds = {"plane": "red"}, {"plane": 0.5}
+
+    def counts(**options):
+        found = finder(rgb, classes=["Plane", "blue"], **options)["predictions"][0]["predictions"]
+        return [sum(item["label"] == name for item in found) for name in ("Plane", "blue")]
+
+    assert counts() == [2, 2] and counts(tile=100) == [1, 2]
+    assert boxes(finder(rgb, "the plane", tile=100)) == [(20, 20, 40, 40)]
+    finder.tile = 100  # a folder that has tiles and no NMS thresholds answers as it did when it was scored
+    assert counts() == [2, 2]
+    finder.nms_thresholds = {"plane": 0.3}
+    assert counts() == counts(tile=0) == [1, 2] and counts(threshold=0) == [2, 2]
+    finder.nms_thresholds = {"plane": 0.4}
+    assert counts() == counts(tile=128) == [2, 2]

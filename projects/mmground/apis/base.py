@@ -1,6 +1,6 @@
 """What an inferencer does around its network: batches, bad files, pictures and plain results. It needs no torch."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from functools import cached_property, partial
 from itertools import groupby, islice
@@ -13,7 +13,7 @@ from mmground.apis.gallery import Gallery
 from mmground.apis.results import describe, draw_answer, masked_rows, shown_findings, shown_rows
 from mmground.errors import GroundingError
 from mmground.files import PathLike
-from mmground.formats.class_lists import Classes, read_classes
+from mmground.formats.class_lists import Classes, read_classes, with_known_prompts
 from mmground.formats.predictions import to_array
 from mmground.pictures import draw_rounds
 from mmground.pictures.findings import predicted_spans, rounds_of
@@ -21,10 +21,11 @@ from mmground.runtime.candidates import with_boxes
 from mmground.runtime.queries import Query, make_queries
 from mmground.runtime.thresholds import Threshold, Thresholds, check_threshold, settle
 from mmground.spans import given_phrases, phrase_text
+from mmground.steps.class_names import restore_names, text_with_prompts, with_prompts
 from mmground.steps.clips import OnBad, by_frame, in_frame_order
-from mmground.steps.merging import keep_rows
+from mmground.steps.merging import columns_of, keep_rows, set_columns, with_nms
 from mmground.steps.options import FRAME_RATE, Steps
-from mmground.steps.tiles import Tile, auto_side, check_tile
+from mmground.steps.tiles import TILED_NMS_IOU, Tile, auto_side, check_tile
 from mmground.steps.views import ask_prompts, ask_tiles
 
 if TYPE_CHECKING:
@@ -35,13 +36,19 @@ class Inferencer:
     """A subclass gives `forward`, from a batch of queries to samples with `pred_instances`."""
 
     score_threshold: float
-    classes: dict[str, str] | None
+    classes: dict[str, str] | None  # those that it asks by default
     class_thresholds: Mapping[str, float] = {}
+    nms_thresholds: Mapping[str, float] = {}  # the IoU from which two boxes of a tuned class are one object
     tile: Tile = 0  # in which it asks classes
     input_side = 800
     rounds = show_progress = chooses_one = False
     forward: Any
     identity: Any  # tells its pictures from another model's
+
+    @property
+    def known_classes(self) -> Mapping[str, str]:
+        """Every class of the model, with the prompt by which its name is asked."""
+        return self.classes or {}
 
     def __call__(
         self,
@@ -75,7 +82,7 @@ class Inferencer:
             phrases: The phrases to ground, for all texts, or a list of them for each. A phrase is its words, a list
                 of (start, end) characters, or `dict(text=..., occurrence=2)`.
             classes: In place of texts: names, a mapping from names to prompts, or a file of names. Each is asked by
-                itself. A model folder's own classes are the default.
+                itself. A model folder's own classes are the default, and their names stand for their prompts.
             examples: Labelled images whose things are to be found. The last ones are remembered from call to call.
             candidates: For one image, another detector's (N, 4) xyxy boxes, among which `resc-open` then chooses.
             threshold: Leave out the boxes that score lower. 0 gives every box. A mapping sets those of some classes,
@@ -85,7 +92,8 @@ class Inferencer:
                 default is a model folder's own side for classes, and else 0.
             masks: Give each box a `mask`, as COCO's compressed RLE.
             track: Give each box of a video a `track_id`. Other images are then taken as frames, folder by folder.
-            every: Answer one of so many frames.
+                Ids hold within one call, so a single image is refused; `frames` takes them one by one.
+            every: Answer one of so many frames, or images of a folder.
             frame_rate: Of images that are taken as frames, per second.
             batch_size: How many pairs run together. It changes no result.
             channel_order: Of arrays: "rgb", or "bgr" for those of OpenCV and mmcv.
@@ -113,7 +121,7 @@ class Inferencer:
             results.update(rounds_visualization=[], rounds_files=[])
         if crops and out_dir is None:
             raise GroundingError("`crops` are written to `out_dir`; give one")
-        queries = self._queries(inputs, texts, phrases, classes, threshold, channel_order, track)
+        queries = self._queries(inputs, texts, phrases, classes, threshold, channel_order, track or every > 1)
         queries = queries if candidates is None else with_boxes(queries, candidates)
         with nullcontext() if out_dir is None else Gallery(out_dir, overwrite) as gallery:
             answers = self.answers(queries, steps, threshold, batch_size, gallery=gallery)
@@ -144,6 +152,8 @@ class Inferencer:
     ) -> Iterator[tuple[np.ndarray, dict[str, Any]]]:
         """Yield each frame as an RGB array with its result, reading only a batch ahead and keeping none.
 
+        With `track`, a video, a folder or a list is read up to three frames further, to confirm tracks.
+
         Args:
             source: A video's path, a folder of frames, or any iterable of images, such as a camera's endless one.
             text, phrases, classes, threshold, batch_size, channel_order: As in a call.
@@ -151,7 +161,8 @@ class Inferencer:
         """
         chosen, is_many = Steps(**steps), isinstance(source, Iterable) and not isinstance(source, (str, np.ndarray))
         queries = self._queries(iter(source) if is_many else source, text, phrases, classes, threshold, channel_order)
-        answers = self.answers(queries, chosen, threshold, batch_size, as_frames=True)
+        is_live = is_many and not isinstance(source, Sequence) and not isinstance(text, (list, tuple))
+        answers = self.answers(queries, chosen, threshold, batch_size, as_frames=True, is_live=is_live)
         return ((query.photo.rgb, self.postprocess(sample, threshold)) for query, sample in answers)
 
     def _queries(
@@ -174,21 +185,25 @@ class Inferencer:
         on_bad: OnBad = None,
         gallery: Gallery | None = None,
         as_frames: bool = False,
+        is_live: bool = False,
     ) -> Iterator[tuple[Query, Any]]:
         """`stream` with every step: a video's frames, then tiles, tracks and masks.
 
         A `gallery` is asked beforehand whether it can take the pictures. `as_frames` numbers images as `track` does.
+        `is_live` says that no frame may wait for later ones.
         """
         masker = self.masker if steps.masks else None
+        if steps.track:
+            from mmground.steps.tracks import several_frames, tracked
+
+            queries = queries if is_live else several_frames(queries)
         queries = by_frame(queries, steps, on_bad, as_frames or steps.track)
         if gallery:
             gallery.model = self.identity
             queries = gallery.checking(queries, ["answer", *["rounds"] * self.rounds])
         answers = self.stream(queries, batch_size, on_bad, steps.tile)
         if steps.track:
-            from mmground.steps.tracks import tracked
-
-            answers = tracked(answers, lambda sample: self.thresholds_of(sample, threshold), self.chooses_one)
+            answers = tracked(answers, lambda sample: self.thresholds_of(sample, threshold), self.chooses_one, is_live)
         for query, sample in answers:
             if masker:
                 self.add_masks(query, sample, masked_rows(sample, self.thresholds_of(sample, threshold)))
@@ -223,27 +238,30 @@ class Inferencer:
 
         def tiling(query: Query) -> tuple[Tile, Any]:
             """An image with tiles is a batch by itself."""
-            own = tile if tile is not None else self.tile if "class_prompts" in query.metainfo else 0
-            return own, query.photo if own else None
+            side = tile if tile is not None else self.tile if "class_prompts" in query.metainfo else 0
+            return side, query.photo if side else None
 
         position = 0
         runs = groupby(queries, tiling) if tile or (tile is None and self.tile) else [((0, None), queries)]
-        for (own, _), run in runs:
+        for (side, _), run in runs:
             for batch in self.preprocess(run, batch_size):
-                for query, sample in self._answers(batch, own, batch_size, on_bad):
+                for query, sample in self._answers(batch, side, batch_size, on_bad):
                     if sample is not None:
                         sample.set_field(query.metainfo.get("img_id", position), "img_id", field_type="metainfo")
                         yield query, sample
                     position += 1
 
     def _answers(self, batch: list[Query], tile: Tile, at_once: int, on_bad: OnBad) -> Iterator[tuple[Query, Any]]:
+        known = self.known_classes
+        asked = [with_prompts(query, known) for query in batch] if known else batch
         try:
             if tile:
                 height, width = batch[0].photo.rgb.shape[:2]
                 side = auto_side(width, height, self.input_side) if tile == "auto" else int(tile)
-                samples = ask_tiles(partial(ask_prompts, self.forward), batch, side, at_once, self.chooses_one)
+                tuned = {known.get(name, name) for name in self.class_thresholds}
+                samples = ask_tiles(partial(ask_prompts, self.forward), asked, side, at_once, self.chooses_one, tuned)
             else:
-                samples = ask_prompts(self.forward, batch)
+                samples = ask_prompts(self.forward, asked)
         except GroundingError as error:
             if on_bad is None:
                 raise
@@ -251,8 +269,19 @@ class Inferencer:
                 yield from (pair for query in batch for pair in self._answers([query], tile, at_once, on_bad))
                 return
             on_bad(batch[0], error)
-            samples = [None]
-        yield from zip(batch, samples, strict=True)
+            yield batch[0], None
+            return
+        for query, sample in zip(batch, samples, strict=True):
+            restore_names(query, sample, known)
+            self._suppress_duplicates(sample, tile)
+            yield query, sample
+
+    def _suppress_duplicates(self, sample: Any, tile: Tile) -> None:
+        """NMS for the tuned classes. In other tiles than it was tuned in, a class sees each object at another size."""
+        is_untried = sample.get("tile") and tile != self.tile
+        ious = {**dict.fromkeys(self.class_thresholds if is_untried else (), TILED_NMS_IOU), **self.nms_thresholds}
+        if ious and (settled := self._settled(None, 1, ious, self._asked(sample, True))).named:
+            set_columns(sample, with_nms(columns_of(sample), lambda spans: settled.of(phrase_text(sample.text, spans))))
 
     def preprocess(self, inputs: Iterable[Query], batch_size: int = 8) -> Iterator[list[Query]]:
         """Batches of queries. Their images are read later, and only where the cache lacks them."""
@@ -264,17 +293,26 @@ class Inferencer:
 
     def thresholds(self, given: Threshold, asked: Mapping[str, str]) -> Thresholds:
         """The least scores of the `asked` names, each with its prompt: those that were given, or the model's own."""
-        own = {(self.classes or {}).get(name, name): value for name, value in self.class_thresholds.items()}
-        return settle(given, self.score_threshold, own, asked)
+        return self._settled(given, self.score_threshold, self.class_thresholds, asked)
+
+    def _settled(
+        self, given: Threshold, default: float, tuned: Mapping[str, float], asked: Mapping[str, str]
+    ) -> Thresholds:
+        known = self.known_classes
+        by_prompt = {known.get(name, name): value for name, value in tuned.items()}
+        return settle(given, default, by_prompt, with_known_prompts(asked, known))
 
     def thresholds_of(self, sample: Any, given: Threshold = None) -> Thresholds:
         """The least scores of an answer's classes or phrases."""
+        return self.thresholds(given, self._asked(sample, bool(self.class_thresholds) or isinstance(given, Mapping)))
+
+    def _asked(self, sample: Any, with_found: bool) -> dict[str, str]:
+        """An answer's classes or given phrases, and perhaps those that the model found, each with its prompt."""
         names = [phrase_text(sample.text, spans) for spans in given_phrases(sample)]
         if prompts := sample.get("class_prompts"):
-            return self.thresholds(given, dict(zip(names, prompts, strict=True)))
-        if self.class_thresholds or isinstance(given, Mapping):
-            names += [phrase_text(sample.text, spans) for spans in predicted_spans(sample)]
-        return self.thresholds(given, {name: name for name in names})
+            return dict(zip(names, prompts, strict=True))
+        found = [phrase_text(sample.text, spans) for spans in predicted_spans(sample)] if with_found else []
+        return {name: text_with_prompts(name, self.known_classes) for name in dict.fromkeys([*names, *found])}
 
     def visualize(self, query: Query, sample: Any, threshold: Threshold = None) -> dict[str, np.ndarray]:
         """RGB pictures by their kind: `answer`, and `rounds` where the inferencer keeps them."""

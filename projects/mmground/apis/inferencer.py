@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -20,6 +20,7 @@ from mmground.bundled.folders import PARTS
 from mmground.errors import NO_CANDIDATES, GroundingError, is_out_of_memory
 from mmground.files import PathLike
 from mmground.formats.class_data import Examples, read_examples
+from mmground.formats.class_lists import default_prompt, with_known_prompts
 from mmground.images import image_digest
 from mmground.models import GroundingDetector, Stages
 from mmground.models.weights import weights_digest
@@ -82,6 +83,8 @@ class GroundingInferencer(Inferencer, BaseInferencer):
         if given is not None:
             network, cfg = learn_examples(network, cfg, given, prompts)
         self._set_up(network, cfg, fast, rounds, cache_bytes, show_progress)
+        if given is not None:
+            self._ask_by_default(given.classes)
 
     @classmethod
     def from_model(
@@ -102,8 +105,17 @@ class GroundingInferencer(Inferencer, BaseInferencer):
     def like(self, examples: PathLike | Examples, prompts: Mapping[str, str] | None = None) -> "GroundingInferencer":
         """An inferencer that has also learned these examples. It shares this one's weights, and changes none."""
         options = {"fast": self.fast, "rounds": self.rounds, "show_progress": self.show_progress}
-        model, cfg = learn_examples(self.model, self.cfg, _read(examples), prompts)
-        return self.from_model(model, cfg, cache_bytes=self._cache_bytes, **options)
+        model, cfg = learn_examples(self.model, self.cfg, given := _read(examples), prompts)
+        taught = self.from_model(model, cfg, cache_bytes=self._cache_bytes, **options)
+        taught._ask_by_default(given.classes)
+        return taught
+
+    def _ask_by_default(self, names: Iterable[str]) -> None:
+        self.classes = with_known_prompts({name: default_prompt(name) for name in names}, self.known_classes)
+
+    @property
+    def known_classes(self) -> Mapping[str, str]:
+        return self.cfg.get("class_prompts") or {}
 
     def _with_examples(self, examples: Any) -> "GroundingInferencer":
         given = _read(examples)
@@ -127,6 +139,7 @@ class GroundingInferencer(Inferencer, BaseInferencer):
         self.score_threshold: float = cfg.get("score_threshold", DEFAULT_THRESHOLD)
         self.classes: dict[str, str] | None = cfg.get("class_prompts")
         self.class_thresholds = dict(cfg.get("class_thresholds") or {})
+        self.nms_thresholds = dict(cfg.get("nms_thresholds") or {})
         self.tile, self.chooses_one = cfg.get("tile", 0), getattr(model, "chooses_one", False)
         self._cache_bytes = cache_bytes
         self.pipeline = self._init_pipeline(cfg)
@@ -136,7 +149,7 @@ class GroundingInferencer(Inferencer, BaseInferencer):
                 model = shallow_copy(model)  # the caller's own stays as it is
                 model.keep_rounds()
             self.stages = build_stages(model, fast)
-            self._check_words = LanguageCheck(model.tokenizer.reader or model.tokenizer.backend, self.classes)
+            self._check_words = LanguageCheck(model.tokenizer.reader or model.tokenizer.backend, self.known_classes)
         elif fast:
             raise GroundingError(f"the fast path needs a `GroundingDetector`, and {type(model).__name__} is none")
         self._answerer = Answerer(model, self.pipeline, self.stages, cache_bytes)

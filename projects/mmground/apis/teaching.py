@@ -18,10 +18,10 @@ from mmground.engine.feature_cache.fill import fill
 from mmground.engine.feature_cache.store import FeatureStore, encoder_key
 from mmground.errors import GroundingError, warn
 from mmground.files import cache_folder
-from mmground.formats.class_data import Examples, has_area, names_of
-from mmground.formats.class_lists import default_prompt
+from mmground.formats.class_data import Examples, first_spellings, has_area, names_of, with_classes
+from mmground.formats.class_lists import default_prompt, spelling_among, with_known_prompts
 from mmground.formats.records import Record
-from mmground.images import image_digest, image_size, read_rgb
+from mmground.images import decoder_version, image_digest, image_size, read_rgb
 from mmground.models import GroundingDetector
 from mmground.models.learning import ClassLearner, Example
 from mmground.models.samples import rows_of
@@ -29,7 +29,7 @@ from mmground.runtime.configs import RUNTIME, model_settings
 from mmground.runtime.folding import shallow_copy
 from mmground.runtime.preprocessing import ImagePreprocessor, config_scope, image_transforms
 from mmground.steps.prompts import alternatives
-from mmground.steps.tiles import Window, check_tile, side_for, windows
+from mmground.steps.tiles import TILED_NMS_IOU, Sizes, Window, check_tile, side_for, windows
 
 Views = dict[Window, Example]  # of one image: the whole of it, then its tiles
 _WHOLE = 0.95  # of a thing's area: with less of it in a tile, it is neither an example nor a counter-example
@@ -37,8 +37,10 @@ _WHOLE = 0.95  # of a thing's area: with less of it in a tile, it is neither an 
 
 def prompts_of(classes: Sequence[str], cfg: Config, given: Mapping[str, str] | None) -> dict[str, str]:
     """What each class is asked by: the words that were given, or else the model's, or else its name."""
-    own = {**(cfg.get("class_prompts") or {}), **(given or {})}
-    prompts = {name: own.get(name) or default_prompt(name) for name in classes}
+    given, find = given or {}, spelling_among(classes)
+    worded = {find(name): prompt for name, prompt in given.items() if prompt != default_prompt(name)}
+    prompts = {name: worded.get(name) or default_prompt(name) for name in classes}
+    prompts = with_known_prompts(prompts, cfg.get("class_prompts") or {})
     if several := [name for name, prompt in prompts.items() if alternatives(name, prompt) != [prompt]]:
         raise GroundingError(f"the class {several[0]!r} is learned from its boxes, so it takes one prompt, without |")
     return prompts
@@ -46,15 +48,17 @@ def prompts_of(classes: Sequence[str], cfg: Config, given: Mapping[str, str] | N
 
 def tile_of(cfg: Config, records: Sequence[Record]) -> int:
     """The side of the tiles in which classes are taught and then asked: the model's own, or one for their boxes."""
-    check_tile(own := cfg.get("tile"))
-    if own not in (None, "auto"):
-        return own
-    things: list[tuple[float, int, int]] = []
+    check_tile(tile := cfg.get("tile"))
+    return side_for(box_sizes(records)) if tile in (None, "auto") else tile
+
+
+def box_sizes(records: Sequence[Record]) -> Sizes:
+    objects: list[tuple[float, int, int]] = []
     for record in records:
         boxes = [item["bbox"] for item in record["instances"] if has_area(item) and not item["ignore_flag"]]
         size = image_size(record["img_path"])
-        things += [(math.sqrt((right - left) * (bottom - top)), *size) for left, top, right, bottom in boxes]
-    return side_for(things)
+        objects += [(math.sqrt((right - left) * (bottom - top)), *size) for left, top, right, bottom in boxes]
+    return objects
 
 
 def own_settings(cfg: Config) -> Config:
@@ -106,7 +110,7 @@ def stored_examples(learner: ClassLearner, model: Any, cfg: Config, records: Seq
 
 
 def _view_keys(path: str, tile: int) -> dict[Window, str]:
-    digest, (width, height) = image_digest(path), image_size(path)
+    digest, (width, height) = image_digest(path) + decoder_version(path), image_size(path)
     names = {(0, 0, width, height): digest} | {view: f"{digest} {view}" for view in windows(width, height, tile, path)}
     return {view: hashlib.sha256(name.encode()).hexdigest()[:32] for view, name in names.items()}
 
@@ -142,14 +146,16 @@ def with_lesson(history: History, records: Sequence[Record], classes: Collection
 def learn_examples(
     model: Any, cfg: Config, examples: Examples, prompts: Mapping[str, str] | None = None
 ) -> tuple[Any, Config]:
-    """A model that also finds what the examples mark, and its config. It shares its weights with `model`."""
+    """A model that also finds what the examples mark, and its config. It keeps `model`'s classes and weights."""
     for note in examples.notes:
         warn(note)
-    asked = prompts_of(examples.classes, cfg, prompts)
+    spelt = first_spellings([cfg.get("class_prompts") or (), examples.classes])
+    classes = [spelt[name] for name in examples.classes]
+    asked, records = prompts_of(classes, cfg, prompts), with_classes(examples.records, classes, spelt)
     model = shallow_copy(model) if isinstance(model, GroundingDetector) else model
     if (learner := learner_of(model, cfg, asked)) is None:
-        raise GroundingError(f"{type(model).__name__} cannot learn from examples; dq-detr-open and its fine-tunes can")
-    cfg, records = own_settings(cfg), examples.records
+        raise GroundingError("this model cannot learn from examples; dq-detr-open and its fine-tunes can")
+    cfg = own_settings(cfg)
     cfg.tile = tile_of(cfg, records)
     history = History.model_validate(cfg.get("history") or {})
     marks = (
@@ -157,12 +163,14 @@ def learn_examples(
     )
     images = torch.bincount(torch.tensor([label for own in marks for label in own]), minlength=len(asked))
     with stored_examples(learner, model, cfg, records) as stored:
-        afresh = can_start_afresh(history, examples.classes, records)
+        afresh = can_start_afresh(history, classes, records)
         shown = [each for views in stored for n, each in enumerate(views.values()) if not n or len(each.boxes)]
         (lesson,) = learner.fit(shown, torch.ones(1, len(shown), dtype=torch.bool), images[None] > 0, afresh, False)
     taught = {label: name for label, name in enumerate(asked) if images[label]}
-    cfg.model, cfg.class_prompts = learner.adopt(lesson, taught, cfg.model.to_dict()), asked
+    cfg.model, cfg.class_prompts = learner.adopt(lesson, taught, cfg.model.to_dict()), {**cfg.class_prompts, **asked}
     thresholds = {name: expected_threshold(int(images[label])) for label, name in taught.items()}
     cfg.class_thresholds = {**cfg.get("class_thresholds", {}), **thresholds}
+    if cfg.tile:
+        cfg.nms_thresholds = {**dict.fromkeys(thresholds, TILED_NMS_IOU), **cfg.get("nms_thresholds", {})}
     cfg.history = with_lesson(history, records, taught.values()).model_dump()
     return model, cfg

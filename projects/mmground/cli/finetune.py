@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--classes", nargs="+", metavar="NAME=PROMPT", help="other words for some of the data's classes"
     )
-    meaning = "learn and ask classes in tiles of N pixels; 0 takes none (default: chosen from the boxes' sizes)"
+    meaning = "learn and ask classes in tiles of N pixels; 0 takes none (default: chosen by validation)"
     parser.add_argument("--tile", metavar="N|auto", help=meaning)
     parser.add_argument("--seed", type=int, default=0, help="of the training, and of a val split that is made")
     parser.add_argument("--device", help="such as cpu or cuda:1 (default: the GPU where there is one)")

@@ -14,7 +14,7 @@ from mmground.compat import allocator
 from mmground.errors import GroundingError, warn
 from mmground.files import os_to_text
 from mmground.formats.class_data import Examples, read_examples
-from mmground.formats.class_lists import default_prompt, read_classes
+from mmground.formats.class_lists import default_prompt, read_classes, spelling_among, with_known_prompts
 from mmground.outputs import Output
 from mmground.runtime import require_onnx
 from mmground.runtime.candidates import CandidateFile
@@ -87,10 +87,12 @@ def given_examples(args: argparse.Namespace) -> Examples | None:
 
 def asked_classes(args: argparse.Namespace, examples: Examples | None) -> dict[str, str] | None:
     """Those of the examples and of --classes, or else the model's own."""
-    given, own = read_classes(args.classes) if args.classes else {}, own_classes(args.model) or {}
-    if examples is None:
-        return given or own or None
-    return {name: own.get(name) or default_prompt(name) for name in examples.classes} | given
+    given, known = read_classes(args.classes) if args.classes else {}, own_classes(args.model) or {}
+    if examples is not None:
+        find = spelling_among(examples.classes)
+        marked = {name: default_prompt(name) for name in examples.classes}
+        given = marked | {find(name) or name: prompt for name, prompt in given.items()}
+    return with_known_prompts(given, known) or known or None
 
 
 def add_steps(parser: argparse.ArgumentParser, for_videos: bool = True) -> None:

@@ -126,9 +126,9 @@ class GroundingDataset(BaseDetDataset):
             with contextlib.suppress(GroundingError):  # loading the image reports it, with the sample's name
                 width, height = image_size(record["img_path"])
                 record.update(width=record.get("width") or width, height=record.get("height") or height)
-        if self.class_prompts and "class_prompts" not in record:  # a benchmark's own prompts stay
-            own = self.class_prompts if isinstance(self.class_prompts, Mapping) else {}
-            record["class_prompts"] = prompts_of(record, own)
+        if self.class_prompts:
+            known = self.class_prompts if isinstance(self.class_prompts, Mapping) else {}
+            record["class_prompts"] = prompts_of(record, known)
         return {**record, "record": record} if self.keep_record else record
 
     def prepare_data(self, idx: int) -> Any:

@@ -5,6 +5,8 @@ from itertools import pairwise
 
 import numpy as np
 
+from mmground.spans import plain_text
+
 _NUMBERS = ("one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")
 _COUNTS = {word: count for count, name in enumerate(_NUMBERS, 1) for word in (name, str(count))} | {"both": 2}
 _COUNTED = re.compile(r"(?:the )?(\w+) (?!(?:or|to|of|way|hundred|thousand|dozen|years?)\b)(?!.*\bof\b).*?(\w+)")
@@ -13,9 +15,13 @@ _LINK = re.compile(r"(?:(?:who|that) )?(?:is |are )?(?:with|wearing|holding|carr
 _LIKELY = 0.1  # of the best score of a phrase
 
 
+def _plain(words: str) -> str:
+    return " ".join(plain_text(words).lower().split())
+
+
 def stated_count(phrase: str) -> int | None:
     """The number in "two cats", but not in "two pairs of shoes" or "a two storey house"."""
-    match = _COUNTED.fullmatch(phrase.lower())
+    match = _COUNTED.fullmatch(_plain(phrase))
     count = match and _COUNTS.get(match[1])
     return count if match and count and (count > 1) == bool(_PLURAL.fullmatch(match[2])) else None
 
@@ -52,7 +58,7 @@ def score_factors(
         rows = np.flatnonzero((ends == end) & (scores > 0))
         phrases.append((offsets[in_phrase[rows[scores[rows].argmax()]], 0].min(), end, rows))
     for (_, end, rows), (start, _, things) in pairwise(phrases):
-        if link := _LINK.fullmatch(text[end:start].lower().strip(" ,")):
+        if link := _LINK.fullmatch(_plain(text[end:start]).strip(" ,")):
             changed[rows] = _owning(boxes[rows], scores[rows], boxes[things], scores[things], bool(link[1]))
     for start, end, rows in phrases:
         if count := stated_count(text[start:end]):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from mmground.errors import GroundingError
 from mmground.files import PathLike
 from mmground.formats import fields, frames
-from mmground.formats.class_lists import check_names, class_caption, default_prompt
+from mmground.formats.class_lists import check_names, class_caption, name_key
 from mmground.formats.reading import read_records
 from mmground.formats.records import ImageFolders, Record, Records
 from mmground.formats.split_names import SplitNeeded, split_kind
@@ -35,7 +35,7 @@ def first_spellings(lists: Iterable[Iterable[str]]) -> dict[str, str]:
     first: dict[str, str] = {}
     spelt: dict[str, str] = {}
     for names in lists:
-        plain = {name: default_prompt(name).casefold() for name in names}
+        plain = {name: name_key(name) for name in names}
         for name, key in plain.items():
             is_distinct = list(plain.values()).count(key) > 1  # a list that has "A" and "a" means two things
             spelt.setdefault(name, name if is_distinct else first.setdefault(key, name))

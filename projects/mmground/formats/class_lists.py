@@ -3,7 +3,8 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,9 @@ from mmground.formats.class_files import NAME_SUFFIXES, TABLE_SUFFIXES, names_in
 from mmground.formats.limits import MAX_CLASS_CHARACTERS, MAX_PHRASES, check_limit
 from mmground.formats.records import Record
 from mmground.formats.text_files import text_lines
-from mmground.spans import phrase_text, text_parts
+from mmground.spans import phrase_text, plain_text, text_parts
 
-SEPARATOR = ". "
+SEPARATOR, OR = ". ", "|"  # between the names of a caption, and between the prompts of a class
 Classes = Mapping[str, str] | Iterable[str | tuple[str, str]] | str | os.PathLike[str]
 
 _FILE_SUFFIXES = (".txt", ".xlsx", *NAME_SUFFIXES, *TABLE_SUFFIXES)
@@ -40,10 +41,55 @@ def default_prompt(name: str) -> str:
     return " ".join(name.replace("_", " ").split()) or name
 
 
-def class_prompts(record: Record, own: Mapping[str, str]) -> list[str]:
-    """What to ask for each phrase of a record of class names; `own` has the prompts that are not the names."""
-    names = (phrase_text(record["text"], spans) for spans in record["tokens_positive"])
-    return [own.get(name) or default_prompt(name) for name in names]
+@lru_cache(maxsize=4 * MAX_PHRASES)
+def name_key(name: str) -> str:
+    """What the spellings of one class share, such as "Red_cup" and "red cup"."""
+    return default_prompt(plain_text(name)).casefold()
+
+
+def spelling_among(names: Iterable[str]) -> Callable[[str], str | None]:
+    """A function that finds a name among these. An exact match comes first, since "A" and "a" may be two classes."""
+    exact = {name: name for name in names}
+    loose = {name_key(name): name for name in reversed(exact)}
+    return lambda name: exact.get(name) or loose.get(name_key(name))
+
+
+def known_prompts(names: Iterable[str], prompts: Iterable[str], known: Mapping[str, str]) -> list[str]:
+    """What a model is asked for some classes. `known` maps its own class names to the prompts that they were tuned by.
+
+    A class that has no prompt but its name gets the known prompt of that name. A prompt may name a known class too.
+    """
+    if not known:
+        return list(prompts)
+    by_name, by_prompt = spelling_among(known), spelling_among(known.values())
+
+    def of_words(words: str) -> str:
+        return by_prompt(words) or known.get(by_name(words) or "") or words
+
+    def asked(name: str, prompt: str) -> str:
+        if prompt == default_prompt(name):
+            return known.get(by_name(name) or "") or of_words(prompt)
+        return by_prompt(prompt) or OR.join(map(of_words, prompt.split(OR)))
+
+    return list(map(asked, names, prompts))
+
+
+def with_known_prompts(classes: Mapping[str, str], known: Mapping[str, str]) -> dict[str, str]:
+    """`known_prompts` for a mapping from names to prompts."""
+    return dict(zip(classes, known_prompts(classes, classes.values(), known), strict=True))
+
+
+def by_asked_name(values: Mapping[str, float], known: Mapping[str, str], asked: Mapping[str, str]) -> dict[str, float]:
+    """Settings of a model's `known` classes, under the `asked` names. A setting belongs to the prompt of its class."""
+    of_prompt = {known.get(name, name): value for name, value in values.items()}
+    find = spelling_among(of_prompt)
+    return {name: of_prompt[tuned] for name, prompt in asked.items() if (tuned := find(prompt))}
+
+
+def class_prompts(record: Record, known: Mapping[str, str]) -> list[str]:
+    """What a model with `known` classes is asked for each phrase of a record of class names."""
+    names = [phrase_text(record["text"], spans) for spans in record["tokens_positive"]]
+    return known_prompts(names, record.get("class_prompts") or map(default_prompt, names), known)
 
 
 def read_classes(classes: Classes) -> dict[str, str]:

@@ -77,7 +77,8 @@ class OwlPhraseEncoder(_OwlHalf):
     """From a phrase to the vector that meets `OwlProposer`'s keys.
 
     Args:
-        prompts: Words that go before the phrase. The vectors of all prompts are averaged.
+        prompts: Words that go before the phrase. The vectors of all prompts are averaged. Behind all but the first,
+            "woman's hat" loses its owner, who would draw the vector away from the hat. A class keeps it.
         class_prompts: Those of a class's name, one in place of each, wherever the whole name fits behind it.
     """
 
@@ -94,6 +95,7 @@ class OwlPhraseEncoder(_OwlHalf):
         self.backend = hub_backend(name, revision)[0]
         pairs = zip(prompts, class_prompts, strict=True)
         self.prompts = [[self.backend.encode(prompt).ids for prompt in pair] for pair in pairs]
+        self.possessive_id: int = self.backend.encode("'s").ids[-2]
         config = self.model.text_model.config
         self.positions: int = config.max_position_embeddings
         self.max_tokens = self.positions - max(len(prompt) for prompt, _ in self.prompts)
@@ -120,6 +122,9 @@ class OwlPhraseEncoder(_OwlHalf):
 
     def _encoded(self, ids: Tensor, in_phrase: Tensor, is_class: Tensor) -> Tensor:
         total: Any = 0
+        places = in_phrase.long().cumsum(1)
+        ends_owner = (ids == self.possessive_id) & in_phrase & (places < in_phrase.sum(1, keepdim=True)) & ~is_class
+        is_owned = places > (places * ends_owner).amax(1, keepdim=True)
         for plain, of_class in self.prompts:
             fits = in_phrase.sum(1, keepdim=True) <= self.positions - len(of_class)
             text = torch.where(
@@ -127,6 +132,7 @@ class OwlPhraseEncoder(_OwlHalf):
             )
             text = text[:, : text.argmax(1).max() + 1]  # the end token has the highest id
             total = total + F.normalize(self.model.text_projection(self.model.text_model(input_ids=text)[1]), dim=-1)
+            in_phrase = in_phrase & is_owned
         return F.normalize(total, dim=-1)
 
     def _prompted(self, prompt: list[int], ids: Tensor, in_phrase: Tensor) -> Tensor:

@@ -9,13 +9,14 @@ from mmengine.logging import print_log
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 from transformers import AutoTokenizer
 
+from mmground.decoding.typography import read_plain_typography
 from mmground.errors import GroundingError
 from mmground.models import hub
 from mmground.models.features import Tokens
 
 
 class TextTokenizer:
-    """A fast tokenizer with a limit on the length, special tokens included.
+    """A fast tokenizer with a limit on the length, special tokens included. It reads typography as plain text.
 
     A text past the limit is an error, unless `truncate` is set: then it is cut, and counted in `num_truncated`.
     """
@@ -27,6 +28,7 @@ class TextTokenizer:
         self.truncate = truncate
         self.num_truncated = 0
         self.reader: Tokenizer | None = None  # that of the model which reads these tokens, where it has its own
+        read_plain_typography(backend)
         backend.no_padding()
         backend.no_truncation()
         if truncate:

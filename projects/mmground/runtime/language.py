@@ -8,6 +8,7 @@ import regex
 
 from mmground.errors import GroundingError
 from mmground.runtime.queries import Query
+from mmground.spans import plain_text
 
 _WORD = regex.compile(r"[\p{L}\p{N}][\p{L}\p{N}\p{M}]*")
 _NOT_LATIN = regex.compile(r"[\p{L}--\p{Latin}]", regex.V1)
@@ -55,7 +56,7 @@ class LanguageCheck:
         return sum(bool(_NOT_LATIN.search(token)) for token in tokens) >= _MULTILINGUAL_SHARE * len(tokens)
 
     def _find_fault(self, text: str) -> str | None:
-        words = _WORD.findall(text)  # emoji and punctuation beside them do no harm
+        words = _WORD.findall(plain_text(text))  # emoji and punctuation beside them do no harm
         if not words:
             return "it holds no word"
         foreign = [word for word in words if _NOT_LATIN_WORD.search(word)]

@@ -6,6 +6,7 @@ from numbers import Real
 from typing import TypeAlias
 
 from mmground.errors import GroundingError
+from mmground.formats.class_lists import name_key
 
 OTHERS = "*"  # among thresholds by name, the one of every other word
 Threshold: TypeAlias = float | Mapping[str, float] | None  # as a caller gives it
@@ -57,13 +58,13 @@ def parse_threshold(texts: Iterable[str]) -> Threshold:
     return given if set(given) - {OTHERS} else given.get(OTHERS)
 
 
-def settle(given: Threshold, default: float, own: Mapping[str, float], asked: Mapping[str, str]) -> Thresholds:
-    """The thresholds of the `asked` names, each with its prompt. A model's `own` are by prompt, and `given` by name.
+def settle(given: Threshold, default: float, tuned: Mapping[str, float], asked: Mapping[str, str]) -> Thresholds:
+    """The thresholds of the `asked` names, each with its prompt. A model's `tuned` ones are by prompt, `given` by name.
 
     A plain number that is given stands in place of all of the model's own.
     """
     given = by_name(given)
-    of_prompt = {} if OTHERS in given else {_words(prompt): value for prompt, value in own.items()}
+    of_prompt = {} if OTHERS in given else {_words(prompt): value for prompt, value in tuned.items()}
     of_name = {_words(name): value for name, value in given.items() if name not in asked}
     found = {n: given.get(n, of_name.get(_words(n), of_prompt.get(_words(prompt)))) for n, prompt in asked.items()}
     named = {name: float(value) for name, value in found.items() if value is not None}
@@ -72,5 +73,5 @@ def settle(given: Threshold, default: float, own: Mapping[str, float], asked: Ma
 
 def _words(phrase: str) -> tuple[str, ...]:
     """What is left of "The  red_cup" and of "red cup" alike."""
-    words = phrase.replace("_", " ").casefold().split()
+    words = name_key(phrase).split()
     return tuple(words[len(words) > 1 and words[0] in ("a", "an", "the") :])

@@ -1,6 +1,6 @@
 """Several views of one question, such as its tiles or its prompts, merged into one answer."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,6 +14,7 @@ from mmground.spans import Phrase, phrase_text
 
 Columns: TypeAlias = dict[str, np.ndarray]  # the fields of `pred_instances`, and any that a step adds
 _NUMBERS = ("bboxes", "scores", "labels", "phrase_scores")
+_DUPLICATE_SHARE = 0.01  # of its score, a duplicate keeps so much. A box under it makes no other a duplicate
 
 
 def columns_of(sample: Any) -> Columns:
@@ -90,3 +91,23 @@ def without_repeats(columns: Columns, iou: float) -> Columns:
                 is_apart = box_iou(boxes[place - 1 : place], boxes[place:])[0] < iou
                 is_kept[rows[place:]] &= is_apart | (views[place:] == views[place - 1])
     return chosen(columns, is_kept)
+
+
+def rescored(columns: Columns, factors: np.ndarray) -> Columns:
+    """With each box's scores multiplied by its factor, and best first again."""
+    scaled = {name: (columns[name].T * factors).T for name in ("scores", "phrase_scores") if name in columns}
+    return joined(columns | scaled)
+
+
+def with_nms(columns: Columns, iou_of: Callable[[Phrase], float]) -> Columns:
+    """Greedy NMS among each phrase's boxes, which are best first. An IoU of 1 leaves a phrase alone.
+
+    A duplicate is scored down and not removed, so that a threshold of 0 still gives every box.
+    """
+    is_duplicate = np.zeros(len(columns["scores"]), bool)
+    for rows in same_words(columns):
+        iou, boxes = iou_of(columns["spans"][rows[0]]), columns["bboxes"][rows]
+        for place, row in enumerate(rows[columns["scores"][rows] >= _DUPLICATE_SHARE] if iou < 1 else (), 1):
+            if not is_duplicate[row]:
+                is_duplicate[rows[place:]] |= box_iou(boxes[place - 1 : place], boxes[place:])[0] >= iou
+    return rescored(columns, np.where(is_duplicate, _DUPLICATE_SHARE, 1))

@@ -5,13 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from mmground.formats.class_lists import class_caption, default_prompt
+from mmground.formats.class_lists import OR, class_caption, default_prompt
 from mmground.formats.limits import MAX_PHRASES, check_limit
 from mmground.runtime.queries import Query
 from mmground.spans import phrase_text
 from mmground.steps.merging import columns_of, objects, set_columns, without_repeats
 
-OR = "|"
 _SAME_THING_IOU = 0.6
 
 

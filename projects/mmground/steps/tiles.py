@@ -18,6 +18,7 @@ from mmground.steps.merging import Columns, chosen, joined, same_words, without_
 
 Tile: TypeAlias = int | Literal["auto"] | None  # a side in pixels; 0 is no tiles, and None the model's own choice
 Window: TypeAlias = tuple[int, int, int, int]  # xyxy
+Sizes: TypeAlias = Sequence[tuple[float, int, int]]  # of each box: the root of its area, and its image's size
 
 SMALLEST_TILE, MAX_TILES = 64, 1_000
 _MOST_AUTO_TILES, _MOST_LEARNED_TILES = 64, 24
@@ -26,7 +27,8 @@ _LEVEL = 4  # a thing that the overlap cannot hold is still large enough in a ti
 _WORTH_IT = 1.25  # an image up to so many sides is seen well enough whole
 _EDGE = 0.01  # of a side: a box this near to a seam is cut by it
 _SAME_THING_IOU = 0.5
-_TOO_SMALL, _LARGE_ENOUGH = 1 / 32, 1 / 20  # a thing's side, of its view's; OWL-ViT's patch is 1 / 24
+TILED_NMS_IOU = 0.3  # of a tuned class in tiles, where no validation has chosen one
+_TOO_SMALL, _LARGE_ENOUGH, _LARGE = 1 / 32, 1 / 20, 1 / 10  # a thing's side, of its view's; OWL-ViT's patch is 1 / 24
 
 
 def check_tile(tile: Any) -> None:
@@ -46,12 +48,21 @@ def auto_side(width: int, height: int, input_side: int) -> int:
     return _bounded(width, height, input_side, _MOST_AUTO_TILES)
 
 
-def side_for(things: Sequence[tuple[float, int, int]]) -> int:
-    """The tiles that some labelled things need, or 0. Each is the root of a box's area, and its image's size."""
-    sides, widths, heights = np.reshape(things, (-1, 3)).T
-    if not len(sides) or np.median(sides / np.maximum(widths, heights)) >= _TOO_SMALL:
-        return 0
-    side = 32 * round(np.median(sides) / _LARGE_ENOUGH / 32)
+def side_for(objects: Sizes) -> int:
+    """The tiles that some labelled objects need by their size alone, or 0."""
+    shares = [side / max(width, height) for side, width, height in objects]
+    return _side_at(objects, _LARGE_ENOUGH) if shares and np.median(shares) < _TOO_SMALL else 0
+
+
+def sides_to_try(objects: Sizes) -> list[int]:
+    """No tiles, and then ever smaller ones that may help with some labelled objects."""
+    return list(dict.fromkeys([0, *(_side_at(objects, share) for share in (_LARGE_ENOUGH, _LARGE) if objects)]))
+
+
+def _side_at(objects: Sizes, share: float) -> int:
+    """The tiles of whose side the median object has this share; 0 if those are about as large as the images."""
+    sides, widths, heights = np.transpose(objects)
+    side = 32 * round(np.median(sides) / share / 32)
     side = _bounded(int(np.median(widths)), int(np.median(heights)), side, _MOST_LEARNED_TILES)
     return side and _bounded(int(widths.max()), int(heights.max()), side, MAX_TILES // 4)
 

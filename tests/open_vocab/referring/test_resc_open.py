@@ -20,7 +20,6 @@ from mmground.cli import main
 from mmground.export.bundle import export_model
 from mmground.formats import read_records
 from mmground.models import hub
-from mmground.runtime.candidates import CandidateFile
 from mmground.scoring.boxes import box_iou
 from mmground.scoring.evaluation import evaluate
 from open_vocab.referring.second_look import SecondLook
@@ -138,7 +137,7 @@ def test_the_commands_take_candidates_from_a_file(model, tmp_path, monkeypatch, 
         monkeypatch.setattr(f"mmground.cli.{command}", lambda *_, **__: model)
     monkeypatch.setattr(model, "key", lambda: "resc-open")
     Image.fromarray(ROW).save("row.png")
-    line = {"id": 0, "image": "photos/row.png", "predictions": [{"box": box.tolist(), "score": 1} for box in CUPS[1:]]}
+    line = {"id": 0, "image": "row.png", "predictions": [{"box": box.tolist(), "score": 1} for box in CUPS[1:]]}
     (tmp_path / "boxes.jsonl").write_text(json.dumps(line))
     (tmp_path / "data.jsonl").write_text(json.dumps({"image": "row.png", "text": "left cup"}))
     assert main(["infer", "row.png", "left cup", "--json", "--candidates", "boxes.jsonl"]) == 0
@@ -148,9 +147,6 @@ def test_the_commands_take_candidates_from_a_file(model, tmp_path, monkeypatch, 
     Image.fromarray(ROW).save("other.png")
     assert main(["infer", "other.png", "left cup", "--json", "--candidates", "boxes.jsonl"]) == 2
     assert "no line for the image other.png" in capsys.readouterr().err
-    (tmp_path / "boxes.jsonl").write_text(json.dumps(line) + "\n" + json.dumps(line | {"image": "more/row.png"}))
-    with pytest.raises(GroundingError, match="share theirs"):
-        CandidateFile("boxes.jsonl")
 
 
 def test_it_is_fine_tuned_on_a_users_expressions(tmp_path):

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import compress
 from pathlib import Path
 from typing import Any
@@ -30,7 +30,8 @@ from mmground.scoring.box_ap import BoxAPTable, ClassMatches, box_ap_result
 from mmground.scoring.diagnosis import Curve
 from mmground.scoring.intervals import Difference, paired_comparison
 from mmground.scoring.samples import Sample, Truth
-from mmground.steps.merging import Columns, objects
+from mmground.spans import phrase_text
+from mmground.steps.merging import Columns, objects, with_nms
 from mmground.steps.tiles import Mosaic, Window
 
 _METRIC, _RESAMPLES = "bbox/AP50", 400
@@ -131,27 +132,75 @@ def _key(name: str) -> str:
     return f"{_METRIC}/{name}"
 
 
-@torch.no_grad()
-def fit_classes(
-    model: Any, cfg: Config, learner: ClassLearner, splits: Splits, history: History, seed: int, folder: Path
-) -> Tuned:
-    """Teach `model` the classes that come out better, and write the predictions that judged them into `folder`."""
+@dataclass
+class _Fit:
+    """The classes as fitted in tiles of one side, with the NMS threshold that validation chose for each."""
+
+    tile: int
+    plan: _Plan
+    trial: _Trial
+    lesson: Any  # from all of train
+    nms: dict[str, float]
+
+    @cached_property
+    def score(self) -> float:
+        """The mean AP50, where each class takes the better of the start and the lesson."""
+        before, after = (self.trial.table(tuned).scores_at_half() for tuned in ((), self.trial.classes))
+        return float(np.mean([max(before[key], after[key]) for key in after if key != _METRIC] or 0))
+
+
+def _fit(model: Any, cfg: Config, learner: ClassLearner, splits: Splits, history: History, seed: int) -> _Fit:
     names, records, count = splits.classes, [*splits.train, *splits.val], len(splits.train)
     with stored_examples(learner, model, cfg, records) as views:
-        plan = _Plan.of(splits, [next(iter(own.values())) for own in views], history, seed)
+        plan = _Plan.of(splits, [next(iter(each.values())) for each in views], history, seed)
         if not plan.shows[:count].any():
             raise GroundingError("no box of the train split has an area inside its image")
-        rows = np.flatnonzero(plan.judges.any(1))
-        trial = _Trial([records[row] for row in rows], [], [], plan.judges[rows], plan.shows[rows], names)
+        rows, before, after = np.flatnonzero(plan.judges.any(1)), [], []
         with tqdm(total=len(rows), desc="Fitting", unit="image") as bar:
-            examples, (subsets, wanted) = [each for own in views[:count] for each in own.values()], plan.fits()
+            examples, (subsets, wanted) = [view for each in views[:count] for view in each.values()], plan.fits()
             subsets = subsets.repeat_interleave(torch.tensor(list(map(len, views[:count]))), 1)
             lessons = learner.fit(examples, subsets, wanted, can_start_afresh(history, names, splits.train), True)
             bar.set_description("Judging")
             for row in rows.tolist():
-                trial.before.append(answer_of(learner, views[row], records[row]))
-                trial.after.append(answer_of(learner, views[row], records[row], lessons[plan.fit_without(row)]))
+                before.append(answer_of(learner, views[row], records[row]))
+                after.append(answer_of(learner, views[row], records[row], lessons[plan.fit_without(row)]))
                 bar.update()
+    judged = [records[row] for row in rows]
+    start = [predictions_of(*pair, cfg.get("nms_thresholds", {})) for pair in zip(before, judged, strict=True)]
+
+    def trial(nms: Mapping[str, float]) -> _Trial:
+        found = [predictions_of(*pair, nms) for pair in zip(after, judged, strict=True)]
+        return _Trial(judged, start, found, plan.judges[rows], plan.shows[rows], names)
+
+    tried = {iou: trial(dict.fromkeys(names, iou)).table(names).scores_at_half() for iou in judging.NMS_IOUS}
+    nms = {name: judging.strictest_nms({iou: tried[iou].get(_key(name), 0) for iou in tried}) for name in names}
+    return _Fit(cfg.tile, plan, trial(nms), lessons[0], nms)
+
+
+@torch.no_grad()
+def fit_classes(
+    model: Any,
+    cfg: Config,
+    learner: ClassLearner,
+    splits: Splits,
+    history: History,
+    seed: int,
+    folder: Path,
+    tiles: Sequence[int] = (0,),
+) -> Tuned:
+    """Teach `model` the classes that come out better, and write the predictions that judged them into `folder`.
+
+    Validation chooses among the sides in `tiles`. A later one must be clearly better, since it takes longer to ask.
+    """
+    fits = list[_Fit]()
+    for tile in tiles:
+        cfg.tile = tile
+        fits.append(_fit(model, cfg, learner, splits, history, seed))
+        if fits[-1].score >= judging.NEEDS_NO_TILES:
+            break
+    fit = reduce(lambda best, other: other if other.score > best.score + judging.TILES_MUST_GAIN else best, fits)
+    names, count, plan, trial, cfg.tile = splits.classes, len(splits.train), fit.plan, fit.trial, fit.tile
+    rows = np.flatnonzero(plan.judges.any(1))
     before, tried = trial.table(()), trial.table(names)
     trials = trial.compared(tried, before)
     on_val = [table.scores_at_half((rows >= count).astype(int)) for table in (before, tried)]
@@ -163,15 +212,20 @@ def fit_classes(
         write_predictions(folder / f"{name}.jsonl", trial.lines(np.flatnonzero(rows >= count * bool(splits.val)), own))
 
     if labels:
-        cfg.model = learner.adopt(lessons[0], labels, cfg.model.to_dict())
+        cfg.model = learner.adopt(fit.lesson, labels, cfg.model.to_dict())
     cfg.class_thresholds = {**cfg.get("class_thresholds", {}), **thresholds}
+    cfg.nms_thresholds = {**cfg.get("nms_thresholds", {}), **{name: fit.nms[name] for name in thresholds}}
     cfg.history = with_lesson(history, splits.train, thresholds).model_dump()
     outcome = Outcome(_METRIC, trial.compared(after, before), cfg.get("score_threshold"), plan.method(splits))
-    if tile := cfg.get("tile"):
+    if len(fits) > 1:
+        scores = (f"{each.score:.1f} with {f'tiles of {each.tile}' if each.tile else 'no tiles'}" for each in fits)
+        outcome.method += f" AP50 was {', '.join(scores)}."
+    if tile := fit.tile:
         outcome.method += f" Before and after, classes are asked in tiles of {tile} pixels, which the folder remembers."
     outcome.keeps_start, outcome.remarks = not labels, remarks
     curves = {"Before": Curve.of(before.pooled()), "After": Curve.of(after.pooled())}
     log = [f"With every class tuned, {key}: {own.baseline:.2f} to {own.score:.2f}" for key, own in trials.items()]
+    log += [f"The NMS threshold of {name} is an IoU of {fit.nms[name]}" for name in thresholds]
     return Tuned(model, cfg, outcome, curves, log)
 
 
@@ -208,8 +262,8 @@ def _verdicts(
     return thresholds, remarks
 
 
-def answer_of(learner: ClassLearner, views: Views, record: Record, lesson: Any = None) -> Predictions:
-    """What the model would answer for a record's image."""
+def answer_of(learner: ClassLearner, views: Views, record: Record, lesson: Any = None) -> Columns:
+    """What the model would find in a record's image, before NMS."""
 
     def found(view: Window) -> Columns:
         boxes, scores = (part.cpu().numpy() for part in learner.detect(views[view].maps(), lesson))
@@ -222,5 +276,10 @@ def answer_of(learner: ClassLearner, views: Views, record: Record, lesson: Any =
     mosaic = Mosaic(found(whole), *whole[2:])
     for tile in tiles:
         mosaic.add(tile, found(tile))
-    columns = mosaic.merged()
+    return mosaic.merged()
+
+
+def predictions_of(columns: Columns, record: Record, nms: Mapping[str, float]) -> Predictions:
+    """An `answer_of` after the NMS of the classes that have a threshold."""
+    columns = with_nms(columns, lambda spans: nms.get(phrase_text(record["text"], spans), 1))
     return Predictions(record["img_id"], columns["bboxes"], columns["scores"], labels=columns["labels"])

@@ -1,25 +1,33 @@
-"""Which images judge a fitted class, whether it is delivered, and its threshold."""
+"""Which images judge a fitted class, whether it is delivered, and its tiles and thresholds."""
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from scipy.special import expit, logit
 
+from mmground.apis.finetuning.data import Splits
+from mmground.apis.teaching import box_sizes
 from mmground.formats.dividing import lot
 from mmground.formats.image_groups import image_groups
 from mmground.formats.records import Record
 from mmground.formats.splitting import classes_shown
+from mmground.images import image_size
 from mmground.scoring.average_precision import Pool
 from mmground.scoring.diagnosis import Curve
 from mmground.scoring.intervals import Difference
+from mmground.steps.tiles import side_for, sides_to_try, windows
 
 FOLDS = 5
 FEWEST_VAL_IMAGES = 15  # that show a class; with fewer, it is cross-validated as well
 FEWEST_FOR_AN_INTERVAL = 4  # images that show a class
 _NEARLY_NOTHING, _CLEAR_GAIN = 15, 15  # points of AP50
 _THRESHOLD_BOXES = 5  # as which the expected threshold counts
+NMS_IOUS = (0.2, 0.3, 0.4, 0.5, 0.7)
+_NMS_TOLERANCE = 0.5  # points of AP50
+TILES_MUST_GAIN, NEEDS_NO_TILES = 2, 95  # points of AP50
+_VIEWS_A_MINUTE = 30  # that one core encodes. A fixed figure, so that every machine makes the same choice
 
 
 def folds_of(records: Sequence[Record], seed: int) -> np.ndarray:
@@ -32,6 +40,24 @@ def folds_of(records: Sequence[Record], seed: int) -> np.ndarray:
     in_turn = sorted(rarest, key=lambda group: (rarest[group], lot(group, seed)))
     fold_of = {group: place % FOLDS for place, group in enumerate(in_turn)}
     return np.array([fold_of[groups[record["img_path"]]] for record in records])
+
+
+def tiles_to_try(splits: Splits, minutes: float) -> list[int]:
+    """The sides that validation chooses among, the cheapest first. That of the boxes' sizes is tried in any time."""
+    objects, sizes = box_sizes(splits.train), [image_size(r["img_path"]) for r in (*splits.train, *splits.val)]
+    if len(sizes) == 1:
+        return [side_for(objects)]
+    sides, views = list[int](), 0
+    for side in sides_to_try(objects):
+        views += sum(len(windows(*size, side)) if side else 1 for size in sizes)
+        if side in (0, side_for(objects)) or views <= _VIEWS_A_MINUTE * minutes:
+            sides.append(side)
+    return sides
+
+
+def strictest_nms(scores: Mapping[float, float]) -> float:
+    """The lowest IoU whose AP50 is about the best. Unless objects overlap, that leaves the fewest duplicates."""
+    return min(iou for iou, score in scores.items() if score >= max(scores.values()) - _NMS_TOLERANCE)
 
 
 def is_delivered(score: Difference, images: int, is_silent: bool) -> bool:

@@ -19,6 +19,7 @@ _KEPT = (
     "default_scope",
     "export_weights_apart",
     "model",
+    "nms_thresholds",
     "score_threshold",
     "visualizer",
     "weight_keys",

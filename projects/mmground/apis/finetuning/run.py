@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Mapping, Sequence
+from itertools import filterfalse
 from pathlib import Path
 
 import torch
@@ -10,16 +11,18 @@ import torch
 from mmground.apis.finetuning.card import card
 from mmground.apis.finetuning.data import Splits, read_splits
 from mmground.apis.finetuning.fitting import fit_classes
+from mmground.apis.finetuning.judging import tiles_to_try
 from mmground.apis.finetuning.outcome import Outcome, Tuned
 from mmground.apis.finetuning.training import train
 from mmground.apis.loading import choose_device, load_model
 from mmground.apis.packing import write_model_folder
-from mmground.apis.teaching import learner_of, own_settings, prompts_of, tile_of
+from mmground.apis.teaching import learner_of, own_settings, prompts_of
 from mmground.bundled.catalog import DEFAULT_MODEL, resolve_model
 from mmground.bundled.folders import LOG, PARTS, PLOT, RUN, History, is_model_folder, read_manifest
 from mmground.compat.chosen_device import running_on
 from mmground.errors import GroundingError, warn
 from mmground.files import PathLike
+from mmground.formats.class_lists import spelling_among
 from mmground.formats.records import ImageFolders
 from mmground.images import image_digest
 from mmground.outputs import Output
@@ -49,10 +52,11 @@ def finetune(
     Args:
         data: One data set or several, which are merged by class name.
         minutes: For a model that is trained, the feature cache included. The run is shorter where more would not help.
+            For fitted classes, it bounds which tiles are tried.
         images: The image folder of all data sets, or a list with that of each.
         prompts: Other words for some of the classes.
         tile: The side of the tiles in which fitted classes are learned and asked, or 0. The default is the start's own,
-            or else follows from the sizes of the boxes.
+            or else is chosen by validation.
         device, trust: As in `mmground.apis.loading.load_model`.
         overwrite: Also replace files in `out` that `finetune` did not write, or that were changed since.
     """
@@ -63,7 +67,7 @@ def finetune(
     output = Output.folder(Path(out).absolute(), "finetune", overwrite, inputs, PARTS)
     known = read_manifest(model).classes if is_model_folder(model) else None
     splits = read_splits(paths, val, split, images if isinstance(images, list) else [images], known or ())
-    if unknown := sorted(set(prompts or ()) - set(splits.classes)):
+    if unknown := list(filterfalse(spelling_among(splits.classes), prompts or ())):
         raise GroundingError(
             f"{where}: there is no class {unknown[0]!r}; it has {', '.join(splits.classes) or 'captions'}"
         )
@@ -88,9 +92,9 @@ def finetune(
             tuned.cfg.history = history.after((digest, classes) for digest in digests).model_dump()
         else:
             start.class_prompts = {**start.class_prompts, **classes}
-            start.tile = start.get("tile") if tile is None else tile
-            start.tile = tile_of(start, splits.train)
-            tuned = fit_classes(network, start, learner, splits, history, seed, stage)
+            check_tile(side := start.get("tile") if tile is None else tile)
+            tiles = tiles_to_try(splits, minutes) if side is None or side == "auto" else [side]
+            tuned = fit_classes(network, start, learner, splits, history, seed, stage, tiles)
         tuned.outcome.minutes = (time.monotonic() - started) / 60
         if learner is not None and tuned.outcome.minutes > minutes:
             warn("encoding every image took longer than the minutes given; a rerun skips the encoding")

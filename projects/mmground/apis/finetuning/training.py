@@ -38,7 +38,7 @@ from mmground.scoring.intervals import paired_comparison
 _TIMED_STEPS = 4
 _SPARE_SECONDS = 30  # for loading the model again, and for the last scores
 _START, _WORK = "start.safetensors", "work"
-_NO_RECIPE = ("work_dir", "class_thresholds", "history")
+_NO_RECIPE = ("work_dir", "class_thresholds", "nms_thresholds", "history")
 _PATH = re.compile(r"(?<!\S)(?:[A-Z]:)?[/\\][^\n]*[/\\]")  # the folders of an absolute path
 
 

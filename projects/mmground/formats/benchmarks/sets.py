@@ -6,7 +6,7 @@ from pathlib import Path
 
 from mmground.errors import GroundingError
 from mmground.formats import coco, coco_json
-from mmground.formats.class_lists import class_prompts
+from mmground.formats.class_lists import default_prompt
 from mmground.formats.records import Entry, Source
 from mmground.formats.split_names import choose_split, split_kind
 
@@ -61,5 +61,6 @@ def read(source: Source, sets: Sets) -> Iterator[Entry]:
         for entry in coco.read(part, coco_json.load(path)):
             record = entry.record
             record.update(img_id=f"{name}/{record['img_id']}", dataset_name=name, benchmark={"name": "sets"})
-            record.update(category_ids=part.category_ids, class_prompts=class_prompts(record, prompts))
+            asked = [prompts.get(label) or default_prompt(label) for label in part.classes]
+            record.update(category_ids=part.category_ids, class_prompts=asked)
             yield entry
