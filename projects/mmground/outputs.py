@@ -1,7 +1,8 @@
 """The one rule for what a command may replace.
 
 A command replaces only what it wrote itself and nobody has changed since, unless it is told to overwrite. It never
-replaces one of its inputs, and it removes what its last run wrote and this one does not.
+replaces one of its inputs, and it removes what its last run wrote and this one does not. Images that it
+handed out for correction are the exception: the user's labels may point at them, so they too need `overwrite`.
 
 It knows its own files from a hidden record, with a line for each: the SHA-256 and the path from the record's folder.
 A line is added before its file is put in place, so after a kill every file is still known, as the old or the new one.
@@ -13,6 +14,7 @@ import os
 import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
 from urllib.parse import quote, unquote_to_bytes
@@ -34,9 +36,12 @@ class Output:
         inputs: Iterable[PathLike | None],
         parts: Sequence[str] = (),
         beside: Sequence[str] = (),
+        handed_out: Sequence[str] = (),
+        grows: bool = False,
     ) -> None:
         self.path, self.root, self._record = path, record.parent, record
         self.overwrite, self._inputs, self._parts, self._beside = overwrite, inputs, parts, beside
+        self._handed_out, self._grows = handed_out, grows
         self._stage = record.with_name(f"{record.name}.new")
         self._known: dict[str, list[str]] = {}  # the record, as it was last read
         if blocking := [folder for folder in (self.root, *self.root.parents) if folder.is_file()]:
@@ -68,22 +73,29 @@ class Output:
         overwrite: bool = False,
         inputs: Iterable[PathLike | None] = (),
         parts: Sequence[str] = (),
+        handed_out: Sequence[str] = (),
     ) -> "Output":
         """A folder that each run writes anew. Raises a `GroundingError` if the old files may not be replaced.
 
         `parts` are glob patterns of the files that would be read as a part of the output, whoever wrote them. Any
         other file of the user's stays, and is in the way only if the command writes one of its name.
+        `handed_out` are `fnmatch` patterns of the files that a later run may neither change nor remove.
         """
-        output = cls(Path(path), Path(path, f".mmground-{command}"), overwrite, inputs, parts)
+        output = cls(Path(path), Path(path, f".mmground-{command}"), overwrite, inputs, parts, handed_out=handed_out)
         output.check(output._present())
         return output
 
     @classmethod
     def collection(
-        cls, path: PathLike, command: str, overwrite: bool = False, inputs: Iterable[PathLike | None] = ()
+        cls,
+        path: PathLike,
+        command: str,
+        overwrite: bool = False,
+        inputs: Iterable[PathLike | None] = (),
+        handed_out: Sequence[str] = (),
     ) -> "Output":
-        """A folder that runs add to with `adding`, and from which nothing is removed."""
-        return cls(Path(path), Path(path, f".mmground-{command}"), overwrite, inputs)
+        """A folder that runs add to, and from which nothing is removed. `handed_out` is as in `folder`."""
+        return cls(Path(path), Path(path, f".mmground-{command}"), overwrite, inputs, handed_out=handed_out, grows=True)
 
     def check(self, names: Iterable[str], new: Mapping[str, Path] | None = None) -> None:
         """Refuse unless these paths from the folder may be written. `new` has the files that would replace them."""
@@ -100,10 +112,18 @@ class Output:
                 raise GroundingError(f"{path}: this is an input of the command; choose another place for the output")
         for name in () if self.overwrite else taken:
             path = self.root / name
-            if self._is_own(name) or (new and name in new and _are_equal(path, new[name])):
+            if new and name in new and _are_equal(path, new[name]):
                 continue
-            cause = "was changed after this command wrote it" if name in self._known else "is not this command's own"
-            raise GroundingError(f"{path}: this file {cause}; {REMEDY}")
+            if not self._is_own(name):
+                cause = (
+                    "was changed after this command wrote it" if name in self._known else "is not this command's own"
+                )
+                raise GroundingError(f"{path}: this file {cause}; {REMEDY}")
+            if new is not None and any(fnmatchcase(name, pattern) for pattern in self._handed_out):
+                fate = "replaced" if name in new else "deleted"
+                raise GroundingError(
+                    f"{path}: corrected labels may point at this image, which would be {fate}; {REMEDY}"
+                )
 
     def check_whole(self) -> None:
         """Refuse if some of the command's files are gone, for an output that is also corrected by deleting."""
@@ -149,11 +169,13 @@ class Output:
 
     def _publish(self, stage: Path) -> None:
         new = {path.relative_to(stage).as_posix(): path for path in stage.rglob("*") if path.is_file()}
-        old = self._present()
-        self.check(sorted({*old, *new}), new)  # again, for someone may have edited a file during the run
+        old = set(self._present()) - set(new)
+        stale, staying = (set[str](), old) if self._grows else (old, set[str]())
+        self.check(sorted({*stale, *new}), new)  # again, for someone may have edited a file during the run
         digests = {name: _digest(path) for name, path in new.items()}
         self._remember(digests)
-        self._remove(set(old) - set(new))
+        self._remove(stale)
+        digests |= {name: _digest(self.root / name) for name in sorted(staying) if self._is_own(name)}
         for name, path in new.items():
             (self.root / name).parent.mkdir(parents=True, exist_ok=True)
             os.replace(path, self.root / name)

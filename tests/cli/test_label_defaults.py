@@ -18,6 +18,8 @@ from mmground.apis.base import Inferencer
 from mmground.apis.exported import Fields
 from mmground.cli import main
 from mmground.formats import read_records
+from mmground.formats.image_groups import video_frame
+from mmground.images import read_rgb
 
 OUT = {"coco": "l.json", "yolo": "yolo", "voc": "voc", "label-studio": "s.json", "cvat": "c.xml", "jsonl": "l.jsonl"}
 
@@ -100,6 +102,46 @@ def test_an_object_gets_its_best_class_unless_all_are_asked_for(model):
     for options, scores in [((), [0.8, 0.6]), (["--all-labels"], [0.8, 0.7, 0.6])]:
         assert label(*options, classes=("cup", "mug")) == 0
         assert [item["score"] for item in annotations()] == 3 * scores
+
+
+def test_a_class_without_a_box_says_why(model, capsys):
+    model.boxes = [(1, 0.8, [10, 10, 50, 50]), (0, 0.56, [10, 11, 50, 50]), (2, 0.2999, [60, 20, 80, 40])]
+    for options in ([], ["--track"]):
+        assert label(*options, classes=("ship", "boat", "buoy")) == 0
+        assert capsys.readouterr().out.splitlines()[-2:] == [
+            '  ship: none; the best score is 0.56, but "boat" took that box',
+            "  buoy: none; the best score is 0.29",
+        ]
+
+
+def test_every_chooses_among_the_images_of_a_folder(model, blocks):
+    Path("seq").mkdir()
+    for number in range(1, 13):
+        blocks(number).save(f"seq/f{number}.png")
+    assert label("--every", "5", source="seq") == 0 and model.asked == 3
+    images = json.loads(Path("l.json").read_text())["images"]
+    assert [(image["file_name"], image["frame"]) for image in images] == [("f1.png", 1), ("f6.png", 6), ("f11.png", 11)]
+
+
+@pytest.mark.parametrize("name", ["scan.tif", "loop.gif"])
+def test_pages_are_labelled_as_frames(name, blocks, capsys):
+    pages = [blocks(seed) for seed in range(5)]
+    pages[0].save(name, save_all=True, append_images=pages[1:], duration=100)
+    assert label("--every", "2", "--pictures", "seen", source=name) == 0
+    paths = [record["img_path"] for record in read_records("l.json")]
+    assert [video_frame(path) for path in paths] == [(name.replace(".", "_"), number) for number in (0, 2, 4)]
+    for path, page in zip(paths, pages[::2], strict=True):
+        assert np.median(np.abs(read_rgb(path).astype(int) - page)) < 5  # a frame is a JPEG file
+    Path("mine.jsonl").write_text(json.dumps({"image": name, "text": "a page"}))
+    assert main(["check-data", "mine.jsonl", "--strict"]) == 1 and "1 several_pages" in capsys.readouterr().out
+
+
+def test_the_copy_of_a_16_bit_image_shows_what_the_model_saw(blocks):
+    Image.fromarray(np.linspace(29315, 30815, 5400).reshape(60, 90).astype(np.uint16)).save("pd/heat.png")
+    cv2.imwrite("pd/deep.png", np.array(blocks(0), np.uint16) * 16)
+    assert label(form="voc") == 0
+    for name in ("heat.png", "deep.png"):
+        assert np.array_equal(cv2.imread(f"voc/JPEGImages/{name}")[..., ::-1], read_rgb(f"pd/{name}"))
 
 
 @pytest.mark.parametrize("form", OUT)
@@ -187,25 +229,65 @@ def test_overwriting_deletes_no_photograph_of_the_users(blocks, capsys):
 
 
 @pytest.mark.parametrize("form", ["yolo", "voc"])
-def test_a_removed_photograph_leaves_nothing_behind(form):
+def test_a_copy_is_replaced_or_deleted_only_with_overwrite(model, form, blocks, capsys):
     assert label("--pictures", "seen", form=form) == 0
-    Path("pd/IMG_2.jpg").unlink()
-    assert label("--pictures", "seen", form=form, classes=["car", "person"]) == 0
+    copies = {path: content for path, content in files().items() if not path.startswith("pd/")}
+    for fate, change in (("replaced", blocks(9).save), ("deleted", os.unlink)):
+        change("pd/IMG_2.jpg")
+        assert label("--pictures", "seen", form=form) == 2
+        assert f"IMG_2.jpg: corrected labels may point at this image, which would be {fate}" in capsys.readouterr().err
+        assert copies.items() <= files().items()
+    model.asked = 0
+    assert label("--pictures", "seen", "--overwrite", form=form) == 0 and not model.asked
     assert not list(Path().rglob("IMG_2*")) and len(read_records(form)) == 2
 
 
 def test_another_format_in_the_same_place_leaves_nothing_behind():
-    assert label(form="yolo") == label("--out", "yolo", form="voc") == 0
+    assert label(form="yolo") == label("--out", "yolo", "--overwrite", form="voc") == 0
     assert names("yolo") == ["Annotations", "ImageSets", "JPEGImages", "classes.txt", "dataset_meta.json"]
     assert label(form="label-studio") == label("--out", "s.json") == 0
     assert names(".") == ["pd", "s.json", "yolo"]
 
 
-def test_old_frames_go_unless_other_labels_show_them(blocks):
+def test_a_copy_keeps_its_split_when_photographs_are_added(blocks):
+    val = set()
+    for first in (4, 5, 6, 20):
+        for seed in range(first, first + 1 + 9 * (first == 20)):
+            blocks(seed).save(f"pd/IMG_{seed}.jpg")
+        assert label(form="yolo") == 0 and val <= (val := set(names("yolo/images/val")))
+
+
+@pytest.mark.parametrize("form", ["coco", "jsonl", "cvat", "label-studio"])
+@pytest.mark.parametrize(("week2", "status"), [("week2/cam.avi", 2), ("week2/gate.avi", 0), ("pd", 0)])
+def test_corrections_under_another_name_keep_their_frames(model, blocks, form, week2, status, capsys):
+    for folder in ("week1", "week2"):
+        Path(folder).mkdir()
+    for first, video in enumerate(["week1/cam.avi", "week2/cam.avi", "week2/gate.avi"]):
+        film(video, blocks, 10 * first)
+    assert label(source="week1/cam.avi", form=form) == 0
+    draft = Path(OUT[form]).read_bytes()
+    corrected = shutil.copy(as_corrected(form), f"corrected{Path(OUT[form]).suffix}")
+    Path(OUT[form]).write_bytes(draft)
+    pixels = {record["img_path"]: Path(record["img_path"]).read_bytes() for record in read_records(corrected)}
+    model.asked = 0
+    assert label(source=week2, form=form) == label(source=week2, form=form) == status
+    assert len(pixels) == 6 and pixels == {path: Path(path).read_bytes() for path in pixels}
+    said = capsys.readouterr().err
+    assert ("cam_avi_000000.jpg: corrected labels may point at" in said) == (status == 2) == (not model.asked)
+    assert ("6 other images stay" in said) == ("gate" in week2)
+    assert label("--overwrite", source=week2, form=form) == 0
+    assert not any(Path(path).exists() and Path(path).read_bytes() == old for path, old in pixels.items())
+    if "gate" in week2:
+        assert main(["check-data", corrected, "--strict"]) == 1 and "6 missing_image" in capsys.readouterr().out
+
+
+def test_old_frames_go_with_overwrite_unless_other_labels_show_them(blocks):
     film("clip.avi", blocks)
-    assert label(source="clip.avi") == label("--every", "2", source="clip.avi") == 0
+    assert label(source="clip.avi") == label("--every", "2", source="clip.avi") == 0 and len(names("l_frames")) == 6
+    assert label("--every", "2", "--overwrite", source="clip.avi") == 0
     assert names("l_frames") == [f"clip_avi_00000{n}.jpg" for n in (0, 2, 4)]
-    assert label("--every", "3", source="clip.avi", form="jsonl") == label("--every", "5", source="clip.avi") == 0
+    assert label("--every", "3", source="clip.avi", form="jsonl") == 0
+    assert label("--every", "5", "--overwrite", source="clip.avi") == 0
     assert names("l_frames") == [f"clip_avi_00000{n}.jpg" for n in (0, 3, 5)]
 
 
@@ -214,7 +296,7 @@ def test_an_interrupted_run_leaves_the_frames_of_the_old_labels(model, blocks):
     assert label(source="clip.avi") == 0
     film("clip.avi", blocks, 10)
     before, model.is_interrupted = files(), True
-    assert label(source="clip.avi") == 130 and files() == before
+    assert label("--overwrite", source="clip.avi") == 130 and files() == before
 
 
 def test_files_of_like_names_keep_their_own_frames_and_pictures(blocks):

@@ -17,6 +17,8 @@ from trackers import load_mot_file
 
 from mmground import GroundingInferencer, to_detections
 from mmground.cli import main
+from mmground.errors import GroundingError
+from mmground.steps.tracks import confirmed
 from support.colours import scene, street
 
 CLASSES = ["--classes", "red", "blue"]
@@ -58,11 +60,84 @@ def test_texts_and_clips_share_no_track(finder, street_video):
 def test_the_generator_reads_no_further_than_it_is_asked(finder):
     numbers = itertools.count()
     frames = finder.frames((street(min(n, 19)) for n in numbers), classes=["blue", "red"], track=True)
-    rgb, result = list(itertools.islice(frames, 12))[-1]
-    assert next(numbers) == 12 and (rgb == street(11)).all()
+    rgb, result = list(itertools.islice(frames, 15))[-1]
+    assert next(numbers) == 15 and (rgb == street(14)).all()
     found = to_detections(result)
     assert (found.tracker_id.tolist(), found.class_id.tolist()) == ([1, 3, 2], [1, 0, 1])
     assert found["class_name"].tolist() == ["red", "blue", "red"] and found.xyxy[1].tolist() == [20, 90, 44, 114]
+
+
+def blinking():
+    """Red stays. Blue is in the first frame alone, and in frames 4 to 7 elsewhere; the tracker takes it up in 5."""
+    red, blue = ((5, 5, 25, 25), (250, 20, 20)), (20, 20, 250)
+    blues = {0: [((40, 5, 60, 25), blue)]} | {number: [((150, 70, 170, 90), blue)] for number in range(4, 8)}
+    return [scene((200, 120), red, *blues.get(number, [])) for number in range(10)]
+
+
+def test_only_confirmed_tracks_count(finder, capsys):
+    Path("frames").mkdir()
+    for number, rgb in enumerate(blinking()):
+        Image.fromarray(rgb).save(f"frames/{number}.png")
+    for rate, wanted in ((25, {1: [*range(10)]}), (10, {1: [*range(10)], 2: [5, 6, 7]})):
+        options = {"classes": ["blue", "red"], "track": True, "frame_rate": rate}
+        assert of_results(finder("frames", **options)["predictions"]) == wanted
+        assert of_results(result for _, result in finder.frames("frames", **options)) == wanted
+    for command in (["infer"], ["label", "--out", "labels.json"]):
+        assert main([*command, "frames", *CLASSES, "--track"]) == 0
+        assert capsys.readouterr().out.splitlines()[-2:] == [
+            "  red: 10 boxes in 1 track",
+            "  blue: none; the best score is 0.98, but that box is in no confirmed track",
+        ]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_track_counts_from_its_first_boxes_in_a_row(seed):
+    rng = np.random.default_rng(seed)
+    length, is_seen = int(rng.integers(1, 5)), rng.random((rng.integers(1, 15), 6)) < 0.6
+    frames = [(number, (np.flatnonzero(row) + 1).tolist()) for number, row in enumerate(is_seen)]
+    found = list(confirmed(frames, length, itertools.count(1)))
+    assert [number for number, _ in found] == [*range(len(frames))]
+    for key, column in enumerate(is_seen.T, 1):
+        start = column.tobytes().find(bytes([1] * min(length, len(frames))))
+        wanted = [number for number in np.flatnonzero(column) if 0 <= start <= number]
+        assert [number for number, number_of in found if key in number_of] == wanted
+    numbers = {pair for _, number_of in found for pair in number_of.items()}
+    assert sorted(number for _, number in numbers) == [*range(1, len(numbers) + 1)]
+
+
+def test_tracking_one_image_at_a_time_is_refused_and_frames_keeps_the_ids(finder, capsys):
+    Image.fromarray(street(0)).save("one.png")
+    for image in (street(0), [street(0)], "one.png"):
+        with pytest.raises(GroundingError, match="`frames`"):
+            finder(image, classes=["red", "blue"], track=True)
+    with pytest.raises(GroundingError, match="`frames`"):
+        finder("one.png", ["red", "blue"], track=True)
+    assert main(["infer", "one.png", "red", "--track"]) == 2 and "several frames" in capsys.readouterr().err
+    assert not finder.asked
+    waiting = []  # each frame is there only once the last one's result is
+    results = finder.frames((waiting.pop() for _ in range(5)), "red", track=True)
+    for number in range(5):
+        waiting.append(street(number))
+        assert [item["track_id"] for item in next(results)[1]["predictions"]] == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("numbers", "every", "mot", "cvat"),
+    [
+        ([1, 2, 3, 7, 8], 1, [1, 2, 3, 7, 8], [0, 1, 2, 3, 4]),
+        ([0, 1, 2, 6, 7], 1, [1, 2, 3, 7, 8], [0, 1, 2, 3, 4]),
+        (range(41, 53), 5, [41, 46, 51], [0, 5, 10]),
+    ],
+)
+def test_a_folders_frames_keep_their_numbers(finder, numbers, every, mot, cvat):
+    Path("img1").mkdir()
+    for number in numbers:
+        Image.fromarray(blinking()[1]).save(f"img1/{number:06}.png")
+    command = ["label", "img1", "--classes", "red", "--every", str(every), "--track"]
+    assert main([*command, "--format", "mot", "--out", "t.txt"]) == 0
+    assert np.loadtxt("t.txt", delimiter=",")[:, 0].tolist() == mot
+    assert main([*command, "--format", "cvat", "--out", "t.xml"]) == 0
+    assert [int(box.get("frame")) for box in ElementTree.parse("t.xml").iter("box")] == cvat
 
 
 def test_a_small_thing_keeps_its_track_under_a_jerking_camera(finder):
@@ -113,7 +188,7 @@ def test_a_bad_video_is_named_and_the_others_are_answered(finder, street_video, 
 def test_motmetrics_and_trackers_read_the_mot_file(street_video, folder, source, capsys):
     arguments = [str(street_video) if source == "video" else folder, *CLASSES, "--frame-rate", "10"]
     assert main(["label", *arguments, "--format", "mot", "--out", "tracks.txt", "--pictures", "drawn"]) == 0
-    assert "Left out 2 boxes that belong to no track" in (said := capsys.readouterr().out)
+    assert "Left out 2 boxes that belong to no confirmed track" in (said := capsys.readouterr().out)
     assert "red: 38 boxes in 2 tracks" in said and len(list(Path("drawn").glob("*.mp4"))) == 1
     table = motmetrics.io.loadtxt("tracks.txt", fmt="mot15-2D")
     assert tracks((frame - 1, own) for frame, own in table.index) == TRACKS and len(load_mot_file("tracks.txt")) == 20

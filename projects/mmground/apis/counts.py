@@ -9,6 +9,7 @@ class Count:
     boxes: int = 0
     tracks: set[int] = field(default_factory=set)
     best: float = 0  # the score of its best box, whether or not that reached the threshold
+    cause: str = ""  # why that box was left out, if it did reach the threshold
 
 
 class Counts:
@@ -24,11 +25,17 @@ class Counts:
         found: Collection[tuple[str, int | None]],
         best: Mapping[str, float],
         text: str = "",
+        left_out: Mapping[str, str] | None = None,
     ) -> None:
-        """One answer: its classes or given phrases, each box's name and track, and the best score of each name."""
+        """One answer: its classes or given phrases, each box's name and track, and the best score of each name.
+
+        `left_out` says, by name, why a box that reached the threshold may be missing from `found`.
+        """
         for name in asked or [text]:
             count = self._counts.setdefault(name, Count())
-            count.best = max(count.best, best.get(name, 0) if asked else max(best.values(), default=0))
+            scored = name if asked else max(best, key=best.__getitem__, default="")
+            if best.get(scored, 0) > count.best:
+                count.best, count.cause = best[scored], (left_out or {}).get(scored, "")
         for name, track_id in found:
             count = self._counts.setdefault(name, Count())
             count.boxes += 1
@@ -36,7 +43,7 @@ class Counts:
         self._answered.update([text] if found and not asked else [])
 
     def __iter__(self) -> Iterator[tuple[str, Count]]:
-        return ((name, own) for name, own in self._counts.items() if own.boxes or name not in self._answered)
+        return ((name, count) for name, count in self._counts.items() if count.boxes or name not in self._answered)
 
     def __bool__(self) -> bool:
         return bool(self._counts)

@@ -1,9 +1,9 @@
 """The files that `mmground label` reads, and the places where it writes."""
 
 import os
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import groupby
 from pathlib import Path
 
 from mmground.errors import GroundingError, warn
@@ -13,9 +13,9 @@ from mmground.formats.labelling.writers import FOLDER_LAYOUTS, WITH_MASKS, WITH_
 from mmground.images import IMAGE_SUFFIXES
 from mmground.outputs import Output, own_files
 from mmground.pictures import save_picture
-from mmground.pictures.videos import frame_rate, frames, is_video
+from mmground.pictures.videos import Frame, frame_rate, frames, is_video
 from mmground.runtime.queries import is_image_file
-from mmground.steps.clips import frame_order
+from mmground.steps.clips import chosen_frames, frame_order
 from mmground.steps.options import Steps
 
 
@@ -69,7 +69,9 @@ class LabelJob:
         self.faults: list[str] = []
         inputs = self._list(source)
         self.files = [path for path in inputs if self._has_storable_name(path)]
-        if steps.track:
+        # Beside videos, `every` is meant for those, and the photographs are all labelled.
+        self._are_frames = steps.track or (steps.every > 1 and not any(map(is_video, self.files)))
+        if self._are_frames:
             self.files.sort(key=lambda path: (is_video(path), frame_order(path)))
         sources = list(dict.fromkeys(self.clip_of(path) or path for path in self.files))
         self.is_one_clip = len(sources) == 1 and bool(self.clip_of(self.files[0]))
@@ -81,6 +83,7 @@ class LabelJob:
         videos = list(filter(is_video, self.files))
         flat = ("__".join(video.relative_to(self.root).parts).replace(".", "_") for video in videos)
         self._frame_stems = dict(zip(videos, distinct_names((stem, "") for stem in flat), strict=True))
+        self._labelled_frames: set[Path] = set()
         self.picture_names = dict(zip(sources, distinct_names(map(self._picture_name, sources)), strict=True))
 
         self.labels = self._label_output(inputs)
@@ -92,28 +95,39 @@ class LabelJob:
 
     def rate(self, clip: Path) -> float:
         """Of the frames that are labelled, per second."""
-        return (frame_rate(clip) if is_video(clip) else self.steps.frame_rate) / self.steps.every
+        return (frame_rate(clip, self.steps.frame_rate) if is_video(clip) else self.steps.frame_rate) / self.steps.every
 
     def stills(self, frame_stage: Path) -> Iterator[Still]:
         """Each photograph and each chosen frame. A video's frames are written to `frame_stage` as they are reached."""
-        seen = Counter[Path]()
-        for path in self.files:
-            if (clip := self.clip_of(path)) is None:
-                yield Still(path, path, path)
-                continue
-            if clip != path:
-                if (number := seen[clip]) % self.steps.every == 0:
-                    yield Still(path, path, path, clip, number, round(number / self.steps.frame_rate, 6))
-                seen[clip] += 1
-                continue
+        for (video, folder), paths in groupby(self.files, lambda path: (is_video(path) and path, path.parent)):
+            if video:
+                yield from self._of_video(video, frame_stage)
+            elif self._are_frames:
+                yield from self._of_folder(folder, paths)
+            else:
+                yield from (Still(path, path, path) for path in paths)
+
+    def _of_folder(self, folder: Path, paths: Iterable[Path]) -> Iterator[Still]:
+        """CVAT counts the images of its task from 0. MOTChallenge's writer adds 1, as names from 0 need."""
+        first = 0
+        for (position, path), number, time in chosen_frames(enumerate(paths), self.steps, lambda pair: pair[1]):
+            first = first if position else number
+            frame = {"cvat": position, "mot": number - min(first, 1)}.get(self.format, number)
+            yield Still(path, path, path, folder if self.steps.track else None, frame, time)
+
+    def _of_video(self, video: Path, frame_stage: Path) -> Iterator[Still]:
+        def readable() -> Iterator[Frame]:
             try:
-                for number, time, rgb in frames(path, self.steps.every):
-                    name = f"{self._frame_stems[path]}_{number:06}.jpg"
-                    yield Still(
-                        path, self.frame_folder / name, save_picture(rgb, frame_stage / name), clip, number, time
-                    )
+                yield from frames(video, self.steps.every, self.steps.frame_rate)
             except GroundingError as error:
                 self.faults.append(str(error))
+
+        assert self.frames is not None
+        for number, time, rgb in readable():
+            name = f"{self._frame_stems[video]}_{number:06}.jpg"
+            self.frames.check([name], {name: save_picture(rgb, frame_stage / name)})
+            self._labelled_frames.add(self.frame_folder / name)
+            yield Still(video, self.frame_folder / name, frame_stage / name, video, number, time)
 
     @property
     def storage(self) -> Path:
@@ -122,9 +136,9 @@ class LabelJob:
         return Path(os.path.commonpath(places))
 
     def unlabelled_copies(self) -> list[Path]:
-        """The user's own photographs that lie among the copies in a YOLO or VOC folder."""
+        """Images among the labelled ones: the user's photographs in a YOLO or VOC folder, or else earlier frames."""
         if self.format not in FOLDER_LAYOUTS:
-            return []
+            return sorted(set(self.frame_folder.glob("*.jpg")) - self._labelled_frames) if self._frame_stems else []
         photographs = files_in(self.out / FOLDER_LAYOUTS[self.format].images, *IMAGE_SUFFIXES)
         return sorted(set(photographs) - self.labels.recorded())
 
@@ -162,7 +176,8 @@ class LabelJob:
             output = Output.file(self.out, "label", self.overwrite, inputs, beside=[interface_name(self.out)])
             output.check([interface_name(self.out)] if self.format == "label-studio" else [])
             return output
-        output = Output.folder(self.out, "label", self.overwrite, inputs, FOLDER_LAYOUTS[self.format].patterns)
+        copies = [f"{layout.images}/*" for layout in FOLDER_LAYOUTS.values()]
+        output = Output.folder(self.out, "label", self.overwrite, inputs, FOLDER_LAYOUTS[self.format].patterns, copies)
         output.check_whole()
         for layout in FOLDER_LAYOUTS.values():  # a data set of the user's would be read as one with the new labels
             labels = (path for pattern in layout.patterns for path in self.out.glob(pattern))
@@ -171,8 +186,9 @@ class LabelJob:
         return output
 
     def _frame_output(self, inputs: list[Path]) -> Output:
-        """Labels in two formats, such as a.json and a.xml, share the frames that are equal."""
-        output = Output.folder(self.frame_folder, f"label-{self.out.name}", self.overwrite, inputs)
+        """Earlier frames stay unless they are given up. Labels such as a.json and a.xml share those that are equal."""
+        make = Output.folder if self.overwrite else Output.collection
+        output = make(self.frame_folder, f"label-{self.out.name}", self.overwrite, inputs, handed_out=["*"])
         stems, ours = set(self._frame_stems.values()), own_files(self.frame_folder)
         taken = (path for path in self.frame_folder.glob("*.jpg") if path.stem.rpartition("_")[0] in stems)
         _check(output, set(taken) - ours)

@@ -35,33 +35,41 @@ def with_tracks(
     all_labels: bool,
 ) -> Iterator[Answered]:
     """An object that two classes have found keeps the one whose track scores more in all, so that it never flickers."""
-    from mmground.steps.tracks import Tracker
+    from mmground.steps.tracks import NO_TRACK, Tracker, confirmed, frames_to_confirm
 
     numbers = itertools.count(1)
     shown = tqdm(answered, desc="Tracks", unit=" frames", disable=not inferencer.show_progress)
     for clip, frames in itertools.groupby(shown, lambda each: each.still.clip):
         assert clip is not None
-        tracker, tracked, totals = Tracker(job.rate(clip), numbers, inferencer.chooses_one), [], Counter[int]()
+        tracker, tracked, totals = (
+            Tracker(job.rate(clip), itertools.count(1), inferencer.chooses_one),
+            [],
+            Counter[int](),
+        )
         for each in frames:
             found = json.loads(partial.line(each.line))["found"]
             boxes, scores = (np.array([item[key] for item in found], float) for key in ("box", "score"))
             names = [item["name"] for item in found]
             thresholds = np.array([round(least.of(name), 5) for name in names])  # as the scores are
             ids = tracker(read_rgb(each.still.readable), boxes.reshape(-1, 4), scores, thresholds, names).tolist()
-            for track_id, score in zip(ids, scores.tolist(), strict=True):
-                totals[track_id] += score
-            tracked.append((each, ids))
-        for each, ids in tracked:
+            for key, score in zip(ids, scores.tolist(), strict=True):
+                totals[key] += score
+            tracked.append(((each, ids), ids))
+        length = frames_to_confirm(tracker.rate, tracker.follows_one)
+        for (each, ids), number_of in confirmed(tracked, length, numbers):
             line = json.loads(partial.line(each.line))
-            found = [item | {"track_id": own} for item, own in zip(line["found"], ids, strict=True) if own]
-            pairs = zip(line["found"], ids, strict=True)
-            untracked = sum(
-                not (own or inferencer.chooses_one) and i["score"] >= least.of(i["name"]) for i, own in pairs
-            )
-            ranked = [item | {"label": item["name"], "score": totals[item["track_id"]]} for item in found]
-            best = {item["track_id"] for item in (ranked if all_labels else with_best_class(ranked))}
-            line.update(found=[item for item in found if item["track_id"] in best], repeats=len(found) - len(best))
-            line["untracked"] = untracked
+            pairs = list(zip(line["found"], ids, strict=True))
+            ranked = [
+                {"box": item["box"], "label": item["name"], "score": totals[key], "key": key}
+                for item, key in pairs
+                if key in number_of
+            ]
+            kept, taken = (ranked, {}) if all_labels else with_best_class(ranked)
+            best = {item["key"] for item in kept}
+            untracked = [i["name"] for i, key in pairs if key not in number_of and i["score"] >= least.of(i["name"])]
+            line["found"] = [item | {"track_id": number_of[key]} for item, key in pairs if key in best]
+            line["repeats"], line["untracked"] = len(ranked) - len(best), 0 if tracker.follows_one else len(untracked)
+            line["left_out"] = dict.fromkeys(untracked, NO_TRACK) | taken
             yield each._replace(line=len(partial))
             partial.append("tracked", line)
 

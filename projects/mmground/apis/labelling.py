@@ -41,7 +41,7 @@ class LabelReport:
     boxes: int = 0
     resumed: int = 0  # images that an earlier run had answered
     repeats: int = 0  # boxes left out, since their object has a better class
-    untracked: int = 0  # boxes left out, since they belong to no track
+    untracked: int = 0  # boxes left out, since they belong to no confirmed track
     capped: int = 0  # images that had more than `BOXES_AT_ZERO`
     counts: Counts = field(default_factory=Counts)
 
@@ -73,10 +73,10 @@ def label(
         earlier, stills = len(partial), list[tuple[Still, str]]()
         frame_stage = stack.enter_context(job.frames.replacing()) if job.frames else job.frame_folder
 
-        own = inferencer.thresholds(None, classes)
+        usual = inferencer.thresholds(None, classes)
 
         def unanswered() -> Iterator[Query]:
-            total = None if any(map(is_video, job.files)) else len(job.files)
+            total = None if steps.every > 1 or any(map(is_video, job.files)) else len(job.files)
             hidden = not inferencer.show_progress
             for still in tqdm(job.stills(frame_stage), total=total, unit=" images", disable=hidden):
                 photo = Photo(still.readable)
@@ -95,8 +95,8 @@ def label(
 
         for query, sample in inferencer.stream(unanswered(), batch_size, skip, tile):
             line_of[query.photo.key] = len(partial)
-            line = _answer(describe(sample, kept), own, all_labels or steps.track)
-            best = {name: float(f"{score:.3g}") for name, score in best_scores(sample).items()}
+            line = _answer(describe(sample, kept), usual, all_labels or steps.track)
+            best = {name: float(f"{score:.5g}") for name, score in best_scores(sample).items()}
             partial.append(query.photo.key, line | {"best": best})
 
         answered = [Answered(still, key, line_of[key]) for still, key in stills if key in line_of]
@@ -115,13 +115,14 @@ def label(
         return _report(partial, answered, list(classes), resumed)
 
 
-def _answer(result: Mapping[str, Any], own: Thresholds, all_labels: bool) -> dict[str, Any]:
-    """An image's line in the unfinished file."""
+def _answer(result: Mapping[str, Any], usual: Thresholds, all_labels: bool) -> dict[str, Any]:
+    """An image's line in the unfinished file. `usual` are the model's thresholds."""
     found = result["predictions"]
-    kept = found if all_labels else list(with_best_class(found))
+    kept, left_out = (found, {}) if all_labels else with_best_class(found)
     count = len(kept)
     if result["threshold"] == 0:
-        count = max(BOXES_AT_ZERO, sum(item["score"] >= own.of(item["label"]) > 0 for item in kept))
+        count = max(BOXES_AT_ZERO, sum(item["score"] >= usual.of(item["label"]) > 0 for item in kept))
+    capped = {item["label"]: f"that box is not among its image's best {count}" for item in kept[count:]}
     return {
         "size": [result["width"], result["height"]],
         "tile": result.get("tile", 0),
@@ -130,7 +131,8 @@ def _answer(result: Mapping[str, Any], own: Thresholds, all_labels: bool) -> dic
             for item in kept[:count]
         ],
         "repeats": len(found) - len(kept),
-        "is_capped": len(kept) > count,
+        "is_capped": bool(capped),
+        "left_out": capped | left_out,
     }
 
 
@@ -141,7 +143,8 @@ def _report(partial: PartialFile, answered: Sequence[Answered], names: list[str]
         report.repeats += line["repeats"]
         report.untracked += line.get("untracked", 0)
         report.capped += line["is_capped"]
-        report.counts.add(names, [(item["name"], item.get("track_id")) for item in line["found"]], line["best"])
+        found = [(item["name"], item.get("track_id")) for item in line["found"]]
+        report.counts.add(names, found, line["best"], left_out=line.get("left_out"))
     return report
 
 
@@ -158,7 +161,10 @@ def _labels(job: LabelJob, answered: Sequence[Answered], partial: PartialFile, n
         return LabelledImage(*places, tuple(line["size"]), shapes, frame=still.frame, time=still.time)
 
     way = relative_path(folder, job.out.parent.resolve())
-    return Labels(lambda: map(image, answered), names, way, model, job.storage, job.is_one_clip, job.steps.track)
+    splits = {copy.name: copy.parent.name for copy in job.out.glob("images/*/*")}
+    return Labels(
+        lambda: map(image, answered), names, way, model, job.storage, job.is_one_clip, job.steps.track, splits
+    )
 
 
 def _draw(job: LabelJob, folder: Path, stills: Sequence[Still], labels: Labels) -> None:

@@ -68,7 +68,7 @@ def run(args: argparse.Namespace) -> int:
     if report.repeats:
         print(f"Left out {report.repeats:,} boxes whose object has a better class; --all-labels keeps them")
     if report.untracked:
-        print(f"Left out {report.untracked:,} boxes that belong to no track; one starts in a thing's second frame")
+        print(f"Left out {report.untracked:,} boxes that belong to no confirmed track")
     if report.capped:
         print(f"At threshold 0 an image keeps its best {BOXES_AT_ZERO} boxes; {report.capped:,} images had more")
     if job.format == "label-studio":
@@ -77,6 +77,6 @@ def run(args: argparse.Namespace) -> int:
     if job.format == "cvat" and len(job.files) > 1 and any(map(is_video, job.files)):
         warn(f"in CVAT, make the task from the images in {job.frame_folder}; for a video's own task, label it alone")
     if others := job.unlabelled_copies():
-        warn(f"{len(others):,} other photographs stay in {others[0].parent} without labels, such as {others[0].name}")
+        warn(f"{len(others):,} other images stay in {others[0].parent} without labels, such as {others[0].name}")
     print(*map(printable, count_lines(report.counts, job.steps, inferencer.tile)), sep="\n")
     return report_bad_files(job.faults)

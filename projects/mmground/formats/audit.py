@@ -14,6 +14,7 @@ from mmground.formats.reading import paused_collector
 from mmground.formats.recognise import read_entries
 from mmground.formats.records import Entry, Record, Source
 from mmground.images import image_size
+from mmground.pictures.videos import is_video
 
 COUNTS = (
     *("samples", "images", "phrases", "boxes"),
@@ -80,10 +81,14 @@ def audit(source: Source, others: Mapping[str, ImageList] | None = None, check_i
 
 def _image_size(path: str, faults: list[tuple[str, str]]) -> tuple[int, int] | None:
     try:
-        return image_size(path)
+        size = image_size(path)
     except GroundingError as error:
         faults.append(("unreadable_image" if os.path.exists(path) else "missing_image", str(error)))
         return None
+    if is_video(path):
+        cause = "has several pages, and a sample is only its first; `mmground label` writes each page as a frame"
+        faults.append(("several_pages", f"{path} {cause}"))
+    return size
 
 
 def _settle_size(record: Record, size: tuple[int, int]) -> list[tuple[str, str]]:

@@ -85,9 +85,9 @@ def _image_folder(source: Source, document: coco_json.Document) -> str:
     """The layouts of COCO, CVAT, Roboflow and `mmground label`. One that holds the first image comes first."""
     home, part = source.path.parent, source.path.stem.rpartition("_")[2]
     places = [home / part, home.parent / part, home / "images"]
-    own = home / text_to_os(str(document.info.get("image_folder", "images")))
-    others = [own, home, home.parent / "images" / part, home.parent / "images", home.parent]
+    stated = home / text_to_os(str(document.info.get("image_folder", "images")))
+    others = [stated, home, home.parent / "images" / part, home.parent / "images", home.parent]
     first = document.images[0] if document.images else None
     name = text_to_os(str(first.get("file_name")).replace("\\", "/")) if isinstance(first, dict) else ""
     holding = [place for place in (others[0], *places, *others) if os.path.isfile(place / name)]
-    return source.image_folder(*holding, *places)
+    return source.image_folder(*holding, *places, stated)

@@ -2,10 +2,10 @@
 
 import itertools
 import logging
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 from unittest import mock
 
 import numpy as np
@@ -13,13 +13,18 @@ from PIL import Image
 from supervision import Detections
 from trackers import CMC, BIoU, BoTSORTTracker, CMCConfig
 
+from mmground.errors import GroundingError
 from mmground.formats.records import rows_by_key
+from mmground.pictures.videos import is_video
 from mmground.runtime.queries import Query
 from mmground.runtime.thresholds import Thresholds
 from mmground.spans import phrase_text
 from mmground.steps.merging import best_scores, columns_of, keep_rows, phrase_ends
 from mmground.steps.options import GOES_ON
 
+Item = TypeVar("Item")
+
+NO_TRACK = "that box is in no confirmed track"
 _SECONDS_LOST = 1.0  # for which a hidden thing keeps its number
 _BUFFER = 0.3  # of a box's sides: it is widened so for matching, which keeps small and fast things (Yang et al., 2023)
 _IOU, _FOLLOWED_IOU = 0.25, 0.45  # the least of a match; one thing is sought among boxes that may be of nothing
@@ -33,7 +38,7 @@ class Tracker:
 
     Args:
         rate: Of the frames that it is given, per second.
-        numbers: Those of new tracks. Clips may share them.
+        numbers: The ids of new tracks, which `confirmed` numbers anew. Trackers may share them.
         follows_one: Each phrase names one thing, which is followed even once the words fit another better.
     """
 
@@ -64,16 +69,16 @@ class Tracker:
             rows, levels = rows[levels > 0], levels[levels > 0]
             found: Any = tracker.update(Detections(boxes[rows], confidence=levels, data={"row": rows}))
             pairs = zip(found.data.get("row", ()), found.tracker_id.tolist(), strict=True)
-            matched = {int(row): own for row, own in pairs if own >= 0}
+            matched = {int(row): key for row, key in pairs if key >= 0}
             if self.follows_one:
                 followed: set[int | None] = {
                     track.tracker_id for track in tracker.tracks if track.tracker_id in numbers
                 }
                 if not followed and len(rows) and scores[best := rows[scores[rows].argmax()]] >= least[best]:
                     followed = {matched.get(best)}
-                matched = {row: own for row, own in matched.items() if own in followed}
-            for row, own in matched.items():
-                ids[row] = numbers[own] = numbers.get(own) or next(self.numbers)
+                matched = {row: key for row, key in matched.items() if key in followed}
+            for row, key in matched.items():
+                ids[row] = numbers[key] = numbers.get(key) or next(self.numbers)
             if not tracker.tracks:
                 del self._of_phrase[phrase]
         self._frames += 1
@@ -105,21 +110,87 @@ class Tracker:
             return self._camera.estimate(small, boxes / factor + (-4, -4, 4, 4)) * (1, 1, factor)
 
 
+def confirmed(
+    frames: Iterable[tuple[Item, Iterable[int]]], length: int, numbers: Iterator[int], is_live: bool = False
+) -> Iterator[tuple[Item, dict[int, int]]]:
+    """Each frame of a clip, with the `numbers` that its confirmed tracks get, by their ids from a `Tracker`.
+
+    A track is confirmed by a box in `length` frames in a row, or in every frame of a shorter clip. Frames are held
+    back until that is known, so those first boxes count too. With `is_live` none is held: a track counts from the
+    frame that confirms it, and the clip is as long as it is so far.
+    """
+    held, in_a_row, number_of, count = deque[tuple[Item, list[int]]](), dict[int, int](), dict[int, int](), 0
+
+    def confirm(least: int) -> None:
+        number_of.update({key: next(numbers) for key, run in in_a_row.items() if run >= least and key not in number_of})
+
+    def release() -> tuple[Item, dict[int, int]]:
+        item, keys = held.popleft()
+        return item, {key: number_of[key] for key in keys if key in number_of}
+
+    for count, (item, ids) in enumerate(frames, 1):
+        in_a_row = {key: in_a_row.get(key, 0) + 1 for key in sorted(ids) if key}
+        held.append((item, list(in_a_row)))
+        confirm(min(length, count) if is_live else length)
+        if is_live or len(held) == length:
+            yield release()
+    confirm(count)
+    while held:
+        yield release()
+
+
+def frames_to_confirm(rate: float, follows_one: bool) -> int:
+    """A sixth of a second, as 2 to 4 frames. An object that the words have chosen needs no confirming."""
+    return 1 if follows_one else min(max(round(rate / 6), 2), 4)
+
+
+def several_frames(queries: Iterable[Query]) -> Iterator[Query]:
+    """The queries, unless all are of one photograph. Calls for one frame each would each count their ids from 1."""
+    remaining, first = iter(queries), list[Query]()
+    for query in remaining:
+        first.append(query)
+        if query.photo is not first[0].photo or (query.photo.path and is_video(query.photo.path)):
+            return itertools.chain(first, remaining)
+    if first:
+        raise GroundingError(
+            "`track` needs a video or several frames at once, and this is one image; "
+            "to track frames as they come, pass them to `frames` in Python: inferencer.frames(camera, ..., track=True)"
+        )
+    return remaining
+
+
 def tracked(
-    answers: Iterable[tuple[Query, Any]], thresholds_of: Callable[[Any], Thresholds], follows_one: bool
+    answers: Iterable[tuple[Query, Any]],
+    thresholds_of: Callable[[Any], Thresholds],
+    follows_one: bool,
+    is_live: bool = False,
 ) -> Iterator[tuple[Query, Any]]:
-    """The answers of frames, each left with the boxes that belong to a track, and with their `track_ids`."""
-    numbers = itertools.count(1)
-    for clip, own in itertools.groupby(answers, lambda answer: answer[0].clip):
-        assert clip is not None
-        trackers: defaultdict[int, Tracker] = defaultdict(partial(Tracker, clip.rate, numbers, follows_one))
-        for _, of_frame in itertools.groupby(own, lambda answer: answer[0].photo):
+    """The answers of frames, each left with the boxes of `confirmed` tracks, and with their `track_ids`."""
+
+    def with_ids(of_clip: Iterable[tuple[Query, Any]], rate: float) -> Iterator[tuple[list[Any], list[int]]]:
+        trackers: defaultdict[int, Tracker] = defaultdict(partial(Tracker, rate, itertools.count(1), follows_one))
+        # A live source has one text. To see where a frame's answers end would take the next frame.
+        frames = zip(of_clip) if is_live else (group for _, group in itertools.groupby(of_clip, lambda a: a[0].photo))
+        for of_frame in frames:
+            frame = []
             for place, (query, sample) in enumerate(of_frame):
                 columns, thresholds = columns_of(sample), thresholds_of(sample)
                 least = np.array([thresholds.of(phrase_text(query.text, spans)) for spans in columns["spans"]])
                 found = columns["bboxes"], columns["scores"], least, phrase_ends(columns["spans"])
-                ids = trackers[place](query.photo.rgb, *found)
-                sample.set_field(best_scores(sample), "best_scores", field_type="metainfo")
+                best = best_scores(sample)
+                left_out = {name: NO_TRACK for name, score in best.items() if score >= thresholds.of(name)}
+                sample.set_field(best, "best_scores", field_type="metainfo")
+                sample.set_field(left_out, "left_out", field_type="metainfo")
+                frame.append((query, sample, trackers[place](query.photo.rgb, *found).tolist()))
+            yield frame, [key for *_, keys in frame for key in keys]
+
+    numbers = itertools.count(1)
+    for clip, of_clip in itertools.groupby(answers, lambda answer: answer[0].clip):
+        assert clip is not None
+        length = frames_to_confirm(clip.rate, follows_one)
+        for frame, number_of in confirmed(with_ids(of_clip, clip.rate), length, numbers, is_live):
+            for query, sample, keys in frame:
+                ids = np.array([number_of.get(key, 0) for key in keys], int)
                 keep_rows(sample, rows := np.flatnonzero(ids))
                 sample.pred_instances.set_field(ids[rows], "track_ids")
                 yield query, sample

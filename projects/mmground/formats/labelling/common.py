@@ -73,11 +73,14 @@ def files_in(folder: Path, *suffixes: str) -> list[Path]:
 
 
 class ImageFinder:
-    """Looks for images in the folder that was given, or else in a format's usual places."""
+    """Looks for images in the folder that was given, or else in a format's usual places.
 
-    def __init__(self, source: Source, *places: Path) -> None:
-        self.source, self.found_any = source, False
+    `is_stated` says that the file names the first place. If that exists, an image that it lacks counts as missing.
+    """
+
+    def __init__(self, source: Source, *places: Path, is_stated: bool = False) -> None:
         places = tuple(Path(text_to_os(str(place))) for place in places)
+        self.source, self.found_any = source, is_stated and places[0].is_dir()
         self.places = [Path(source.image_folder())] if source.images is not None else [*filter(Path.is_dir, places)]
 
     def __call__(self, *names: str | None) -> str:

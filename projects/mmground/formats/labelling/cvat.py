@@ -17,7 +17,8 @@ def read(source: Source) -> Iterator[Entry]:
     root, home = xml_document(source.path), source.path.parent
     if root.find("track") is not None:
         raise GroundingError(f'{source.path}: this is "CVAT for video", which is not read; export "CVAT for images"')
-    find = ImageFinder(source, home / (root.findtext("meta/image_folder") or "images"), home / "images", home)
+    stated = root.findtext("meta/image_folder")
+    find = ImageFinder(source, home / (stated or "images"), home / "images", home, is_stated=bool(stated))
     images: list[LabelledImage] = []
     subsets = defaultdict(list)
     for item in root.findall("image"):

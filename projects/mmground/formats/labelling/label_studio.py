@@ -30,7 +30,9 @@ def read(source: Source) -> Iterator[Entry]:
             if not annotations:
                 continue
             if (folder := str(meta.get("image_folder", "images"))) not in finders:
-                finders[folder] = ImageFinder(source, home / folder, home / "images", home)
+                finders[folder] = ImageFinder(
+                    source, home / folder, home / "images", home, is_stated="image_folder" in meta
+                )
             best = max(
                 reversed(annotations), key=lambda a: (bool(a.get("ground_truth")), str(a.get("updated_at") or ""))
             )

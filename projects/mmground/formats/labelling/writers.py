@@ -5,8 +5,8 @@ import json
 import os
 import shutil
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -24,7 +24,7 @@ from mmground.formats.labelling.common import LabelledImage, Shape
 from mmground.formats.labelling.yolo_layout import LABELLED_HERE
 from mmground.formats.outlines import outline
 from mmground.formats.text_files import write_json_lines
-from mmground.images import read_rgb
+from mmground.images import is_wide, read_rgb
 
 _COMMON_SUFFIXES = (".jpg", ".jpeg", ".png")
 _ORIENTATION = 0x0112  # the EXIF tag
@@ -37,6 +37,7 @@ class Labels:
 
     An image's id is its path from the image folder, and `image_folder` is that folder's path from the labels' own.
     `storage` is the folder that holds every image. `is_one_clip` says that they are all frames of one video.
+    `earlier_splits` has the YOLO folder's present copies by name, each with the split that it keeps.
     """
 
     images: Callable[[], Iterable[LabelledImage]]
@@ -46,6 +47,7 @@ class Labels:
     storage: Path
     is_one_clip: bool = False
     has_tracks: bool = False
+    earlier_splits: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -242,18 +244,20 @@ def write_mot(labels: Labels, out: Path) -> None:
     _write(out, (line(image.frame, shape) for image in labels.images() for shape in image.shapes))
 
 
-def _copied(labels: Labels, folder_of: Callable[[LabelledImage], Path]) -> Iterator[tuple[Path, LabelledImage]]:
-    """Copy each image into its flat folder, under a stem that no other has.
-
-    Other tools get JPEG or PNG, and upright pixels, since only some of them turn a photograph by its EXIF tag.
-    """
+def _copy_names(labels: Labels) -> Iterator[tuple[str, LabelledImage]]:
+    """Each image with its name in a flat folder, whose stem no other has."""
 
     def flat_name(image: LabelledImage) -> tuple[str, str]:
         name = Path(str(image.id))
         stem = "__".join(part for part in name.with_suffix("").parts if part not in ("..", name.anchor))
         return stem, name.suffix.lower() if name.suffix.lower() in _COMMON_SUFFIXES else ".png"
 
-    for name, image in zip(distinct_names(map(flat_name, labels.images())), labels.images(), strict=True):
+    return zip(distinct_names(map(flat_name, labels.images())), labels.images(), strict=True)
+
+
+def _copied(labels: Labels, folder_of: Callable[[LabelledImage], Path]) -> Iterator[tuple[Path, LabelledImage]]:
+    """Copy each image as JPEG or PNG with upright pixels, since only some tools turn a photograph by its EXIF tag."""
+    for name, image in _copy_names(labels):
         (folder := folder_of(image)).mkdir(parents=True, exist_ok=True)
         if _is_plain(image.path):
             shutil.copyfile(image.path, folder / name)
@@ -266,7 +270,8 @@ def _is_plain(path: str) -> bool:
     if Path(path).suffix.lower() not in _COMMON_SUFFIXES:
         return False
     with Image.open(path) as image:
-        return image.format in ("JPEG", "MPO", "PNG") and image.getexif().get(_ORIENTATION, 1) in (0, 1)
+        is_common = image.format in ("JPEG", "MPO", "PNG") and not is_wide(image)  # reading EXIF hides a PNG's depth
+        return is_common and image.getexif().get(_ORIENTATION, 1) in (0, 1)
 
 
 def write_yolo(labels: Labels, out: Path) -> None:
@@ -280,7 +285,10 @@ def write_yolo(labels: Labels, out: Path) -> None:
 
     shown = {image.path: {shape.name for shape in image.shapes} for image in labels.images()}
     is_divisible = len(set(image_groups(shown, 2).values())) > 1
-    split_of = divide(shown, {"val": VAL_SHARE}, exact=False) if is_divisible else dict.fromkeys(shown, TRAIN)
+    pinned = {image.path: split for name, image in _copy_names(labels) if (split := labels.earlier_splits.get(name))}
+    split_of = dict.fromkeys(shown, TRAIN)
+    if is_divisible:
+        split_of = divide(shown, {"val": VAL_SHARE}, pinned=pinned, exact=False)
     for copy, image in _copied(labels, lambda image: out / "images" / split_of[image.path]):
         lines = (line(shape, image.size) for shape in image.shapes)
         _write(out / "labels" / copy.parent.name / f"{copy.stem}.txt", lines)
