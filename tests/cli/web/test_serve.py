@@ -21,6 +21,7 @@ from mmground.cli import main
 from mmground.cli.serve import listen
 from mmground.cli.web.service import build_server, build_service
 from mmground.formats import rle
+from mmground.steps.options import Steps
 from support.colours import scene
 
 
@@ -195,7 +196,7 @@ def test_a_number_out_of_range_is_refused_by_name(finder, street_video, field):
 
 @pytest.fixture
 def held_video(finder, street_video):
-    """A server, and a connection whose video of three batches is held in the first until `release` is called."""
+    """A server, and a connection whose video is held in its first frame until the last item is called."""
     started, go, forward = threading.Event(), threading.Event(), finder.forward
 
     def held(batch):
@@ -227,7 +228,7 @@ def test_a_client_that_leaves_ends_its_work(held_video, finder):
         time.sleep(0.01)
     release()
     assert post(f"http://127.0.0.1:{connection.port}", png(Image.fromarray(scene((9, 9)))), classes="red").ok
-    assert finder.asked == [(120, 200)] * 8 + [(9, 9)]
+    assert finder.asked == [(120, 200), (9, 9)]
 
 
 def test_sigterm_ends_the_work(held_video, finder):
@@ -237,7 +238,7 @@ def test_sigterm_ends_the_work(held_video, finder):
     response = connection.getresponse()
     assert response.status == 503 and b"stopping" in response.read()
     running.result(120)
-    assert len(finder.asked) == 8
+    assert len(finder.asked) == 1
 
 
 def test_an_upload_is_known_by_its_content(finder, street_video):
@@ -254,3 +255,12 @@ def test_an_upload_is_known_by_its_content(finder, street_video):
     for kind in ("TIFF", "GIF"):
         first.save(file := io.BytesIO(), kind, save_all=True, append_images=others)
         assert ask("blob", file.getvalue()) == list(enumerate(boxes))
+
+
+def test_a_service_that_tracks_by_default_also_takes_photographs(finder):
+    client = TestClient(build_service(finder, "colours", 2**20, Steps(track=True)))
+    files = {"image": png(Image.fromarray(scene((60, 40), ((5, 5, 25, 25), (250, 20, 20)))))}
+    (result,) = client.post("/predict", files=files, data={"classes": "red"}).json()["predictions"]
+    assert [item["box"] for item in result["predictions"]] == [[5, 5, 25, 25]]
+    refused = client.post("/predict", files=files, data={"classes": "red", "track": "true"})
+    assert refused.status_code == 400 and "needs a video" in refused.text

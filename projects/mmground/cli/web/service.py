@@ -165,7 +165,11 @@ def build_service(
             given: dict[str, Any] = {"tile": parse_tile(tile), "masks": masks, "track": track, "every": every}
             steps = replace(defaults or Steps(), **{key: value for key, value in given.items() if value is not None})
             with one_at_a_time, _interruptible(inferencer, check_wanted), _source(image, steps.every) as source:
-                answers = inferencer.answers(make_queries(source, texts or None, classes=asked), steps, least)
+                has_frames = isinstance(source, Path)
+                steps = steps if has_frames or track else replace(steps, track=False)  # that default is for videos
+                batch_size = min(len(texts) or 1, 8) if has_frames else 8  # so that a video can end at any frame
+                queries = make_queries(source, texts or None, classes=asked)
+                answers = inferencer.answers(queries, steps, least, batch_size)
                 results = [inferencer.postprocess(sample, least) | {"image": None} for _, sample in answers]
         except GroundingError as error:
             raise HTTPException(400, str(error)) from None
