@@ -359,6 +359,8 @@ def test_examples_are_shown_added_and_undone_in_the_next_photograph(tab, expect,
     expect(report(tab)).to_have_value(lines("example", (0.9, ELSEWHERE)))
     expect(thumbnails).to_be_visible()
     expect(use).to_be_checked()
+    tab.get_by_text("Forget the examples").scroll_into_view_if_needed()
+    expect(tab.locator("#answer img")).to_be_in_viewport(ratio=1)
 
     click_corners(tab, 5, 5)
     press(tab, "Undo")  # takes back the corner alone

@@ -1,26 +1,17 @@
 """The local page of `mmground demo`. It needs the `demo` extra."""
 
-import base64
-import html
 import importlib.util
 import json
 import os
-import traceback
-import warnings
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache, partial
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import gradio as gr
 
-from mmground.cli.web.answers import SMALL_THINGS, Shown, show
-from mmground.cli.web.marks import NAME, Mark, Point, clicked, marked_picture, to_examples
-from mmground.errors import GroundingError, GroundingWarning, warn
-from mmground.images import read_rgb
-from mmground.pictures.panels import scaled
-from mmground.pictures.videos import is_video
-from mmground.steps.options import Steps
+from mmground.cli.web.marks import Mark, Point, clicked, marked_picture
+from mmground.cli.web.predictor import ALL_NAMED, EXPIRED, MASKS, TILES, Predictor, data_url
+from mmground.errors import GroundingError
 
 # scikit-image's photographs, which are in the public domain or under CC0, each with a sentence or with classes.
 EXAMPLES = {
@@ -28,11 +19,7 @@ EXAMPLES = {
     "Coffee": ("coffee.png", "", "cup, spoon, saucer, laptop"),
     "Cat": ("chelsea.png", "the eye on the left", ""),
 }
-_BASELINE = "This is a small research baseline: it draws a box for almost any text, even where the thing is absent."
-_MASKS, _TILES = "Masks", f"{SMALL_THINGS} (slower)"
-_ALL, _ONE = "All that is named", "The one that is described"
 _DAY = 24 * 3600  # seconds for which uploads and pictures are kept
-_EXPIRED = "The upload has expired; add the photograph again."
 # A change of the slider is the user's choice, unless its field is being retyped or it only follows a result.
 _CHOOSE = """(shown, chosen, applied) =>
   shown === null || (!chosen && shown === applied) ? chosen : String(Math.min(Math.max(shown, 0), 1))"""
@@ -43,11 +30,14 @@ _CSS = """
 #parts > div {min-width: 0 !important}
 #drop .wrap {font-size: small; min-height: 0}
 #answer img {max-height: 460px}
-#message .html-container {padding: 0}
+#parts .html-container {padding: 0}
+#phrases:has(:disabled) {opacity: 0.4}
 #message p {margin: 0; padding: 8px 12px; border-left: 4px solid #d97706; background: #fef3c7; color: #451a03}
 #download a {display: block; padding: 6px; border-radius: 6px; text-align: center; text-decoration: none;
   background: var(--button-secondary-background-fill); color: var(--button-secondary-text-color)}
 #examples img {display: inline; height: 64px; margin: 0 6px 0 0; border-radius: 4px}
+.gradio-container {overflow: clip !important}
+@media (min-width: 721px) {#result {position: sticky; top: 8px; align-self: start}}
 @media (max-width: 720px) {
   #parts {grid-template: "question" "result" "settings" / minmax(0, 1fr)}
   #parts, #parts > div {gap: 8px}
@@ -58,25 +48,9 @@ _CSS = """
 """
 
 
-def _data_url(kind: str, content: bytes) -> str:
-    """A file inside the page, which needs nothing more of the server."""
-    return f"data:{kind};base64,{base64.b64encode(content).decode()}"
-
-
-def _outputs(notes: Sequence[str], picture: Any = None, shown: Shown | None = None) -> tuple[Any, ...]:
-    """A value for every part of the result, so that nothing of an earlier one stays."""
-    message = "".join(f'<p role="alert">{html.escape(note[0].upper() + note[1:])}</p>' for note in notes)
-    parts = [message or None, picture, None, None, None]
-    if shown:
-        file = _data_url("application/json", json.dumps(shown.result, indent=1).encode())
-        link = f'<a download="boxes.json" href="{file}">Download these boxes as JSON</a>'
-        parts[1:] = shown.picture, "\n".join(shown.lines), shown.rounds, link
-    return tuple(gr.update(value=part, visible=part is not None) for part in parts)
-
-
 def _marking(path: str | None, marks: tuple[Mark, ...], corner: Point | None = None) -> tuple[Any, ...]:
     """A photograph, the examples and a first corner; then the picture to click on, and the examples' thumbnails."""
-    strip = "".join(f'<img alt="A marked example" src="{_data_url("image/png", mark.thumbnail)}">' for mark in marks)
+    strip = "".join(f'<img alt="A marked example" src="{data_url("image/png", mark.thumbnail)}">' for mark in marks)
     return path, marks, corner, marked_picture(path, marks, corner), gr.update(value=strip, visible=bool(marks))
 
 
@@ -90,7 +64,7 @@ def _click(path: str, marks: tuple[Mark, ...], corner: Point | None, click: gr.S
     try:
         made = clicked(path, corner, *click.index)
     except GroundingError:
-        raise gr.Error(_EXPIRED, print_exception=False) from None
+        raise gr.Error(EXPIRED, print_exception=False) from None
     return _edited(path, (*marks, made), None) if isinstance(made, Mark) else _edited(path, marks, made, False)
 
 
@@ -104,75 +78,6 @@ def _sample(title: str, marks: tuple[Mark, ...]) -> tuple[Any, ...]:
     return *_marking(path, marks), False, *question, ""
 
 
-class _Predictor:
-    """Gives the page's outputs for the values of its fields. The arguments are those of `build_page`."""
-
-    def __init__(self, name: str, load: Callable[[str], Any], baselines: Sequence[str]) -> None:
-        self.name, self.load, self.baselines = name, cache(load), baselines
-        self._taught = lru_cache(1)(self._teach)
-
-    def _teach(self, model: str, marks: tuple[Mark, ...]) -> Any:
-        if model != self.name:
-            raise GroundingError(f'this model takes only words. To use your examples, choose "{_ALL}".')
-        if not all(os.path.isfile(mark.path) for mark in marks):
-            raise GroundingError("the photograph of an example has expired; forget the examples and mark them again.")
-        return self.load(model).like(to_examples(marks))
-
-    def predict(
-        self,
-        model: str,
-        path: str | None,
-        sentence: str | None,
-        classes: str | None,
-        phrases: str | None,
-        chosen: str | None,
-        extras: Sequence[str],
-        marks: tuple[Mark, ...],
-        use_marks: bool,
-    ) -> tuple[Any, ...]:
-        """`_outputs`, then the threshold that applies. Unless one is `chosen`, the model's own does."""
-        sentence, classes, applied, rgb = sentence or "", (classes or "").strip(), gr.skip(), None
-        try:
-            with warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always", GroundingWarning)
-                inferencer = self.load(model)
-                applied = inferencer.score_threshold
-                rgb = _read(path)
-                if marks and use_marks:
-                    inferencer, classes = self._taught(model, marks), NAME
-                elif bool(sentence.strip()) == bool(classes):
-                    raise GroundingError("now type either a sentence or some classes.")
-                steps = Steps((inferencer.tile or "auto") if _TILES in extras else None, _MASKS in extras)
-                shown = show(
-                    inferencer, rgb, sentence, classes, phrases or "", float(chosen) if chosen else None, steps
-                )
-        except Exception as error:  # Gradio's own handling would leave the earlier result on the page
-            if not isinstance(error, GroundingError):
-                traceback.print_exc()
-            picture = None if rgb is None else scaled(rgb, min(1, 1280 / max(rgb.shape)))
-            return *_outputs([str(error) or repr(error)], picture), applied
-        notes = [str(each.message) for each in caught if each.category is GroundingWarning]
-        if model in self.baselines:
-            notes.append(_BASELINE)
-        shown.result["image"] = Path(str(path)).name
-        return *_outputs(notes, shown=shown), shown.threshold
-
-
-def _read(path: str | None) -> Any:
-    if path is None:
-        raise GroundingError("add a photograph first.")
-    if not os.path.isfile(path):
-        raise GroundingError(_EXPIRED)
-    try:
-        rgb = read_rgb(path, Path(path).name)
-    except GroundingError as error:
-        cause = "It is a video, which `mmground infer` takes." if is_video(path) else error
-        raise GroundingError(f"this file cannot be used. {cause}") from None
-    if is_video(path):
-        warn("this is the first of the file's pages; `mmground infer` takes them all.")
-    return rgb
-
-
 def build_page(
     name: str, load: Callable[[str], Any], baselines: Sequence[str] = (), referring: str | None = None
 ) -> gr.Blocks:
@@ -181,7 +86,7 @@ def build_page(
     Gradio never opens the photograph, so that a bad file gets our message. What the user typed comes back only in text
     boxes, in pictures and escaped: Gradio reads its Markdown and toasts as HTML.
     """
-    predictor = _Predictor(name, load, baselines)
+    predictor = Predictor(name, load, baselines)
     first_threshold = predictor.load(name).score_threshold
 
     with gr.Blocks(title="mmground", analytics_enabled=False, delete_cache=(3600, _DAY)) as page:
@@ -198,7 +103,7 @@ def build_page(
                 classes = gr.Textbox(label="Or classes", placeholder="cat, dog, traffic light", lines=1, max_lines=3)
                 use_marks = gr.Checkbox(label="Find things like these examples, in place of the words", visible=False)
                 thumbnails = gr.HTML(visible=False, elem_id="examples", padding=False)
-                tasks = [(_ALL, name), *([(_ONE, referring)] if referring else [])]
+                tasks = [(ALL_NAMED, name), *([("The one that is described", referring)] if referring else [])]
                 task = gr.Radio(tasks, value=name, show_label=False, container=False, visible=bool(referring))
                 button = gr.Button("Find", variant="primary", elem_id="find")
             with gr.Column(elem_id="result"):
@@ -214,9 +119,12 @@ def build_page(
                 # Its own reset button would return to the first model's threshold.
                 slider = gr.Slider(0, 1, first_threshold, step=0.01, label="Threshold", buttons=[], interactive=True)
                 reset = gr.Button("Use the model's own threshold", size="sm")
-                extras = gr.CheckboxGroup([_MASKS, _TILES], value=[], show_label=False)
+                extras = gr.CheckboxGroup([MASKS, TILES], value=[], show_label=False)
                 phrases = gr.Textbox(
-                    label="Phrases (optional)", info="Find only these words of the sentence, one phrase a line", lines=2
+                    label="Phrases (optional)",
+                    info="Find only these words of the sentence, one phrase a line",
+                    lines=2,
+                    elem_id="phrases",
                 )
                 with gr.Accordion("An example in place of words", open=False):
                     gr.Markdown("Click two opposite corners of a thing. You can add more, also in other photographs.")
