@@ -148,7 +148,7 @@ class Stepping(Inferencer):
     """The classes in the frames of a pan: by themselves, and with each step. The threshold lets a few boxes through."""
 
     def round(self) -> dict[str, float]:
-        frames, classes = pan(self.job.folder, self.job.images), class_names(self.job.classes)
+        frames, classes = pan(self.job.folder, max(self.job.images, 2)), class_names(self.job.classes)
         found = self.inferencer(frames[0], classes=classes, threshold=0)["predictions"][0]["predictions"]
         ask = partial(self.inferencer, frames, classes=classes, threshold=found[:PAN_BOXES][-1]["score"], tile=0)
 
