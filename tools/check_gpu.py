@@ -1,10 +1,11 @@
-"""Train, test and ask both papers' models on generated scenes, on this machine's GPUs. Run it as check_gpu.sh."""
+"""Train, test and run both papers' models on this machine's GPUs, with no download. Run it as check_gpu.sh."""
 
 import argparse
 import contextlib
 import json
 import math
 import os
+import re
 import signal
 import statistics
 import subprocess
@@ -19,24 +20,48 @@ from typing import Any
 
 import numpy as np
 import torch
+from mmengine.config import Config
+from transformers import AutoConfig, PreTrainedTokenizerFast
 
 from mmground import GroundingError, GroundingInferencer
-from mmground.apis.downloading import download
 from mmground.apis.loading import load_config
 from mmground.errors import report_errors_briefly
+from mmground.models.tokenization import vocabulary_backend
 from mmground.pictures import scenes
 from mmground.runtime.preprocessing import innermost_dataset
 
 TOOLS = Path(__file__).resolve().parent
-PAPERS = {  # the paper's config, a small one for --cpu, and the kind of captions
-    "DQ-DETR": ("dq-detr_r50_4xb4-24e_flickr30k", "dq-detr_paper_shapes", "phrases"),
-    "ReSC": ("resc_base_refcoco", "resc_shapes", "referring"),
+PAPERS = {  # the paper's config, and the kind of captions
+    "DQ-DETR": ("dq-detr_r50_4xb4-24e_flickr30k", "phrases"),
+    "ReSC": ("resc_base_refcoco", "referring"),
+}
+TEXT_ENCODERS = {  # their shapes, where those differ from the defaults of transformers
+    "FacebookAI/roberta-base": dict(model_type="roberta", max_position_embeddings=514, type_vocab_size=1),
+    "google-bert/bert-base-uncased": dict(model_type="bert"),
 }
 TEST_IMAGES, CAPTIONS_PER_SCENE, TOLERANCE = 4, 4, 0.05
 
 
 class OutOfTime(BaseException):
     """Not an `Exception`, which the fast path would take for the failure of one of its back ends."""
+
+
+def write_text_encoder(name: str, folder: Path, num_layers: int) -> None:
+    """A model folder of the named encoder's shapes, with no weights, and with a tokenizer for the scenes' words."""
+    AutoConfig.for_model(**TEXT_ENCODERS[name], num_hidden_layers=num_layers, pad_token_id=0).save_pretrained(folder)
+    scenes.generate(folder / "scenes", 50, seed=0)
+    records = map(json.loads, (folder / "scenes" / scenes.ANNOTATIONS).read_text().splitlines())
+    words = sorted({word for record in records for word in re.findall("[a-z]+", record["text"].lower())})
+    PreTrainedTokenizerFast(tokenizer_object=vocabulary_backend(words), pad_token="[PAD]").save_pretrained(folder)
+
+
+def shrink_images(node: Any) -> None:
+    """Give each resize in a config's pipelines a size that a CPU takes in a moment."""
+    if isinstance(node, dict):
+        small = dict(scale=(96, 96), scales=[(96, 96)], size=96, min_size=64)
+        node.update({key: value for key, value in small.items() if key in node})
+    for child in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
+        shrink_images(child)
 
 
 @dataclass
@@ -51,18 +76,22 @@ class Trial:
 
     @cached_property
     def config(self) -> Path:
-        """The config on scenes, with random start weights for the backbone, and a log line for each step."""
+        """The config on scenes, with random weights, and a log line for each step."""
         options = {"model.init_cfg": None, "randomness.seed": 0, "train_cfg.max_epochs": 1}
         hooks = {"logger.interval": 1, "checkpoint.save_optimizer": False, "checkpoint.save_best": None}
         cfg = load_config(self.name, options | {f"default_hooks.{key}": value for key, value in hooks.items()})
         cfg.model.backbone.pop("init_cfg", None)
+        encoder = self.folder / "text_encoder"
+        write_text_encoder(cfg.model.language_model.name, encoder, num_layers=12 if self.device == "cuda" else 4)
+        cfg.model.language_model.update(name=str(encoder), pretrained=False)
         cfg.log_processor.window_size = 1
         training_images = math.ceil(self.steps * cfg.train_dataloader.batch_size / CAPTIONS_PER_SCENE)
         for split, count in (("train", training_images), ("val", TEST_IMAGES), ("test", TEST_IMAGES)):
             dataset = dict(type="ShapesDataset", data_root=str(self.folder), kind=self.kind, num_images=count)
             dataset["pipeline"] = innermost_dataset(cfg, f"{split}_dataloader")["pipeline"]
             cfg[f"{split}_dataloader"].dataset = dict(dataset, split=split, test_mode=split != "train")
-        self.folder.mkdir()
+            if self.device == "cpu":
+                shrink_images(cfg[f"{split}_dataloader"].dataset)
         cfg.dump(str(path := self.folder / "config.py"))
         return path
 
@@ -76,12 +105,15 @@ class Trial:
         options = ["--amp", "--cfg-options", "default_hooks.checkpoint=None"] if amp else []
         self._launch(work, "dist_train.sh", self.config, ranks, *options)
         (log,) = work.glob("*/vis_data/scalars.json")
+        loader = Config.fromfile(self.config).train_dataloader
+        captions = loader.batch_size * (1 if "batch_sampler" in loader else ranks)  # ReSC's is a total batch
         steps = [row for row in map(json.loads, log.read_text().splitlines()) if "loss" in row]
         if not math.isfinite(steps[-1]["loss"]):
             raise RuntimeError(f"the last loss is {steps[-1]['loss']}")
         seconds = statistics.median(row["time"] for row in steps[len(steps) // 3 :])
         memory = f", peak {max(row['memory'] for row in steps):,} MB a GPU" if self.device == "cuda" else ""
-        return f"{seconds:.3f} s a step, loss {steps[0]['loss']:.1f} to {steps[-1]['loss']:.1f}{memory}"
+        losses = f"loss {steps[0]['loss']:.1f} to {steps[-1]['loss']:.1f}"
+        return f"{captions / seconds:.1f} captions a second, {losses}{memory}"
 
     def test(self, ranks: int) -> str:
         work = self.folder / "test"
@@ -155,9 +187,9 @@ def until(deadline: float) -> Iterator[None]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="check_gpu.sh", description=__doc__.partition(" Run it")[0])
-    parser.add_argument("--cpu", action="store_true", help="try the checks themselves, with small models on the CPU")
-    parser.add_argument("--steps", type=int, default=30, help="of a one-rank training run (default: 30)")
-    parser.add_argument("--minutes", type=float, default=9, help="when to stop, after the downloads (default: 9)")
+    parser.add_argument("--cpu", action="store_true", help="try the checks themselves, on the CPU with small images")
+    parser.add_argument("--steps", type=int, help="of a one-rank training run (default: 30, and 4 with --cpu)")
+    parser.add_argument("--minutes", type=float, default=9, help="when to stop (default: 9)")
     args = parser.parse_args()
     report_errors_briefly()
     if not args.cpu and not torch.cuda.is_available():
@@ -170,9 +202,8 @@ def main() -> int:
         print("There is one GPU, so two ranks are not checked.")
 
     plan = []
-    for paper, (full, small, kind) in PAPERS.items():
-        trial = Trial(small if args.cpu else full, kind, folder / paper, device, args.steps)
-        download(trial.config)
+    for paper, (config, kind) in PAPERS.items():
+        trial = Trial(config, kind, folder / paper, device, args.steps or (4 if args.cpu else 30))
         plan += [(paper, name, check) for name, check in checks(trial, ranks).items()]
     deadline, failures = time.monotonic() + 60 * args.minutes, 0
     for paper, name, check in sorted(plan, key=lambda item: "--fast" in item[1]):  # compiling may take minutes

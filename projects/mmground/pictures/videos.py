@@ -1,4 +1,7 @@
-"""Reading the frames of a video, or the pages of an image as frames, and writing pictures as a video."""
+"""Reading the frames of a video, or the pages of an image as frames, and writing pictures as a video.
+
+PyAV is imported when a video is met, so that photographs need no FFmpeg.
+"""
 
 import os
 from collections.abc import Callable, Iterator
@@ -8,10 +11,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import av
 import numpy as np
-from av.sidedata.sidedata import SideDataContainer
-from av.video.reformatter import ColorPrimaries, ColorRange, ColorTrc
 from PIL import Image, ImageOps
 
 from mmground.errors import GroundingError
@@ -73,6 +73,8 @@ def _has_pages(path: Path) -> bool:
 @contextmanager
 def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
     """The container and its video stream."""
+    import av
+
     if not path.exists():
         raise GroundingError(f"{path}: there is no such file")
     try:
@@ -106,6 +108,8 @@ def _page_frames(path: Path, every: int, page_rate: float) -> Iterator[Frame]:
 
 def _video_frames(path: Path, every: int) -> Iterator[Frame]:
     """A video that ends well before its stated length is an error. That goes by time, since a frame rate may vary."""
+    import av
+
     with _opened(path) as (container, stream):
         stated = (container.duration or 0) / av.time_base
         if container.format.name == "avi":  # FFmpeg shortens a cut file's duration, but not its count of frames
@@ -129,6 +133,8 @@ def _video_frames(path: Path, every: int) -> Iterator[Frame]:
 
 def _as_shown(frame: Any, pixel_aspect: Fraction | int, path: Path) -> np.ndarray:
     """A frame as RGB with square pixels, turned and mirrored by its display matrix."""
+    from av.sidedata.sidedata import SideDataContainer
+
     width = round(frame.width * pixel_aspect)
     check_size(width, frame.height, path)
     options = {"width": width, "interpolation": "BICUBIC" if width != frame.width else None, "threads": _THREADS}
@@ -171,6 +177,9 @@ def video_writer(out: Path, rate: float) -> Iterator[Callable[[np.ndarray], None
 
     The video has the first picture's size. A larger one is scaled to fit, and around a smaller one it is white.
     """
+    import av
+    from av.video.reformatter import ColorPrimaries, ColorRange, ColorTrc
+
     with atomic_path(out) as path:
         container = av.open(f"file:{path}", "w", format="mp4")
         stream = container.add_stream("h264", Fraction(max(rate, 0.1)).limit_denominator(1001), {"preset": "veryfast"})
