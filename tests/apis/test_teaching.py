@@ -10,6 +10,8 @@ from PIL import Image, ImageDraw
 from mmground import GroundingError, GroundingInferencer
 from mmground.apis.exported import ExportedInferencer
 from mmground.apis.finetuning import finetune
+from mmground.apis.finetuning.data import read_splits
+from mmground.apis.finetuning.judging import tiles_to_try
 from mmground.cli import main
 from mmground.scoring.boxes import box_iou
 
@@ -200,6 +202,27 @@ def test_what_cannot_be_learned_from_gets_one_message(tmp_path, model_folder):
         GroundingInferencer(model_folder, examples=write(tmp_path / "like.json", ["kip"], {"0.png": truth}))
 
 
+def test_validation_takes_tiles_where_they_find_more_and_none_where_time_is_short(tmp_path):
+    """The row has more discs than the whole image has patches across, though by their size they need no tiles."""
+
+    def row(name, top):
+        image, marks = Image.new("RGB", (1000, 64), "white"), []
+        for left in range(10 + top, 960, 36):
+            marks.append(("kip", box := [left, top, left + 32, top + 32]))
+            ImageDraw.Draw(image).ellipse(box, "red")
+        image.save(tmp_path / name)
+        return marks
+
+    data = write(tmp_path / "data.json", ["kip"], {f"{top}.png": row(f"{top}.png", top) for top in (4, 20)})
+    assert tiles_to_try(read_splits([data]), 15) == [0, 640, 320] and tiles_to_try(read_splits([data]), 0.1) == [0]
+    outcome = finetune(data, tmp_path / "model", minutes=0.25)
+    assert "with no tiles" in outcome.method and outcome.scores["bbox/AP50"].score > 90
+    truth = row("new.png", 12)
+    (result,) = GroundingInferencer(tmp_path / "model", device="cpu")(tmp_path / "new.png")["predictions"]
+    assert result["tile"] == 640
+    assert_finds(result["predictions"], truth)
+
+
 def test_small_boxes_are_learned_in_tiles_which_the_folder_remembers(tmp_path):
     def strip(name, seed):
         rng, image = np.random.default_rng(seed), Image.new("RGB", (1100, 200), "white")
@@ -213,7 +236,8 @@ def test_small_boxes_are_learned_in_tiles_which_the_folder_remembers(tmp_path):
     data = write(tmp_path / "data.json", ["kip", "zorb"], {f"{n}.png": strip(f"{n}.png", n) for n in range(2)})
     outcome = finetune(data, tmp_path / "model")
     assert "tiles of 640 pixels" in outcome.method and outcome.scores["bbox/AP50"].score > 90
-    assert json.loads((tmp_path / "model/model.json").read_text())["tile"] == 640
+    manifest = json.loads((tmp_path / "model/model.json").read_text())
+    assert manifest["tile"] == 640 and manifest["nms_thresholds"] == {"kip": 0.4, "zorb": 0.4}
     truth, tuned = strip("new.png", 9), GroundingInferencer(tmp_path / "model", device="cpu")
     (result,) = tuned(tmp_path / "new.png")["predictions"]
     assert result["tile"] == 640

@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from mmground.apis.finetuning.judging import strictest_nms
 from mmground.cli import main
 from mmground.errors import GroundingError
-from mmground.steps.merging import columns_of, joined, set_columns
+from mmground.steps.merging import columns_of, joined, objects, set_columns, with_nms
 from mmground.steps.tiles import auto_side, grid, side_for, sides_to_try, windows
 from support.colours import scene
 
@@ -126,7 +127,7 @@ def test_tiles_are_chosen_for_small_boxes_alone():
 
 
 def test_validation_chooses_among_none_and_ever_smaller_tiles():
-    assert sides_to_try([(40, 1920, 1080)]) == [0, 800, 384]
+    assert sides_to_try([(40, 1920, 1080)]) == [800, 0, 384]
     assert sides_to_try([(50, 1200, 800)]) == [0, 512] and side_for([(50, 1200, 800)]) == 0
     assert sides_to_try([(100, 640, 480)]) == sides_to_try([]) == [0]
 
@@ -153,7 +154,15 @@ def test_a_tuned_class_gets_one_box_an_object(finder):
     assert boxes(finder(rgb, "the plane", tile=100)) == [(20, 20, 40, 40)]
     finder.tile = 100  # a folder that has tiles and no NMS thresholds answers as it did when it was scored
     assert counts() == [2, 2]
-    finder.nms_thresholds = {"plane": 0.3}
-    assert counts() == counts(tile=0) == [1, 2] and counts(threshold=0) == [2, 2]
     finder.nms_thresholds = {"plane": 0.4}
-    assert counts() == counts(tile=128) == [2, 2]
+    assert counts() == counts(tile=0) == [1, 2] and counts(threshold=0) == [2, 2]
+    finder.nms_thresholds = {"plane": 0.55}
+    assert counts() == [2, 2] and counts(tile=128) == [1, 2]
+
+
+def test_a_part_of_an_object_is_its_duplicate_and_a_neighbour_is_none():
+    found = np.array([[0, 0, 80, 30], [5, 5, 20, 25], [70, 0, 150, 30]], float)
+    columns = {"bboxes": found, "scores": np.array([0.9, 0.8, 0.7]), "spans": objects([[(0, 3)]] * 3)}
+    kept = with_nms(columns, lambda _: 0.4)
+    assert kept["scores"] == pytest.approx([0.9, 0.7, 0.008]) and (kept["bboxes"] == found[[0, 2, 1]]).all()
+    assert strictest_nms({0.4: 80, 0.7: 89.8, 1: 90}) == 0.7

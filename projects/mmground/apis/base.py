@@ -25,7 +25,7 @@ from mmground.steps.class_names import restore_names, text_with_prompts, with_pr
 from mmground.steps.clips import OnBad, by_frame, in_frame_order
 from mmground.steps.merging import columns_of, keep_rows, set_columns, with_nms
 from mmground.steps.options import FRAME_RATE, Steps
-from mmground.steps.tiles import TILED_NMS_IOU, Tile, auto_side, check_tile
+from mmground.steps.tiles import TILED_NMS, Tile, auto_side, check_tile
 from mmground.steps.views import ask_prompts, ask_tiles
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ class Inferencer:
     score_threshold: float
     classes: dict[str, str] | None  # those that it asks by default
     class_thresholds: Mapping[str, float] = {}
-    nms_thresholds: Mapping[str, float] = {}  # the IoU from which two boxes of a tuned class are one object
+    nms_thresholds: Mapping[str, float] = {}  # the overlap from which two boxes of a tuned class are one object
     tile: Tile = 0  # in which it asks classes
     input_side = 800
     rounds = show_progress = chooses_one = False
@@ -277,10 +277,10 @@ class Inferencer:
             yield query, sample
 
     def _suppress_duplicates(self, sample: Any, tile: Tile) -> None:
-        """NMS for the tuned classes. In other tiles than it was tuned in, a class sees each object at another size."""
+        """NMS for the tuned classes. In tiles of another side than its own, a class takes parts for objects."""
         is_untried = sample.get("tile") and tile != self.tile
-        ious = {**dict.fromkeys(self.class_thresholds if is_untried else (), TILED_NMS_IOU), **self.nms_thresholds}
-        if ious and (settled := self._settled(None, 1, ious, self._asked(sample, True))).named:
+        limits = dict.fromkeys(self.class_thresholds, TILED_NMS) if is_untried else self.nms_thresholds
+        if limits and (settled := self._settled(None, 1, limits, self._asked(sample, True))).named:
             set_columns(sample, with_nms(columns_of(sample), lambda spans: settled.of(phrase_text(sample.text, spans))))
 
     def preprocess(self, inputs: Iterable[Query], batch_size: int = 8) -> Iterator[list[Query]]:

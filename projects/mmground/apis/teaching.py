@@ -29,7 +29,7 @@ from mmground.runtime.configs import RUNTIME, model_settings
 from mmground.runtime.folding import shallow_copy
 from mmground.runtime.preprocessing import ImagePreprocessor, config_scope, image_transforms
 from mmground.steps.prompts import alternatives
-from mmground.steps.tiles import TILED_NMS_IOU, Sizes, Window, check_tile, side_for, windows
+from mmground.steps.tiles import TILED_NMS, Sizes, Window, check_tile, side_for, windows
 
 Views = dict[Window, Example]  # of one image: the whole of it, then its tiles
 _WHOLE = 0.95  # of a thing's area: with less of it in a tile, it is neither an example nor a counter-example
@@ -171,6 +171,6 @@ def learn_examples(
     thresholds = {name: expected_threshold(int(images[label])) for label, name in taught.items()}
     cfg.class_thresholds = {**cfg.get("class_thresholds", {}), **thresholds}
     if cfg.tile:
-        cfg.nms_thresholds = {**dict.fromkeys(thresholds, TILED_NMS_IOU), **cfg.get("nms_thresholds", {})}
+        cfg.nms_thresholds = {**dict.fromkeys(thresholds, TILED_NMS), **cfg.get("nms_thresholds", {})}
     cfg.history = with_lesson(history, records, taught.values()).model_dump()
     return model, cfg

@@ -87,7 +87,7 @@ class Manifest(_Stored):
     """A model folder's model.json. `classes` maps each name to its prompt.
 
     `threshold` is for every word but the classes that have one of their own. `tile` is the side of the tiles in
-    which classes are asked, or 0. `nms_thresholds` has the IoU from which two boxes of a tuned class are one object.
+    which classes are asked, or 0. `nms_thresholds` has the overlap from which a tuned class's boxes are one object.
     """
 
     format_version: int = FORMAT_VERSION

@@ -9,7 +9,7 @@ from mmground.formats.limits import MAX_PREDICTIONS
 from mmground.formats.predictions import to_array
 from mmground.formats.records import rows_by_key
 from mmground.pictures.findings import predicted_spans
-from mmground.scoring.boxes import box_iou
+from mmground.scoring.boxes import box_iou, covered_share
 from mmground.spans import Phrase, phrase_text
 
 Columns: TypeAlias = dict[str, np.ndarray]  # the fields of `pred_instances`, and any that a step adds
@@ -99,15 +99,18 @@ def rescored(columns: Columns, factors: np.ndarray) -> Columns:
     return joined(columns | scaled)
 
 
-def with_nms(columns: Columns, iou_of: Callable[[Phrase], float]) -> Columns:
-    """Greedy NMS among each phrase's boxes, which are best first. An IoU of 1 leaves a phrase alone.
+def with_nms(columns: Columns, limit_of: Callable[[Phrase], float]) -> Columns:
+    """Greedy NMS among each phrase's boxes, which are best first. A limit of 1 leaves a phrase alone.
 
+    The overlap is the intersection over the smaller box (IoS), since most duplicates are parts of their object.
     A duplicate is scored down and not removed, so that a threshold of 0 still gives every box.
     """
     is_duplicate = np.zeros(len(columns["scores"]), bool)
     for rows in same_words(columns):
-        iou, boxes = iou_of(columns["spans"][rows[0]]), columns["bboxes"][rows]
-        for place, row in enumerate(rows[columns["scores"][rows] >= _DUPLICATE_SHARE] if iou < 1 else (), 1):
+        limit, boxes = limit_of(columns["spans"][rows[0]]), columns["bboxes"][rows]
+        for place, row in enumerate(rows[columns["scores"][rows] >= _DUPLICATE_SHARE] if limit < 1 else (), 1):
             if not is_duplicate[row]:
-                is_duplicate[rows[place:]] |= box_iou(boxes[place - 1 : place], boxes[place:])[0] >= iou
+                best, others = boxes[place - 1 : place], boxes[place:]
+                overlaps = np.maximum(covered_share(best, others)[0], covered_share(others, best)[:, 0])
+                is_duplicate[rows[place:]] |= overlaps >= limit
     return rescored(columns, np.where(is_duplicate, _DUPLICATE_SHARE, 1))

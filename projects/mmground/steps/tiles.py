@@ -27,7 +27,7 @@ _LEVEL = 4  # a thing that the overlap cannot hold is still large enough in a ti
 _WORTH_IT = 1.25  # an image up to so many sides is seen well enough whole
 _EDGE = 0.01  # of a side: a box this near to a seam is cut by it
 _SAME_THING_IOU = 0.5
-TILED_NMS_IOU = 0.3  # of a tuned class in tiles, where no validation has chosen one
+TILED_NMS = 0.4  # the NMS threshold of a tuned class in tiles that no validation has tried
 _TOO_SMALL, _LARGE_ENOUGH, _LARGE = 1 / 32, 1 / 20, 1 / 10  # a thing's side, of its view's; OWL-ViT's patch is 1 / 24
 
 
@@ -55,8 +55,9 @@ def side_for(objects: Sizes) -> int:
 
 
 def sides_to_try(objects: Sizes) -> list[int]:
-    """No tiles, and then ever smaller ones that may help with some labelled objects."""
-    return list(dict.fromkeys([0, *(_side_at(objects, share) for share in (_LARGE_ENOUGH, _LARGE) if objects)]))
+    """`side_for`, and then the other sides that may suit some labelled objects, the cheapest first."""
+    sides = (_side_at(objects, share) for share in (_LARGE_ENOUGH, _LARGE) if objects)
+    return list(dict.fromkeys([side_for(objects), 0, *sides]))
 
 
 def _side_at(objects: Sizes, share: float) -> int:

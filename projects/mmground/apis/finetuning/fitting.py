@@ -144,9 +144,9 @@ class _Fit:
 
     @cached_property
     def score(self) -> float:
-        """The mean AP50, where each class takes the better of the start and the lesson."""
-        before, after = (self.trial.table(tuned).scores_at_half() for tuned in ((), self.trial.classes))
-        return float(np.mean([max(before[key], after[key]) for key in after if key != _METRIC] or 0))
+        """The mean AP, where each class takes the better of the start and the lesson."""
+        before, after = (self.trial.table(tuned).scores() for tuned in ((), self.trial.classes))
+        return float(np.mean([max(before[key], after[key]) for key in after if key.startswith("bbox/AP/")] or 0))
 
 
 def _fit(model: Any, cfg: Config, learner: ClassLearner, splits: Splits, history: History, seed: int) -> _Fit:
@@ -172,8 +172,8 @@ def _fit(model: Any, cfg: Config, learner: ClassLearner, splits: Splits, history
         found = [predictions_of(*pair, nms) for pair in zip(after, judged, strict=True)]
         return _Trial(judged, start, found, plan.judges[rows], plan.shows[rows], names)
 
-    tried = {iou: trial(dict.fromkeys(names, iou)).table(names).scores_at_half() for iou in judging.NMS_IOUS}
-    nms = {name: judging.strictest_nms({iou: tried[iou].get(_key(name), 0) for iou in tried}) for name in names}
+    tried = {each: trial(dict.fromkeys(names, each)).table(names).scores_at_half() for each in judging.NMS_THRESHOLDS}
+    nms = {name: judging.strictest_nms({each: tried[each].get(_key(name), 0) for each in tried}) for name in names}
     return _Fit(cfg.tile, plan, trial(nms), lessons[0], nms)
 
 
@@ -190,13 +190,13 @@ def fit_classes(
 ) -> Tuned:
     """Teach `model` the classes that come out better, and write the predictions that judged them into `folder`.
 
-    Validation chooses among the sides in `tiles`. A later one must be clearly better, since it takes longer to ask.
+    Validation chooses among the sides in `tiles`. A later one must be clearly better.
     """
     fits = list[_Fit]()
     for tile in tiles:
         cfg.tile = tile
         fits.append(_fit(model, cfg, learner, splits, history, seed))
-        if fits[-1].score >= judging.NEEDS_NO_TILES:
+        if fits[-1].score >= judging.GOOD_ENOUGH:
             break
     fit = reduce(lambda best, other: other if other.score > best.score + judging.TILES_MUST_GAIN else best, fits)
     names, count, plan, trial, cfg.tile = splits.classes, len(splits.train), fit.plan, fit.trial, fit.tile
@@ -219,13 +219,13 @@ def fit_classes(
     outcome = Outcome(_METRIC, trial.compared(after, before), cfg.get("score_threshold"), plan.method(splits))
     if len(fits) > 1:
         scores = (f"{each.score:.1f} with {f'tiles of {each.tile}' if each.tile else 'no tiles'}" for each in fits)
-        outcome.method += f" AP50 was {', '.join(scores)}."
+        outcome.method += f" AP was {', '.join(scores)}."
     if tile := fit.tile:
         outcome.method += f" Before and after, classes are asked in tiles of {tile} pixels, which the folder remembers."
     outcome.keeps_start, outcome.remarks = not labels, remarks
     curves = {"Before": Curve.of(before.pooled()), "After": Curve.of(after.pooled())}
     log = [f"With every class tuned, {key}: {own.baseline:.2f} to {own.score:.2f}" for key, own in trials.items()]
-    log += [f"The NMS threshold of {name} is an IoU of {fit.nms[name]}" for name in thresholds]
+    log += [f"The NMS threshold of {name} is {fit.nms[name]}" for name in thresholds]
     return Tuned(model, cfg, outcome, curves, log)
 
 

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import compress
 
 import numpy as np
 from scipy.special import expit, logit
@@ -17,16 +18,16 @@ from mmground.images import image_size
 from mmground.scoring.average_precision import Pool
 from mmground.scoring.diagnosis import Curve
 from mmground.scoring.intervals import Difference
-from mmground.steps.tiles import side_for, sides_to_try, windows
+from mmground.steps.tiles import sides_to_try, windows
 
 FOLDS = 5
 FEWEST_VAL_IMAGES = 15  # that show a class; with fewer, it is cross-validated as well
 FEWEST_FOR_AN_INTERVAL = 4  # images that show a class
 _NEARLY_NOTHING, _CLEAR_GAIN = 15, 15  # points of AP50
 _THRESHOLD_BOXES = 5  # as which the expected threshold counts
-NMS_IOUS = (0.2, 0.3, 0.4, 0.5, 0.7)
+NMS_THRESHOLDS = (0.4, 0.55, 0.7, 0.85, 1.0)
 _NMS_TOLERANCE = 0.5  # points of AP50
-TILES_MUST_GAIN, NEEDS_NO_TILES = 2, 95  # points of AP50
+TILES_MUST_GAIN, GOOD_ENOUGH = 2, 80  # points of AP, which tells tiles apart where AP50 no longer does
 _VIEWS_A_MINUTE = 30  # that one core encodes. A fixed figure, so that every machine makes the same choice
 
 
@@ -43,21 +44,16 @@ def folds_of(records: Sequence[Record], seed: int) -> np.ndarray:
 
 
 def tiles_to_try(splits: Splits, minutes: float) -> list[int]:
-    """The sides that validation chooses among, the cheapest first. That of the boxes' sizes is tried in any time."""
-    objects, sizes = box_sizes(splits.train), [image_size(r["img_path"]) for r in (*splits.train, *splits.val)]
-    if len(sizes) == 1:
-        return [side_for(objects)]
-    sides, views = list[int](), 0
-    for side in sides_to_try(objects):
-        views += sum(len(windows(*size, side)) if side else 1 for size in sizes)
-        if side in (0, side_for(objects)) or views <= _VIEWS_A_MINUTE * minutes:
-            sides.append(side)
-    return sides
+    """The sides that validation chooses among: that of the boxes' sizes, and others whose encoding fits the time."""
+    sizes = [image_size(record["img_path"]) for record in (*splits.train, *splits.val)]
+    first, *others = sides = sides_to_try(box_sizes(splits.train))
+    views = len(sizes) + np.cumsum([sum(len(windows(*size, side)) for size in sizes) for side in sides])
+    return [first, *compress(others, views[1:] <= _VIEWS_A_MINUTE * minutes)] if len(sizes) > 1 else [first]
 
 
 def strictest_nms(scores: Mapping[float, float]) -> float:
-    """The lowest IoU whose AP50 is about the best. Unless objects overlap, that leaves the fewest duplicates."""
-    return min(iou for iou, score in scores.items() if score >= max(scores.values()) - _NMS_TOLERANCE)
+    """The lowest threshold whose AP50 is about the best. Unless objects overlap, that leaves the fewest duplicates."""
+    return min(limit for limit, score in scores.items() if score >= max(scores.values()) - _NMS_TOLERANCE)
 
 
 def is_delivered(score: Difference, images: int, is_silent: bool) -> bool:
