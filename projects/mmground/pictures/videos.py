@@ -142,7 +142,8 @@ def _as_shown(frame: Any, pixel_aspect: Fraction | int, path: Path) -> np.ndarra
         rgb = np.dstack([integers_to_bytes(frame.to_ndarray(format="gray16le", **options))] * 3)
     else:
         rgb = frame.to_ndarray(format="rgb24", **options)
-    matrix = SideDataContainer(frame).get("DISPLAYMATRIX")  # `frame.side_data` keeps the frame alive in a cycle
+    # `frame.side_data` would keep the frame alive in a cycle.
+    matrix = SideDataContainer(frame).get("DISPLAYMATRIX")  # type: ignore[call-arg]
     if matrix is None:
         return rgb
     a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()  # (x, y) is shown at (ax + cy, bx + dy)
