@@ -43,12 +43,12 @@ setup(
     packages=find_packages("projects"),
     package_data={
         "mmground": ["bundled/*.txt", "bundled/*-*/*", "py.typed"],
-        "open_vocab": ["training_texts/things.txt", "*.safetensors"],
+        "open_vocab": ["*.safetensors"],
     },
     # "../purelib" is site-packages, for a wheel and for an editable install alike.
     data_files=[("../purelib", ["projects/mmground.pth"])],
     cmdclass={"build_py": BuildWithConfigs},
-    entry_points={"console_scripts": ["mmground = mmground.cli:main"]},
+    entry_points={"console_scripts": ["mmground = mmground.toolkit.cli:main"]},
     install_requires=[
         "av>=17",
         "cachetools",

@@ -24,11 +24,11 @@ from mmengine.config import Config
 from transformers import AutoConfig, PreTrainedTokenizerFast
 
 from mmground import GroundingError, GroundingInferencer
-from mmground.apis.loading import load_config
 from mmground.errors import report_errors_briefly
 from mmground.models.tokenization import vocabulary_backend
 from mmground.pictures import scenes
-from mmground.runtime.preprocessing import innermost_dataset
+from mmground.toolkit.inference.preprocessing import innermost_dataset
+from mmground.toolkit.model_zoo.loading import load_config
 
 TOOLS = Path(__file__).resolve().parent
 PAPERS = {  # the paper's config, and the kind of captions

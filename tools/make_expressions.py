@@ -8,16 +8,16 @@ from typing import Any
 
 from mmengine.config import DictAction
 
-from mmground.apis.loading import build_model, choose_device, load_config
-from mmground.bundled.catalog import bundled_file
 from mmground.compat import allocator
 from mmground.errors import report_errors_briefly
 from mmground.formats import read_records
 from mmground.formats.records import rows_by_key
 from mmground.formats.text_files import write_json_lines
-from open_vocab.training_texts.expressions import Words, expressions_line
-from open_vocab.training_texts.scenes import boxed_items, captioned_items, has_rivals, scene_of
-from open_vocab.training_texts.seeing import photographs
+from mmground.toolkit.model_zoo.loading import build_model, choose_device, load_config
+from mmground.utils.catalog import bundled_file
+from training_texts.expressions import Words, expressions_line
+from training_texts.pseudo_labels import photographs
+from training_texts.scenes import boxed_items, captioned_items, has_rivals, scene_of
 
 PER_SAMPLE = 16
 

@@ -17,8 +17,8 @@ from tqdm import tqdm
 from mmground import GroundingInferencer
 from mmground.formats import read_records
 from mmground.formats.class_data import names_of
-from mmground.images import read_rgb
-from mmground.outputs import Output
+from mmground.toolkit.outputs import Output
+from mmground.utils.images import read_rgb
 
 KINDS = {
     "person, persons, people, human, humans, human being": "man, woman, child, baby",

@@ -6,17 +6,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from mmground.apis.loading import build_model, choose_device, load_config
-from mmground.bundled.catalog import bundled_file
 from mmground.compat import allocator
 from mmground.errors import report_errors_briefly
 from mmground.formats import read_records
 from mmground.formats.records import rows_by_key
 from mmground.formats.text_files import write_json_lines
 from mmground.spans import phrase_text
-from open_vocab.training_texts.making import training_texts
-from open_vocab.training_texts.seeing import photographs
-from open_vocab.training_texts.wording import as_line
+from mmground.toolkit.model_zoo.loading import build_model, choose_device, load_config
+from mmground.utils.catalog import bundled_file
+from training_texts.caption_generation import training_texts
+from training_texts.pseudo_labels import photographs
+from training_texts.wording import as_line
 
 
 def lines(model: Any, cfg: Any, dataset: Any, captions: dict[str, list], phrases: list[str], count: int) -> Iterator:

@@ -16,8 +16,8 @@ from mmground.formats import read_records
 from mmground.formats.jsonl import relative_image
 from mmground.formats.records import Record, boxes_by_phrase
 from mmground.formats.text_files import write_json_lines
-from mmground.images import read_rgb
 from mmground.spans import phrase_text
+from mmground.utils.images import read_rgb
 
 CARRIED = ("tie", "umbrella", "handbag", "backpack", "frisbee", "tennis racket", "baseball bat", "baseball glove")
 CARRIED += ("skateboard", "surfboard", "cell phone", "suitcase", "remote", "kite", "wine glass", "teddy bear")

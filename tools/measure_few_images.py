@@ -14,16 +14,16 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from mmground.apis.finetuning.data import Splits
-from mmground.apis.finetuning.fitting import answer_of, fit_classes, predictions_of
-from mmground.apis.loading import load_model
-from mmground.apis.teaching import learn_examples, learner_of, own_settings, prompts_of, stored_examples
-from mmground.bundled.folders import History
+from mmground.engine.conv_bn_fusion import shallow_copy
 from mmground.formats import read_records
 from mmground.formats.class_data import Examples, names_of, with_classes
-from mmground.runtime.folding import shallow_copy
 from mmground.scoring.box_ap import BoxAPTable, box_ap_result
 from mmground.scoring.samples import Sample, Truth
+from mmground.toolkit.finetune.data import Splits
+from mmground.toolkit.finetune.few_shot import learn_examples, learner_of, own_settings, prompts_of, stored_examples
+from mmground.toolkit.finetune.fitting import answer_of, fit_classes, predictions_of
+from mmground.toolkit.model_zoo.folders import History
+from mmground.toolkit.model_zoo.loading import load_model
 
 KINDS = ("one box", "two photographs", "like", "finetune")
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from mmground.errors import GroundingError, report_errors_briefly
 from mmground.formats.text_files import json_lines
-from mmground.outputs import Output
 from mmground.scoring.plot import plot_runs
+from mmground.toolkit.outputs import Output
 
 SCORES = ("CMAP50", "Acc@0.5", "bbox/AP")
 

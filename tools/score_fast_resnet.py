@@ -8,17 +8,17 @@ import torch
 from tqdm import tqdm
 from transformers import DetrConfig, DetrForObjectDetection, ResNetConfig
 
-from mmground.apis.loading import build_model, load_config
 from mmground.compat import allocator
 from mmground.errors import report_errors_briefly
 from mmground.formats import read_records
 from mmground.formats.predictions import write_predictions
-from mmground.images import read_rgb
 from mmground.runtime.fast import build_stages
-from mmground.runtime.preprocessing import ImagePreprocessor
 from mmground.scoring.evaluation import evaluate
 from mmground.scoring.intervals import paired_comparison
 from mmground.spans import phrase_text
+from mmground.toolkit.inference.preprocessing import ImagePreprocessor
+from mmground.toolkit.model_zoo.loading import build_model, load_config
+from mmground.utils.images import read_rgb
 
 # isort: split
 from mmdet.structures.bbox import bbox_cxcywh_to_xyxy

@@ -10,14 +10,14 @@ from pathlib import Path
 
 import numpy as np
 
-from mmground.apis.predicting import predict_records
-from mmground.cli.model_options import add_model_arguments, load_inferencer
 from mmground.errors import report_errors_briefly
 from mmground.formats import Records, read_records
 from mmground.formats.predictions import read_predictions
 from mmground.scoring.boxes import box_iou
 from mmground.scoring.evaluation import Evaluation, evaluate
 from mmground.scoring.intervals import Scorer, confidence_intervals
+from mmground.toolkit.cli.model_options import add_model_arguments, load_inferencer
+from mmground.toolkit.inference.dataset_runs import predict_records
 
 HEADLINE = ("any_box/R@1", "CMAP50", "phrase_AP50", "bbox/AP50", "bbox/AP")
 

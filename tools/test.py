@@ -3,8 +3,8 @@
 from mmengine.evaluator import DumpResults
 from mmengine.registry import RUNNERS
 
-from mmground.bundled.catalog import NO_WEIGHTS, weights_path
-from mmground.cli.scripts import load_config, on_device, parser_for
+from mmground.toolkit.cli.scripts import load_config, on_device, parser_for
+from mmground.utils.catalog import NO_WEIGHTS, weights_path
 
 
 def main() -> None:

@@ -2,8 +2,8 @@
 
 from mmengine.registry import RUNNERS
 
-from mmground.cli.scripts import load_config, on_device, parser_for
 from mmground.errors import GroundingError
+from mmground.toolkit.cli.scripts import load_config, on_device, parser_for
 
 
 def main() -> None:

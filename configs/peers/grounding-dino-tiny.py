@@ -1,6 +1,6 @@
 # Grounding DINO (Liu et al., 2023). Its released weights are untried here: docs/peers.md.
 _base_ = ["../_base_/datasets/flickr30k_test.py", "../_base_/default_runtime.py"]
-custom_imports = dict(imports=["mmground.register"])
+custom_imports = dict(imports=["open_vocab"])
 
 peer = "IDEA-Research/grounding-dino-tiny"
 model = dict(type="ZeroShotPeer", name=peer)

@@ -1,6 +1,6 @@
 # MM-Grounding-DINO (Zhao et al., 2024). Its released weights are untried here: docs/peers.md.
 _base_ = ["../_base_/datasets/flickr30k_test.py", "../_base_/default_runtime.py"]
-custom_imports = dict(imports=["mmground.register"])
+custom_imports = dict(imports=["open_vocab"])
 
 peer = "openmmlab-community/mm_grounding_dino_tiny_o365v1_goldg_v3det"
 model = dict(type="ZeroShotPeer", name=peer)

@@ -1,6 +1,6 @@
 # OWLv2 B/16 (Minderer et al., 2023). Its released weights are untried here: docs/peers.md.
 _base_ = ["../_base_/datasets/flickr30k_test.py", "../_base_/default_runtime.py"]
-custom_imports = dict(imports=["mmground.register"])
+custom_imports = dict(imports=["open_vocab"])
 
 peer = "google/owlv2-base-patch16-ensemble"
 model = dict(type="ZeroShotPeer", name=peer, test_cfg=dict(split_lists=True))

@@ -1,6 +1,6 @@
 # OWL-ViT B/32 (Minderer et al., 2022), as transformers runs it: docs/peers.md.
 _base_ = ["../_base_/datasets/flickr30k_test.py", "../_base_/default_runtime.py"]
-custom_imports = dict(imports=["mmground.register"])
+custom_imports = dict(imports=["open_vocab"])
 
 peer = "google/owlvit-base-patch32"
 model = dict(type="ZeroShotPeer", name=peer, test_cfg=dict(split_lists=True))

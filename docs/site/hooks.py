@@ -12,7 +12,7 @@ from typing import Any
 
 from mkdocs.structure.files import File, Files
 
-from mmground.cli import COMMANDS
+from mmground.toolkit.cli import COMMANDS
 
 ROOT = Path(__file__).resolve().parents[2]
 OUTSIDE = ("README.md", "CHANGELOG.md", "projects/**/README.md", "examples/*/README.md", "examples/onnx/*.py")
@@ -56,7 +56,7 @@ def _commands() -> Iterator[str]:
     yield from (f"| [`{name}`](#mmground-{name}) | {_plain(summary)} |" for name, summary in COMMANDS.items())
     for name, summary in COMMANDS.items():
         parser = argparse.ArgumentParser(f"mmground {name}", add_help=False)
-        importlib.import_module(f"mmground.cli.{name.replace('-', '_')}").add_arguments(parser)
+        importlib.import_module(f"mmground.toolkit.cli.{name.replace('-', '_')}").add_arguments(parser)
         formatter = argparse.HelpFormatter(parser.prog, width=100)
         formatter.add_usage(None, parser._actions, parser._mutually_exclusive_groups, prefix="")
         yield f"\n## mmground {name}\n\n{_plain(summary[0].upper() + summary[1:])}. {_plain(parser.epilog or '')}\n"

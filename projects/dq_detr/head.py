@@ -13,7 +13,7 @@ from dq_detr.decoder import DualQueryDecoder
 from dq_detr.losses import Criterion
 from dq_detr.matcher import Matcher, denoising_matches
 from dq_detr.memory import Memory
-from mmground.decoding import Reading, Row, decode
+from mmground.decoding import Prompt, Reading, decode
 from mmground.models import ImageFeatures, TextFeatures
 from mmground.models.extraction import extraction_outputs
 from mmground.models.layers import is_mixed_precision
@@ -81,7 +81,7 @@ class DualQueryHead(DualQueryDecoder):
         named, results = extraction_outputs(boxes, probabilities, texts.is_word.cpu(), self.mask_ratio), []
         for number, sample in enumerate(batch_data_samples):
             own = as_arrays({name: value[number, None] for name, value in named.items()}, sample)
-            row = Row(sample.text, dict(enumerate(given_phrases(sample))))
+            row = Prompt(sample.text, dict(enumerate(given_phrases(sample))))
             instances = as_instances(decode(own, texts.offsets[number, None].numpy(), [row], sample, Reading()), sample)
             if rescale:
                 instances.bboxes = restore_boxes(instances.bboxes, sample)

@@ -9,12 +9,12 @@ from mmengine.config import Config
 from mmengine.registry import DefaultScope
 from torch import Tensor
 
-from mmground.apis.converting import converted_folder, write_converted
-from mmground.bundled.catalog import config_path
 from mmground.errors import GroundingError
-from mmground.files import PathLike
 from mmground.models.layers import split_projections
 from mmground.models.weights import read_checkpoint
+from mmground.toolkit.model_zoo.converting import converted_folder, write_converted
+from mmground.utils.catalog import config_path
+from mmground.utils.files import PathLike
 
 _CONFIGS = {"flickr30k": "flickr30k", "refcoco": "refcoco", "refcoco+": "refcoco+", "refcocog-umd": "refcocog"}
 _CONFIGS["refcocog-google"] = "refcocog"  # what the command makes of "refcocog"; MDETR has one split of it

@@ -7,11 +7,11 @@ __version__ = "0.2.0"
 __all__ = ["ExportedInferencer", "GroundingError", "GroundingInferencer", "config_path", "to_detections"]
 
 _HOMES = {
-    "ExportedInferencer": "mmground.apis.exported",
+    "ExportedInferencer": "mmground.toolkit.inference.exported",
     "GroundingError": "mmground.errors",
-    "GroundingInferencer": "mmground.apis.inferencer",
-    "config_path": "mmground.bundled.catalog",
-    "to_detections": "mmground.apis.detections",
+    "GroundingInferencer": "mmground.toolkit.inference.inferencer",
+    "config_path": "mmground.utils.catalog",
+    "to_detections": "mmground.toolkit.inference.supervision",
 }
 
 

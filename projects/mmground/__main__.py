@@ -1,5 +1,5 @@
 """`python -m mmground`."""
 
-from mmground.cli import main
+from mmground.toolkit.cli import main
 
 raise SystemExit(main())

@@ -4,4 +4,6 @@ from mmground import compat
 
 compat.apply()  # before anything imports mmdet's models
 
-from mmground import datasets, engine, metrics, models, transforms, visualization  # noqa: E402, F401
+from mmground import datasets, engine, evaluation, models  # noqa: E402, F401
+from mmground.datasets import transforms  # noqa: E402, F401
+from mmground.visualization import hook  # noqa: E402, F401

@@ -8,14 +8,16 @@ from open_vocab.candidates import ProposalEncoder, ProposalNeck
 from open_vocab.descriptors import DescribedProposer
 from open_vocab.detector import OpenDQDETR
 from open_vocab.head import ProposalHead
+from open_vocab.owl import OwlPhraseEncoder, OwlProposer
 from open_vocab.phrase_finder import PhraseFinder
 from open_vocab.queries import ProposalQueries, TextAttention
 from open_vocab.referring.choices import CandidateFinder
 from open_vocab.referring.detector import OpenReSC
 from open_vocab.referring.head import CandidateRounds
 from open_vocab.referring.parser import ExpressionParser
-from open_vocab.referring.second_look import SecondLook
+from open_vocab.referring.reranker import SecondLook
 from open_vocab.text_encoder import RetokenisedTextEncoder
+from open_vocab.zero_shot import ZeroShotPeer
 
 __all__ = [
     "CandidateFinder",
@@ -24,6 +26,8 @@ __all__ = [
     "ExpressionParser",
     "OpenDQDETR",
     "OpenReSC",
+    "OwlPhraseEncoder",
+    "OwlProposer",
     "PhraseFinder",
     "ProposalEncoder",
     "ProposalHead",
@@ -32,4 +36,5 @@ __all__ = [
     "RetokenisedTextEncoder",
     "SecondLook",
     "TextAttention",
+    "ZeroShotPeer",
 ]

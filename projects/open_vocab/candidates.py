@@ -14,7 +14,7 @@ from dq_detr.extensions.text_queries import HIDDEN, pick
 from mmground.formats.limits import LEAST_CLASS_SCORE
 from open_vocab.class_adapter import ClassAdapter
 from open_vocab.class_heads import ClassHeads, moved_boxes
-from open_vocab.general_words import GeneralWords
+from open_vocab.hypernyms import GeneralWords
 from open_vocab.phrase_finder import FoundPhrases, span_masks
 
 

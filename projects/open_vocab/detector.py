@@ -21,7 +21,7 @@ from mmground.models.samples import training_rows
 from open_vocab.candidates import Cells, Matched, Proposals, match, merged, rows_or_first
 from open_vocab.class_heads import KnownClasses
 from open_vocab.class_learner import HeadLearner
-from open_vocab.general_words import GeneralWords
+from open_vocab.hypernyms import GeneralWords
 from open_vocab.phrase_finder import FoundPhrases, PhraseFinder
 
 

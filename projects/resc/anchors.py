@@ -8,7 +8,7 @@ import torch
 
 from mmground.errors import GroundingError
 from mmground.formats import Record
-from mmground.images import image_size
+from mmground.utils.images import image_size
 from resc.boxes import shape_iou
 
 REFERENCE_SIZE = 416

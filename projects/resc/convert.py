@@ -11,11 +11,11 @@ from mmengine.config import Config
 from mmengine.registry import DefaultScope
 from torch import Tensor
 
-from mmground.apis.converting import converted_folder, write_converted
-from mmground.bundled.catalog import config_path
 from mmground.errors import GroundingError
-from mmground.files import PathLike
 from mmground.models.weights import read_checkpoint
+from mmground.toolkit.model_zoo.converting import converted_folder, write_converted
+from mmground.utils.catalog import config_path
+from mmground.utils.files import PathLike
 
 _BATCH_NORM = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
 _YOLO_OUTPUTS = (81, 93, 105)  # plain convolutions, each after one more block that only it reads

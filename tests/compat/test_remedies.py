@@ -116,7 +116,7 @@ import sys
 from unittest.mock import Mock
 from mmengine.config import Config, config
 from mmground import errors
-from mmground.cli import configs, main
+from mmground.toolkit.cli import configs, main
 config.FormatCode = Mock(side_effect=KeyboardInterrupt)
 dump = lambda *_: Config(dict(a=1)).pretty_text
 {program}""")

@@ -16,8 +16,8 @@ from PIL import Image
 from transformers import PreTrainedTokenizerFast
 
 import mmground.register  # noqa: F401
-from mmground.cli import main
 from mmground.models.tokenization import vocabulary_backend
+from mmground.toolkit.cli import main
 
 PIPELINE = [
     {"type": "LoadGroundingImage"},

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from mmground import GroundingError
-from mmground.apis.exported import Fields
-from mmground.decoding import Reading, decode, divide
+from mmground.decoding import Reading, decode, split_prompts
 from mmground.formats.class_lists import class_caption
+from mmground.toolkit.inference.exported import Fields
 
 
 def tokens(text):
@@ -26,8 +26,8 @@ def classes(*names, prompts=None):
 
 
 def answer(sample, reading, scores, probabilities=None, limit=99):
-    """Query q of row r has the box [r, q, 0, 0]."""
-    rows = divide(sample, reading, count, limit)
+    """Request q of row r has the box [r, q, 0, 0]."""
+    rows = split_prompts(sample, reading, count, limit)
     longest = max(count(row.text) for row in rows)
     offsets = np.array([tokens(row.text) + [(0, 0)] * (longest - count(row.text)) for row in rows])
     scores = np.array(scores, np.float32)
@@ -47,7 +47,7 @@ def test_a_list_is_asked_item_by_item_and_its_spans_lie_in_the_whole_text():
 
 def test_a_model_that_finds_no_phrases_is_asked_each_given_one():
     sample = Fields(text="a cat on a mat", tokens_positive=[[(0, 5)], [(9, 14)]])
-    assert [row.text for row in divide(sample, Reading(finds_phrases=False), count, 99)] == ["a cat", "a mat"]
+    assert [row.text for row in split_prompts(sample, Reading(finds_phrases=False), count, 99)] == ["a cat", "a mat"]
     found = answer(sample, Reading(finds_phrases=False, max_boxes=1), [[0.1, 0.4], [0.7, 0.2]])
     assert found.boxes[:, :2].tolist() == [[1, 0], [0, 1]] and found.spans == [[[9, 14]], [[0, 5]]]
     assert found.labels.tolist() == [1, 0] and found.uses_given_phrases
@@ -65,7 +65,7 @@ def test_shared_captions_hold_every_class_once_and_are_as_full_as_the_limit_allo
     rng = random.Random(seed)
     names = [" ".join([f"c{number}"] * rng.randint(1, 4)) for number in range(rng.randint(1, 60))]
     limit, ending = rng.randint(7, 40), rng.choice(["", "."])
-    rows = divide(classes(*names), Reading(class_score="sum", ending=ending), count, limit)
+    rows = split_prompts(classes(*names), Reading(class_score="sum", ending=ending), count, limit)
     assert [(n, row.text[a:b]) for row in rows for n, ((a, b),) in row.phrases.items()] == list(enumerate(names))
     assert all(count(row.text) <= limit for row in rows)
     assert all(count(row.text) + 1 + len(names[max(row.phrases) + 1].split()) > limit for row in rows[:-1])
@@ -80,4 +80,4 @@ def test_a_class_keeps_its_best_box_and_every_likely_one():
 
 def test_a_class_past_the_models_limit_is_refused():
     with pytest.raises(GroundingError, match="'a b c' has 3 tokens, past the limit of 2"):
-        divide(classes("x", prompts=["a b c"]), Reading(max_class_tokens=2), count, 99)
+        split_prompts(classes("x", prompts=["a b c"]), Reading(max_class_tokens=2), count, 99)

@@ -9,8 +9,8 @@ import pytest
 from mmengine.config import Config
 from mmengine.registry import RUNNERS
 
-from mmground.apis.loading import load_config
 from mmground.engine.preflight import unused_stages
+from mmground.toolkit.model_zoo.loading import load_config
 
 SWIN = "dq-detr_swin-t_4xb4-24e_flickr30k"
 

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 from mmground import GroundingError
-from mmground.engine.feature_cache import bound
+from mmground.engine.feature_cache import eviction as bound
 from mmground.engine.feature_cache.fill import fill
 from mmground.engine.feature_cache.store import FeatureStore
 
@@ -63,9 +63,11 @@ def test_a_read_only_cache_serves_what_it_has_and_names_the_way_out(tmp_path, mo
 
 
 def test_examples_with_a_cache_that_cannot_be_written_get_one_message(open_model, photo, tmp_path, monkeypatch, capsys):
-    from mmground.cli import main
+    from mmground.toolkit.cli import main
 
-    monkeypatch.setattr("mmground.apis.inferencer.load_model", lambda *_: (open_model.model, open_model.cfg))
+    monkeypatch.setattr(
+        "mmground.toolkit.inference.inferencer.load_model", lambda *_: (open_model.model, open_model.cfg)
+    )
     monkeypatch.setenv("MMGROUND_CACHE", str(photo))  # a file, so no folder can be made there
     coco = {"images": [{"id": 1, "file_name": str(photo)}], "categories": [{"id": 1, "name": "kip"}]}
     coco["annotations"] = [{"id": 1, "image_id": 1, "category_id": 1, "bbox": [5, 5, 25, 25]}]

@@ -16,9 +16,9 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from mmground.apis.loading import build_model, load_config
 from mmground.models.weights import read_checkpoint
 from mmground.pictures import scenes
+from mmground.toolkit.model_zoo.loading import build_model, load_config
 
 FEW = (
     "train_dataloader.dataset.num_images=23",  # two ranks get unequal shares of this,
@@ -78,7 +78,7 @@ def test_no_gloo_thread_outlives_a_program_that_keeps_its_runner(repo, tmp_path)
     """One that did would now and then abort a finished run."""
     (tmp_path / "own.py").write_text(
         "import atexit, pathlib, sys\n"
-        "from mmground.apis.loading import load_config\n"
+        "from mmground.toolkit.model_zoo.loading import load_config\n"
         "from mmground.engine.runner import GroundingRunner\n"
         "names = lambda: [name.read_text() for name in pathlib.Path('/proc/self/task').glob('*/comm')]\n"
         "show = atexit.register(lambda: print('gloo runs:', any('gloo' in name for name in names())))\n"

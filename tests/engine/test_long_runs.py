@@ -10,8 +10,8 @@ from mmengine.config import Config
 from mmengine.hooks import Hook
 from PIL import Image
 
-from mmground.apis.loading import config_scope, load_config
 from mmground.errors import GroundingError
+from mmground.toolkit.model_zoo.loading import config_scope, load_config
 
 BOX = [10, 10, 30, 30]
 
@@ -133,9 +133,9 @@ def test_one_round_per_word_runs_its_norm_as_often_as_the_longest_text_of_any_ra
 
 
 def test_a_bundled_model_pins_its_encoders_and_notices_a_changed_one():
-    from mmground.apis.loading import load_model
-    from mmground.bundled.catalog import weights_path
-    from mmground.runtime.settings import check_encoders
+    from mmground.engine.settings_check import check_encoders
+    from mmground.toolkit.model_zoo.loading import load_model
+    from mmground.utils.catalog import weights_path
 
     model, _ = load_model("resc-tiny")
     assert len(model.backbone.revision) == len(model.language_model.revision) == 40

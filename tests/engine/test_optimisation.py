@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from mmground.engine.schedule import Curve
+from mmground.engine.scheduler import Curve
 from mmground.errors import GroundingError
 
 RARE_SAVES = {"default_hooks.checkpoint.interval": 19, "train_cfg.val_interval": 24}

@@ -9,7 +9,7 @@ import torch
 from mmdet.registry import RUNNERS
 from mmengine.config import Config
 
-from mmground.apis.loading import load_config
+from mmground.toolkit.model_zoo.loading import load_config
 
 FROZEN = {"model.backbone.frozen": True, "model.language_model.frozen": True}
 FLIPPED = ["LoadGroundingImage", "LoadAnnotations", dict(type="GroundingFlip", prob=0.5), "PackGroundingInputs"]

@@ -8,7 +8,7 @@ from mmdet.registry import RUNNERS
 from mmengine.config import Config
 from mmengine.hooks import Hook
 
-from mmground.apis.loading import load_config
+from mmground.toolkit.model_zoo.loading import load_config
 
 EVERY_TWO = {"default_hooks.step_checkpoint.interval": 2}
 MMENGINES_OWN = {"default_hooks.checkpoint.by_epoch": False, "default_hooks.checkpoint.interval": 2}

@@ -6,8 +6,8 @@ from collections import Counter
 import pytest
 
 from mmground.errors import GroundingError
-from mmground.formats.dividing import divide
-from mmground.formats.image_groups import image_groups
+from mmground.toolkit.labeling.image_groups import image_groups
+from mmground.toolkit.labeling.stratification import divide
 
 
 def photographs(count, seed):

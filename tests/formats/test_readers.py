@@ -310,7 +310,7 @@ def test_damaged_files_never_raise_anything_else(write, tmp_path):
 
 
 def test_formats_and_scoring_import_no_torch():
-    code = "import sys, mmground.cli.eval, mmground.cli.check_data; sys.exit('torch' in sys.modules)"
+    code = "import sys, mmground.toolkit.cli.eval, mmground.toolkit.cli.check_data; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 

@@ -6,9 +6,9 @@ import sys
 import pytest
 from PIL import Image
 
-from mmground.cli import main
 from mmground.errors import GroundingError
 from mmground.formats import read_records
+from mmground.toolkit.cli import main
 
 BOX = [10, 20, 90, 80]
 LINE = {"image": "a.jpg", "text": "a dog and a cat"}

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from mmground.cli import main
 from mmground.errors import GroundingError
 from mmground.formats import read_records
+from mmground.toolkit.cli import main
 
 ROW = "0 0.5 0.5 0.2 0.5"
 CORNERS = "<xmin>1</xmin><ymin>1</ymin><xmax>9</xmax><ymax>9</ymax>"
@@ -56,8 +56,8 @@ def stems(records):
 
 
 def finetuning_splits(data, val=None):
-    from mmground.apis.finetuning.data import read_splits
-    from mmground.bundled.folders import History
+    from mmground.toolkit.finetune.data import read_splits
+    from mmground.toolkit.model_zoo.folders import History
 
     (splits := read_splits([data], val)).hold_out(History(), 0, needs_val=True)
     return stems(splits.train), stems(splits.val)

@@ -9,8 +9,8 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from mmground import GroundingError
-from mmground.cli import main
 from mmground.formats import read_records
+from mmground.toolkit.cli import main
 
 
 @pytest.mark.parametrize("form", ["voc", "cvat.xml", "labelme", "yolo"])

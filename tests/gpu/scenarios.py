@@ -21,9 +21,9 @@ from mmengine.evaluator import BaseMetric
 from mmengine.hooks import Hook
 
 from mmground import GroundingInferencer
-from mmground.apis.loading import load_config
-from mmground.cli.scripts import on_device, parser_for
-from mmground.runtime.preprocessing import innermost_dataset
+from mmground.toolkit.cli.scripts import on_device, parser_for
+from mmground.toolkit.inference.preprocessing import innermost_dataset
+from mmground.toolkit.model_zoo.loading import load_config
 from support.gpu.rules import Card, card
 
 ONE_LAYER = {"model.language_model.config": dict(num_hidden_layers=1)}
@@ -59,7 +59,7 @@ SMALL_IMAGES = {
 AMP = {"optim_wrapper.type": "AmpOptimWrapper", "optim_wrapper.loss_scale": dict(init_scale=2.0)}
 
 
-class Steps(Hook):
+class PostProcessing(Hook):
     """Keeps each step's loss and blocking uploads."""
 
     def __init__(self):
@@ -133,7 +133,7 @@ def whole_run(family, amp):
     options = {"test_cfg.fp16": True, **({**AMP, "val_cfg.fp16": True} if trains else {})} if amp else {}
     runner, facts = build_runner(family, options), {}
     if trains:
-        runner.register_hook(steps := Steps())
+        runner.register_hook(steps := PostProcessing())
         steps.before_train = lambda runner: facts.update(moved=trained_weights(runner.model))
         after = trained_weights(runner.train())
         moved = {name.partition(".")[0] for name, start in facts["moved"].items() if not start.equal(after[name])}

@@ -12,8 +12,8 @@ import torch
 from transformers import AutoModel
 
 from mmground import GroundingInferencer
-from mmground.apis.loading import build_model, load_config, load_model
-from mmground.cli import main
+from mmground.toolkit.cli import main
+from mmground.toolkit.model_zoo.loading import build_model, load_config, load_model
 
 # isort: split
 from mmdet.structures import DetDataSample

@@ -15,10 +15,10 @@ from mmdet.registry import RUNNERS
 from transformers import BertConfig, BertModel
 
 from mmground import config_path
-from mmground.apis.loading import load_config, load_model
-from mmground.cli import main
 from mmground.errors import GroundingError
 from mmground.models import HFTextEncoder, hub
+from mmground.toolkit.cli import main
+from mmground.toolkit.model_zoo.loading import load_config, load_model
 
 NAME, COMMIT = "lab/encoder", "a" * 40
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "red", "Red", "circle"]

@@ -17,13 +17,13 @@ from mmground import GroundingError, GroundingInferencer, config_path
 from mmdet.registry import DATASETS, MODELS
 from mmengine.registry import init_default_scope
 
-from mmground.apis.loading import build_model, load_config, load_model
 from mmground.engine.feature_cache import with_feature_cache
-from mmground.export.bundle import export_model
 from mmground.models import GroundingDetector, TextTokenizer
 from mmground.models.tokenization import vocabulary_backend
 from mmground.pictures import scenes
-from mmground.runtime.sessions import Session
+from mmground.toolkit.deploy.export.bundle import export_model
+from mmground.toolkit.deploy.sessions import Session
+from mmground.toolkit.model_zoo.loading import build_model, load_config, load_model
 
 
 @MODELS.register_module()
@@ -204,7 +204,7 @@ HOST = """
 import sys, numpy
 from mmengine.registry import RUNNERS
 from mmground import GroundingInferencer, config_path
-from mmground.apis.loading import load_config
+from mmground.toolkit.model_zoo.loading import load_config
 from mmground.compat import allocator
 cfg = load_config(config_path("resc_shapes"), dict(work_dir="run"))
 for owns_process in (None, True):

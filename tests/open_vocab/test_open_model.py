@@ -12,10 +12,10 @@ from PIL import Image
 from skimage import data
 
 from mmground import GroundingInferencer
-from mmground.apis.exported import ExportedInferencer
-from mmground.apis.loading import build_model, config_scope, load_config
-from mmground.export.bundle import export_model
 from mmground.scoring.boxes import box_iou
+from mmground.toolkit.deploy.export.bundle import export_model
+from mmground.toolkit.inference.exported import ExportedInferencer
+from mmground.toolkit.model_zoo.loading import build_model, config_scope, load_config
 
 CUP, SPOON, HELMET = (170, 15, 412, 305), (322, 65, 425, 328), (278, 343, 505, 512)
 

@@ -5,7 +5,7 @@ from mmengine.config import Config
 from mmengine.registry import RUNNERS
 from mmengine.runner import Runner
 
-from mmground.cli import main
+from mmground.toolkit.cli import main
 
 
 @pytest.fixture(scope="module")

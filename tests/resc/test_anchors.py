@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from mmground.cli import main
+from mmground.toolkit.cli import main
 from resc.anchors import fit_anchors
 
 

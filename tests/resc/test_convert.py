@@ -9,9 +9,9 @@ from mmdet.registry import MODELS
 from mmengine.config import Config
 from transformers import AutoModel
 
-from mmground.cli import main
 from mmground.errors import GroundingError
 from mmground.models.weights import load_weights
+from mmground.toolkit.cli import main
 from resc.convert import convert_state, darknet_layers
 
 

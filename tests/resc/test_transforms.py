@@ -7,10 +7,10 @@ import torch
 from mmdet.structures import DetDataSample
 from mmdet.structures.bbox import HorizontalBoxes
 
+from mmground.datasets.transforms import BoxKeepingAffine, GroundingFlip, Letterbox, RandomSaturationValue
+from mmground.datasets.transforms.flip import swap_sides
 from mmground.models.samples import restore_boxes
 from mmground.spans import words
-from mmground.transforms import BoxKeepingAffine, GroundingFlip, Letterbox, RandomSaturationValue
-from mmground.transforms.flip import swap_sides
 from resc import AnchorBoxes
 
 

@@ -6,13 +6,13 @@ import tracemalloc
 
 import pytest
 
-from mmground.cli import main
 from mmground.formats import read_records
 from mmground.formats.class_lists import class_caption
 from mmground.scoring import samples
 from mmground.scoring.evaluation import evaluate
 from mmground.scoring.word_sets import Caption, word_iou
 from mmground.spans import phrase_iou
+from mmground.toolkit.cli import main
 
 A, B = [0, 0, 20, 20], [40, 0, 60, 20]
 

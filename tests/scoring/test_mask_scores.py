@@ -7,8 +7,8 @@ import pytest
 from pycocotools import mask as coco_mask
 from pycocotools.coco import COCO
 
-from mmground.cli import main
 from mmground.formats import read_records
+from mmground.toolkit.cli import main
 from support.benchmarks import coco_eval, drawn_coco, dump
 
 
@@ -98,8 +98,8 @@ def test_a_model_gets_masks_where_they_are_asked_for(data, tmp_path, model_folde
         masks = coco_mask.frPyObjects(np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]]), *rgb.shape[:2])
         return [{**mask, "counts": mask["counts"].decode()} for mask in masks]
 
-    monkeypatch.setattr("mmground.steps.masks.Masker.__init__", lambda *_, **__: None)
-    monkeypatch.setattr("mmground.steps.masks.Masker.__call__", filled)
+    monkeypatch.setattr("mmground.toolkit.inference.postprocessing.masks.Masker.__init__", lambda *_, **__: None)
+    monkeypatch.setattr("mmground.toolkit.inference.postprocessing.masks.Masker.__call__", filled)
     model, path = ["--model", str(model_folder), "--masks"], str(tmp_path / "masked.jsonl")
     assert main(["predict", str(data), *model, "--out", path]) == 0
     scores = []

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-from mmground.apis.base import Inferencer
-from mmground.apis.exported import Fields
 from mmground.pictures.videos import video_writer
 from mmground.spans import phrase_text
+from mmground.toolkit.inference.base import Inferencer
+from mmground.toolkit.inference.exported import Fields
 
 CHANNELS = {"red": 0, "green": 1, "blue": 2}
 
@@ -73,7 +73,7 @@ def street_video(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def small_masker():
-    from mmground.steps.masks import Masker
+    from mmground.toolkit.inference.postprocessing.masks import Masker
 
     return Masker(size=256)
 
@@ -83,6 +83,6 @@ def finder(monkeypatch, tmp_path, request):
     """It is also the model of `infer` and `label`, which run in a temporary folder."""
     model = ColourFinder(request.getfixturevalue("small_masker") if "small_masker" in request.fixturenames else None)
     for command in ("infer", "label"):
-        monkeypatch.setattr(f"mmground.cli.{command}.load_any_inferencer", lambda *_, **__: model)
+        monkeypatch.setattr(f"mmground.toolkit.cli.{command}.load_any_inferencer", lambda *_, **__: model)
     monkeypatch.chdir(tmp_path)
     return model

@@ -11,7 +11,7 @@ def released_folder(repo, tmp_path):
     from safetensors import safe_open
     from safetensors.numpy import load_file, save_file
 
-    from mmground.bundled.catalog import weights_path
+    from mmground.utils.catalog import weights_path
 
     def copy(name):
         folder = shutil.copytree(repo / "tests/released/ed21100" / name, tmp_path / name)

@@ -14,7 +14,7 @@ def model_files(tmp_path_factory):
     """The (config, weights) of each model."""
     import torch
 
-    from mmground.apis.loading import build_model, load_config
+    from mmground.toolkit.model_zoo.loading import build_model, load_config
 
     files = {}
     for name in MODELS:

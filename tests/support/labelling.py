@@ -20,8 +20,8 @@ def model_folder(tmp_path_factory):
     """Made by `mmground pack`, and then moved away from its config and checkpoint."""
     import torch
 
-    from mmground.apis.loading import build_model, load_config
-    from mmground.cli import main
+    from mmground.toolkit.cli import main
+    from mmground.toolkit.model_zoo.loading import build_model, load_config
 
     home = tmp_path_factory.mktemp("packed")
     torch.manual_seed(0)
@@ -52,8 +52,8 @@ def blocks():
 def boxes_of():
     """A data set as sorted (width, height, class, x1, y1, x2, y2), whatever its images are called."""
     from mmground.formats import read_records
-    from mmground.images import image_size
     from mmground.spans import phrase_text
+    from mmground.utils.images import image_size
 
     def read(*arguments):
         rows = [

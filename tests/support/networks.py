@@ -10,7 +10,7 @@ def build():
     """A demo model and its config. No head ignores its input, and no batch norm is the identity."""
     import torch
 
-    from mmground.apis.loading import build_model, load_config
+    from mmground.toolkit.model_zoo.loading import build_model, load_config
 
     def make(name, options=None):
         cfg = load_config(config_path(f"{name}_shapes"), options)

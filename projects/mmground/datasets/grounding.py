@@ -15,12 +15,12 @@ from mmengine.dataset import force_full_init
 from mmengine.logging import print_log
 
 from mmground.errors import GroundingError
-from mmground.files import PathLike
 from mmground.formats import Record, Records, read_records
 from mmground.formats.class_lists import class_prompts as prompts_of
 from mmground.formats.exclusion import ImageList
 from mmground.formats.records import ImageFolders, Source, group_by_image
-from mmground.images import check_stated_size, image_size
+from mmground.utils.files import PathLike
+from mmground.utils.images import check_stated_size, image_size
 
 
 @DATASETS.register_module()

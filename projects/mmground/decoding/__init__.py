@@ -3,7 +3,7 @@
 A model and its export both go through here, so they answer alike.
 """
 
-from mmground.decoding.answers import Answer, decode
-from mmground.decoding.rows import Reading, Row, divide
+from mmground.decoding.predictions import Answer, decode
+from mmground.decoding.prompts import Prompt, Reading, split_prompts
 
-__all__ = ["Answer", "Reading", "Row", "decode", "divide"]
+__all__ = ["Answer", "Prompt", "Reading", "decode", "split_prompts"]

@@ -1,14 +1,13 @@
-"""The runner, the sampler and the parts of the optimisation."""
+"""The runner, its loops and hooks, and the parts of the optimisation."""
 
 from mmground.engine.checkpoints import StepCheckpointHook, TrainedWeightsHook
 from mmground.engine.ema import StepEMAHook
 from mmground.engine.muon import MuonAdamW
 from mmground.engine.optimizer import AutocastOptimWrapper, GroupOptimWrapperConstructor
 from mmground.engine.runner import GroundingRunner
-from mmground.engine.sampler import ImageGroupSampler
-from mmground.engine.schedule import GroupLR
-from mmground.engine.testing import GroundingTestLoop
-from mmground.engine.training import ResumableTrainLoop
+from mmground.engine.scheduler import GroupLR
+from mmground.engine.test_loop import GroundingTestLoop
+from mmground.engine.train_loop import ResumableTrainLoop
 
 __all__ = [
     "AutocastOptimWrapper",
@@ -16,7 +15,6 @@ __all__ = [
     "GroundingTestLoop",
     "GroupLR",
     "GroupOptimWrapperConstructor",
-    "ImageGroupSampler",
     "MuonAdamW",
     "ResumableTrainLoop",
     "StepCheckpointHook",

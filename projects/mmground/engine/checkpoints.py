@@ -9,7 +9,7 @@ from mmengine.dist import master_only
 from mmengine.hooks import CheckpointHook, Hook
 from mmengine.runner import Runner
 
-from mmground.engine.training import ResumableTrainLoop
+from mmground.engine.train_loop import ResumableTrainLoop
 from mmground.errors import GroundingError
 from mmground.models.pretrained import frozen_encoders
 from mmground.models.weights import unwrapped

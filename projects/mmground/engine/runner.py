@@ -18,22 +18,22 @@ from mmengine.runner import BaseLoop, EpochBasedTrainLoop, Runner
 from torch import nn
 from torch.utils.checkpoint import checkpoint as recompute
 
-from mmground.bundled.catalog import NO_WEIGHTS, weights_path
 from mmground.compat import allocator, cpu_ranks, interrupts
 from mmground.engine import feature_cache
 from mmground.engine.optimizer import AutocastOptimWrapper, name_groups
 from mmground.engine.overflow import OverflowHook
 from mmground.engine.preflight import check_run, unused_stages
-from mmground.engine.schedule import GroupLR
-from mmground.engine.tested_model import with_tested_model
-from mmground.engine.training import ResumableTrainLoop
+from mmground.engine.scheduler import GroupLR
+from mmground.engine.settings_check import check_encoders, check_settings
+from mmground.engine.train_loop import ResumableTrainLoop
 from mmground.engine.work_folder import WorkFolder
 from mmground.errors import GroundingError, report_errors_briefly
-from mmground.files import atomic_path
 from mmground.models import hub
 from mmground.models.weights import load_state, load_weights, read_checkpoint, unwrapped
-from mmground.runtime.configs import for_run, read_config
-from mmground.runtime.settings import check_encoders, check_settings
+from mmground.toolkit.model_zoo.configs import for_run, read_config
+from mmground.toolkit.model_zoo.tested_model import with_tested_model
+from mmground.utils.catalog import NO_WEIGHTS, weights_path
+from mmground.utils.files import atomic_path
 
 
 def _owns_process(env_cfg: dict[str, Any]) -> bool:

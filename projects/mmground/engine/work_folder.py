@@ -17,7 +17,7 @@ from filelock import FileLock, Timeout
 from mmengine.hooks import CheckpointHook, Hook
 
 from mmground.errors import GroundingError
-from mmground.files import atomic_path
+from mmground.utils.files import atomic_path
 
 _USUAL_NAMES = {r"epoch_(\d+)(?:_plus_(\d+))?\.pth": True, r"iter_(\d+)\.pth": False}  # True where it counts epochs
 

@@ -13,8 +13,8 @@ from mmground.formats.problems import Problem, entry_problems
 from mmground.formats.reading import paused_collector
 from mmground.formats.recognise import read_entries
 from mmground.formats.records import Entry, Record, Source
-from mmground.images import image_size
 from mmground.pictures.videos import is_video
+from mmground.utils.images import image_size
 
 COUNTS = (
     *("samples", "images", "phrases", "boxes"),

@@ -4,14 +4,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from mmground.errors import GroundingError
-from mmground.files import PathLike
 from mmground.formats import fields, frames
 from mmground.formats.class_lists import check_names, class_caption, name_key
 from mmground.formats.reading import read_records
 from mmground.formats.records import ImageFolders, Record, Records
 from mmground.formats.split_names import SplitNeeded, split_kind
-from mmground.images import check_stated_size, image_size
 from mmground.spans import phrase_text
+from mmground.utils.files import PathLike
+from mmground.utils.images import check_stated_size, image_size
 
 
 def names_of(record: Record) -> list[str]:

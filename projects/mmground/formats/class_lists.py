@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from mmground.errors import GroundingError
-from mmground.files import os_to_text, text_to_os
 from mmground.formats import fields
 from mmground.formats.class_files import NAME_SUFFIXES, TABLE_SUFFIXES, names_in, table_classes
 from mmground.formats.limits import MAX_CLASS_CHARACTERS, MAX_PHRASES, check_limit
 from mmground.formats.records import Record
 from mmground.formats.text_files import text_lines
 from mmground.spans import phrase_text, plain_text, text_parts
+from mmground.utils.files import os_to_text, text_to_os
 
 SEPARATOR, OR = ". ", "|"  # between the names of a caption, and between the prompts of a class
 Classes = Mapping[str, str] | Iterable[str | tuple[str, str]] | str | os.PathLike[str]

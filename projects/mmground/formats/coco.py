@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from mmground.errors import GroundingError
-from mmground.files import text_to_os
 from mmground.formats import coco_json, fields, frames
 from mmground.formats.class_lists import check_names, class_caption
 from mmground.formats.labelling.common import ImageFinder, turned
 from mmground.formats.records import Entry, Record, Source, check_counts, instance, make_record
+from mmground.utils.files import text_to_os
 
 
 def read(source: Source, document: coco_json.Document) -> Iterator[Entry]:

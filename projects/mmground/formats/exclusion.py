@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from mmground.errors import GroundingError
-from mmground.files import PathLike, text_to_os
 from mmground.formats import flickr, pickles
 from mmground.formats.recognise import head_of, read_entries
 from mmground.formats.records import Record, Source
 from mmground.formats.text_files import text_lines
-from mmground.images import IMAGE_SUFFIXES
+from mmground.utils.files import PathLike, text_to_os
+from mmground.utils.images import IMAGE_SUFFIXES
 
 ImageList = PathLike | int | Mapping[str, Any] | Iterable[PathLike | int | Mapping[str, Any]]
 

@@ -6,11 +6,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from mmground.bundled.catalog import bundled_file
 from mmground.errors import GroundingError
 from mmground.formats import fields
 from mmground.formats.records import Entry, Source, make_record
 from mmground.formats.text_files import text_lines, xml_document
+from mmground.utils.catalog import bundled_file
 
 SPLITS = ("train", "val", "test")
 SUBSETS = ("flickr8k-train", "flickr8k-val")  # the images of those splits that are also in Flickr8k

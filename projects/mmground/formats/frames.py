@@ -4,7 +4,7 @@ from functools import lru_cache
 
 from mmground.errors import GroundingError
 from mmground.formats.records import Record
-from mmground.images import image_size, unturned_size
+from mmground.utils.images import image_size, unturned_size
 
 SHOWN, STORED, EITHER = "shown", "stored", "either"
 

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from mmground.errors import GroundingError
-from mmground.files import relative_path, text_to_os
 from mmground.formats import fields
 from mmground.formats.limits import MAX_BOXES, MAX_CLASS_CHARACTERS, MAX_PHRASES, check_limit
 from mmground.formats.records import Entry, Record, Source, boxes_by_phrase, check_counts, instance, make_record
 from mmground.formats.text_files import json_lines
 from mmground.spans import check_spans, find_phrase, phrase_text
+from mmground.utils.files import relative_path, text_to_os
 
 _CARRIED = ("source_image_id", "sentence_id", "dataset_name")
 _KNOWN = {

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from mmground.errors import GroundingError
-from mmground.files import PathLike, os_to_text
 from mmground.formats import fields, rle
 from mmground.formats.limits import MAX_COORDINATE, MAX_PREDICTIONS, check_limit
 from mmground.formats.text_files import json_lines, write_json_lines
 from mmground.spans import Phrase, phrase_text, same_words
+from mmground.utils.files import PathLike, os_to_text
 
 
 @dataclass(frozen=True, eq=False)

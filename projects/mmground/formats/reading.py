@@ -7,12 +7,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from mmground.errors import GroundingError
-from mmground.files import PathLike
 from mmground.formats import frames, views
 from mmground.formats.exclusion import ImageList, ImageSet
 from mmground.formats.problems import TOLERATED, Problem, entry_problems
 from mmground.formats.recognise import read_entries
 from mmground.formats.records import ImageFolders, Record, Records, Source
+from mmground.utils.files import PathLike
 
 
 @contextmanager

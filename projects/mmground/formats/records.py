@@ -11,9 +11,9 @@ from typing import Any, overload
 import numpy as np
 
 from mmground.errors import GroundingError
-from mmground.files import PathLike, text_to_os
 from mmground.formats.limits import MAX_BOXES, MAX_PHRASES, check_limit
 from mmground.formats.split_names import choose_split
+from mmground.utils.files import PathLike, text_to_os
 
 Record = dict[str, Any]
 ImageFolders = PathLike | Mapping[str, PathLike] | None

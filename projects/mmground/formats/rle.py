@@ -9,7 +9,7 @@ import numpy as np
 from pycocotools import mask as coco_mask
 
 from mmground.errors import GroundingError
-from mmground.images import MAX_PIXELS
+from mmground.utils.images import MAX_PIXELS
 
 Rle: TypeAlias = dict[str, Any]
 _FORM = 'a mask is COCO\'s compressed RLE, {"size": [height, width], "counts": "..."}'

@@ -8,7 +8,7 @@ from pycocotools import mask as coco_mask
 from mmground.errors import GroundingError
 from mmground.formats import fields, rle
 from mmground.formats.limits import check_limit
-from mmground.images import MAX_PIXELS
+from mmground.utils.images import MAX_PIXELS
 
 _NAME = '"segmentation"'
 

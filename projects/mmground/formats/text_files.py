@@ -10,8 +10,8 @@ from xml.etree import ElementTree
 import numpy as np
 
 from mmground.errors import GroundingError
-from mmground.files import atomic_path
 from mmground.formats.limits import MAX_LINE_BYTES, MAX_NESTING
+from mmground.utils.files import atomic_path
 
 _ESCAPE = re.compile(rb"\\.", re.DOTALL)
 _STRING = re.compile(rb'"[^"]*"?')

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from mmground.errors import GroundingError
 from mmground.formats.benchmarks import grefcoco
 from mmground.formats.records import Record, Records, boxes_by_phrase, hull, instance, whole_phrase
-from mmground.images import image_size
 from mmground.spans import phrase_text
+from mmground.utils.images import image_size
 
 _OF_LISTS = ("benchmark", "category_ids", "class_prompts")  # these hold only for the phrases as they were read
 

@@ -5,8 +5,6 @@ from mmground.models.detector import GroundingDetector
 from mmground.models.feature_augment import MirrorFeatures
 from mmground.models.features import ImageFeatures, Stages, TextFeatures, Tokens
 from mmground.models.joint_encoder import JointEncoder
-from mmground.models.owl import OwlPhraseEncoder, OwlProposer
-from mmground.models.peers import ZeroShotPeer
 from mmground.models.text_encoder import HFTextEncoder
 from mmground.models.tokenization import TextTokenizer
 
@@ -17,11 +15,8 @@ __all__ = [
     "ImageFeatures",
     "JointEncoder",
     "MirrorFeatures",
-    "OwlPhraseEncoder",
-    "OwlProposer",
     "Stages",
     "TextFeatures",
     "TextTokenizer",
     "Tokens",
-    "ZeroShotPeer",
 ]

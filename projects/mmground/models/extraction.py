@@ -5,7 +5,7 @@ from mmdet.structures import DetDataSample
 from mmdet.structures.bbox import bbox_cxcywh_to_xyxy
 from torch import Tensor
 
-from mmground.decoding.answers import phrase_token_masks
+from mmground.decoding.predictions import phrase_token_masks
 from mmground.models.samples import sample_name
 from mmground.spans import check_spans, given_phrases
 

@@ -8,7 +8,7 @@ from mmdet.structures import DetDataSample
 from mmengine.structures import InstanceData
 from torch import Tensor
 
-from mmground.decoding import Row, divide
+from mmground.decoding import Prompt, split_prompts
 from mmground.formats.fields import located
 from mmground.spans import given_phrases
 
@@ -23,13 +23,13 @@ def sample_name(sample: DetDataSample) -> str:
     return f"{name} ({path})" if path else name
 
 
-def rows_of(model: "GroundingDetector", sample: DetDataSample) -> Sequence[Row]:
+def rows_of(model: "GroundingDetector", sample: DetDataSample) -> Sequence[Prompt]:
     """The sample as the model reads it."""
     arguments = (sample, model.reading, model.tokenizer.count, model.tokenizer.max_tokens)
     if sample.get("class_prompts"):  # a fault of the classes is no fault of this sample
-        return divide(*arguments)
+        return split_prompts(*arguments)
     with located(sample_name(sample)):
-        return divide(*arguments)
+        return split_prompts(*arguments)
 
 
 def texts_of(model: "GroundingDetector", sample: DetDataSample) -> list[str]:
@@ -42,7 +42,7 @@ def training_rows(model: "GroundingDetector", samples: Sequence[DetDataSample]) 
     return [_row_sample(sample, row) for sample in samples for row in rows_of(model, sample)]
 
 
-def _row_sample(sample: DetDataSample, row: Row) -> DetDataSample:
+def _row_sample(sample: DetDataSample, row: Prompt) -> DetDataSample:
     if row.text == sample.text and len(row.phrases) == len(given_phrases(sample)):
         return sample
     part, labels, types = DetDataSample(), list(row.phrases), sample.get("phrase_types")

@@ -14,7 +14,7 @@ from typing import Any
 from PIL import Image, ImageDraw
 
 from mmground.errors import GroundingError
-from mmground.files import atomic_path
+from mmground.utils.files import atomic_path
 
 COLOURS = {"red": (220, 50, 50), "green": (50, 180, 70), "blue": (60, 100, 240), "yellow": (235, 210, 50)}
 SHAPES = ("circle", "square", "triangle")

@@ -15,9 +15,9 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from mmground.errors import GroundingError
-from mmground.files import PathLike, atomic_path
-from mmground.images import check_size, integers_to_bytes, open_image, to_rgb
 from mmground.pictures.pages import pages, seconds_shown
+from mmground.utils.files import PathLike, atomic_path
+from mmground.utils.images import check_size, integers_to_bytes, open_image, to_rgb
 
 PAGE_RATE = 25.0  # per second, of pages that state no times
 # A file of such a name that cannot be read is reported as a bad video, and not left out as some other file.

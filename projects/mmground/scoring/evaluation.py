@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from mmground.errors import GroundingError
-from mmground.files import PathLike
 from mmground.formats.coco_results import is_coco_results, read_coco_results
 from mmground.formats.detections import is_detections, read_detections
 from mmground.formats.fields import located
@@ -23,6 +22,7 @@ from mmground.scoring.hit_rates import HitRates
 from mmground.scoring.numbering import checked_results
 from mmground.scoring.provenance import Provenance
 from mmground.scoring.samples import Sample, Truth, id_order
+from mmground.utils.files import PathLike
 
 _SET_WORD = r"(?:refcoco[+g]?|refclef|referit|gref|unc\+?|umd|google|train|val|test[A-C]?)"
 _SET_IN_ID = re.compile(rf"({_SET_WORD}(?:[-_/]{_SET_WORD})*)[-_/:]", re.IGNORECASE)

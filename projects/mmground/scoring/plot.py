@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from mmground.errors import GroundingError
-from mmground.files import atomic_path
 from mmground.scoring.diagnosis import Curve
+from mmground.utils.files import atomic_path
 
 
 def plot_curves(curves: Mapping[str, Curve], title: str, path: Path) -> None:

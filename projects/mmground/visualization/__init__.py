@@ -1,6 +1,1 @@
-"""The registered visualiser and its hook, over `mmground.pictures`."""
-
-from mmground.visualization.hook import CaptionVisualizationHook
-from mmground.visualization.visualizer import GroundingVisualizer
-
-__all__ = ["CaptionVisualizationHook", "GroundingVisualizer"]
+"""Drawing phrases and their boxes with Pillow. Only `hook` and `visualizer` import torch."""

@@ -6,8 +6,9 @@ from mmdet.structures import DetDataSample
 from mmdet.visualization import DetLocalVisualizer
 from mmengine.dist import master_only
 
-from mmground.pictures import DEFAULT_THRESHOLD, Panel, draw_panels, prediction_panel, save_picture
-from mmground.pictures.findings import extracted, ground_truth
+from mmground.visualization.detections import extracted, ground_truth
+from mmground.visualization.file_names import save_picture
+from mmground.visualization.panels import DEFAULT_THRESHOLD, Panel, draw_panels, prediction_panel
 
 
 def draw_sample(

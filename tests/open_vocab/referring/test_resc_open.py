@@ -12,17 +12,17 @@ from skimage import data
 from tokenizers import Tokenizer
 
 from mmground import GroundingError, GroundingInferencer
-from mmground.apis.exported import ExportedInferencer
-from mmground.apis.finetuning.run import finetune
-from mmground.apis.loading import load_config
-from mmground.bundled.catalog import weights_path
-from mmground.cli import main
-from mmground.export.bundle import export_model
 from mmground.formats import read_records
 from mmground.models import hub
 from mmground.scoring.boxes import box_iou
 from mmground.scoring.evaluation import evaluate
-from open_vocab.referring.second_look import SecondLook
+from mmground.toolkit.cli import main
+from mmground.toolkit.deploy.export.bundle import export_model
+from mmground.toolkit.finetune.run import finetune
+from mmground.toolkit.inference.exported import ExportedInferencer
+from mmground.toolkit.model_zoo.loading import load_config
+from mmground.utils.catalog import weights_path
+from open_vocab.referring.reranker import SecondLook
 from support.detr import real_detr
 
 CUP, SPOON = np.array([170, 15, 412, 305]), np.array([322, 65, 425, 328])
@@ -134,7 +134,7 @@ def test_only_given_boxes_are_answers(model, open_model):
 def test_the_commands_take_candidates_from_a_file(model, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     for command in ("infer.load_any_inferencer", "predict.load_inferencer"):
-        monkeypatch.setattr(f"mmground.cli.{command}", lambda *_, **__: model)
+        monkeypatch.setattr(f"mmground.toolkit.cli.{command}", lambda *_, **__: model)
     monkeypatch.setattr(model, "key", lambda: "resc-open")
     Image.fromarray(ROW).save("row.png")
     line = {"id": 0, "image": "row.png", "predictions": [{"box": box.tolist(), "score": 1} for box in CUPS[1:]]}
@@ -162,7 +162,7 @@ def test_it_is_fine_tuned_on_a_users_expressions(tmp_path):
         for text, box in zip(texts, CUPS, strict=False):
             lines.append({"image": f"{number}.png", "text": text, "phrases": [{"text": text, "boxes": [box.tolist()]}]})
     (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, lines)))
-    with mock.patch("mmground.apis.finetuning.training.set_length", side_effect=short_run):
+    with mock.patch("mmground.toolkit.finetune.training.set_length", side_effect=short_run):
         finetune(
             tmp_path / "data.jsonl",
             tmp_path / "own",

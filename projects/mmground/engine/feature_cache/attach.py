@@ -13,7 +13,7 @@ from mmengine.config import Config
 from mmengine.logging import print_log
 from torch import nn
 
-from mmground.engine.feature_cache import bound
+from mmground.engine.feature_cache import eviction as bound
 from mmground.engine.feature_cache.fill import ImageJob, encode_images, encode_phrases, encode_texts, fill
 from mmground.engine.feature_cache.pipeline import (
     StoredImage,
@@ -27,10 +27,10 @@ from mmground.engine.feature_cache.store import FeatureStore, digest, encoder_ke
 from mmground.engine.preflight import dataset_parts
 from mmground.errors import GroundingError
 from mmground.formats.fields import located
-from mmground.images import decoder_version, image_size
 from mmground.models import GroundingDetector
 from mmground.models.samples import sample_name, texts_of, training_rows
-from mmground.runtime.hardware import has_native_bf16
+from mmground.utils.hardware import has_native_bf16
+from mmground.utils.images import decoder_version, image_size
 
 _STAGES = {"backbone": ("extract_feat", "apply_neck"), "language_model": ("encode_tokens", "apply_text_neck")}
 

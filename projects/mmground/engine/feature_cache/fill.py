@@ -11,12 +11,12 @@ from mmengine.dist import barrier, get_dist_info
 from mmengine.logging import print_log
 from tqdm import tqdm
 
+from mmground.datasets.transforms import LoadGroundingImage, PackGroundingInputs
 from mmground.engine.feature_cache.pipeline import Transform
 from mmground.engine.feature_cache.store import FeatureStore
 from mmground.models import GroundingDetector
 from mmground.models.batches import run_language_model
 from mmground.models.detector import PhraseVectors
-from mmground.transforms import LoadGroundingImage, PackGroundingInputs
 
 Job = TypeVar("Job")
 

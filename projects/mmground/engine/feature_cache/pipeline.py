@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from mmdet.datasets.transforms import PackDetInputs, RandomFlip, Resize
 
+from mmground.datasets.transforms import LoadGroundingImage
 from mmground.engine.feature_cache.store import FeatureStore, digest
 from mmground.errors import GroundingError
 from mmground.models.stored import StoredFeatures
 from mmground.spans import plain_text
-from mmground.transforms import LoadGroundingImage
 
 Transform = Callable[[dict[str, Any]], Any]
 

@@ -15,8 +15,8 @@ from safetensors.torch import load, save
 from torch import Tensor, nn
 
 from mmground.errors import GroundingError
-from mmground.files import atomic_path
 from mmground.models.weights import weights_digest
+from mmground.utils.files import atomic_path
 
 LAYOUT_VERSION = 1
 

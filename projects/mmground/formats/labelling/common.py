@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from mmground.files import text_to_os
 from mmground.formats import fields
 from mmground.formats.class_lists import check_names, class_caption
 from mmground.formats.records import Entry, Source, hull, make_record
-from mmground.images import IMAGE_SUFFIXES
+from mmground.utils.files import text_to_os
+from mmground.utils.images import IMAGE_SUFFIXES
 
 BOX = "box"
 

@@ -11,7 +11,7 @@ from mmground.formats import fields
 from mmground.formats.labelling.common import BOX, ImageFinder, LabelledImage, Shape, bounds, entries, turned
 from mmground.formats.records import Entry, Source
 from mmground.formats.text_files import json_document
-from mmground.images import IMAGE_SUFFIXES
+from mmground.utils.images import IMAGE_SUFFIXES
 
 
 def read(source: Source) -> Iterator[Entry]:

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from mmground.files import os_to_text
 from mmground.formats import fields
 from mmground.formats.labelling.common import BOX, ImageFinder, LabelledImage, Shape, bounds, entries, files_in
 from mmground.formats.labelling.splits import by_folder, chosen
 from mmground.formats.records import Entry, Source
 from mmground.formats.text_files import json_document
+from mmground.utils.files import os_to_text
 
 
 def read(source: Source) -> Iterator[Entry]:

@@ -7,7 +7,6 @@ from pathlib import Path
 from xml.etree.ElementTree import Element
 
 from mmground.errors import GroundingError
-from mmground.files import os_to_text
 from mmground.formats import fields
 from mmground.formats.class_files import names_in
 from mmground.formats.labelling.common import (
@@ -22,6 +21,7 @@ from mmground.formats.labelling.common import (
 from mmground.formats.labelling.splits import EVERY_SPLIT, by_folder, chosen
 from mmground.formats.records import Entry, Source
 from mmground.formats.text_files import text_lines, xml_document
+from mmground.utils.files import os_to_text
 
 
 def read(source: Source) -> Iterator[Entry]:

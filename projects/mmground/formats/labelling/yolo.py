@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from mmground.errors import GroundingError
-from mmground.files import os_to_text
 from mmground.formats import fields
 from mmground.formats.class_files import YAML_SUFFIXES, names_in
 from mmground.formats.labelling.common import LabelledImage, Shape, bounds, entries
@@ -13,7 +12,8 @@ from mmground.formats.labelling.splits import chosen
 from mmground.formats.labelling.yolo_layout import LABELLED_HERE, Layout, Pair, locate, names_file, settings_in
 from mmground.formats.records import Entry, Source
 from mmground.formats.text_files import byte_lines, start_of, text_lines
-from mmground.images import image_size
+from mmground.utils.files import os_to_text
+from mmground.utils.images import image_size
 
 _MOST_FRACTION = 1.5  # a box may reach a little outside its image
 

@@ -8,7 +8,6 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from mmground.errors import GroundingError
-from mmground.files import text_to_os
 from mmground.formats import fields
 from mmground.formats.class_files import YAML_SUFFIXES, read_yaml
 from mmground.formats.labelling.common import ImageFinder, files_in
@@ -16,7 +15,8 @@ from mmground.formats.labelling.splits import by_folder
 from mmground.formats.records import Source
 from mmground.formats.split_names import split_kind
 from mmground.formats.text_files import start_of, text_lines
-from mmground.images import IMAGE_SUFFIXES
+from mmground.utils.files import text_to_os
+from mmground.utils.images import IMAGE_SUFFIXES
 
 LABELLED_HERE = "# Written by `mmground label`. mmground reads all of its images, unless --split names a part.\n"
 _NAME_FILES = ("data.yaml", "[!.]*.yaml", "[!.]*.yml", "[!.]*.names", "classes.txt", "[!.]*.labels")

@@ -1,1 +1,0 @@
-"""What ships with the package: trained weights, their model cards, and the catalogue of models and configs."""

@@ -1,0 +1,111 @@
+"""Refusing weights that meet other settings or other encoders than those that they were trained with."""
+
+import inspect
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from mmengine.config import Config
+
+from mmground.errors import GroundingError, warn
+from mmground.models import hub
+from mmground.models.pretrained import HFEncoder
+from mmground.toolkit.inference.preprocessing import image_transforms
+from mmground.toolkit.model_zoo.configs import read_config
+from mmground.toolkit.model_zoo.folders import folder_of, read_manifest
+from mmground.toolkit.model_zoo.validation import registered
+from mmground.utils.config_text import plain_config
+from mmground.utils.config_upgrade import upgrade_config
+
+_SWITCH = "allow_other_settings"
+# These change how a model trains, where it starts, which input it refuses or the rules around its trained weights.
+_IGNORED = re.compile(
+    "init_cfg|pretrained|frozen|frozen_stages|with_cp|revision|general_words|warm_start|train_cfg|feature_augment"
+    "|criterion|matcher|denoising|norm_eval|requires_grad|non_blocking|max_tokens|truncate|_scope_|_delete_"
+    "|split_lists|follow_wording|link_words|look_again|with_rounds|.*dropout.*|drop_.*|(.*_)?loss(_.*)?|.*_weight"
+)
+_PARTS = re.compile(r".*\.(start|attention|refine)\..*")  # unset, they are the paper's, and then the keys must fit
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_CHOSEN_FOR_A_TEST = ("model.test_cfg.", "test_pipeline.")
+
+
+def _defaults(kind: object) -> dict[str, Any]:
+    """Of a registered part's arguments, so that a setting which spells its default out is no change."""
+    classes = [each for part in registered(str(kind))[:1] for each in reversed(getattr(part, "__mro__", ()))]
+    arguments = (item for each in classes for item in inspect.signature(each.__init__).parameters.items())
+    return {name: each.default for name, each in arguments if isinstance(each.default, (int, float, str, tuple))}
+
+
+def _flat(value: Any, path: str) -> dict[str, Any]:
+    if isinstance(value, Mapping):
+        value = {**_defaults(value["type"]), **value} if "type" in value else value
+        items = [(key, item) for key, item in value.items() if not _IGNORED.fullmatch(str(key))]
+    elif isinstance(value, (list, tuple)) and any(isinstance(item, (Mapping, list, tuple)) for item in value):
+        items = list(enumerate(value))
+    elif isinstance(value, str) and path.endswith(".type"):
+        return {path: value.removeprefix("mmdet.")}
+    else:
+        return {} if value is None else {path: list(value) if isinstance(value, tuple) else value}
+    return {name: leaf for key, item in items for name, leaf in _flat(item, f"{path}.{key}").items()}
+
+
+def answering_settings(cfg: Config) -> dict[str, Any]:
+    """What decides a model's answers beside its weights, by dotted name."""
+    try:
+        steps = image_transforms(cfg)
+    except (GroundingError, AttributeError, LookupError, TypeError):  # using the pipeline says what is wrong with it
+        steps = []
+    return _flat(cfg.get("model"), "model") | _flat(steps, "test_pipeline")
+
+
+def _is_hub_name(name: object) -> bool:
+    return isinstance(name, str) and bool(_HUB_NAME.fullmatch(name)) and not hub.is_folder(name)
+
+
+def _differs(key: str, theirs: Any, ours: Any) -> bool:
+    if key.endswith(".name") and not (_is_hub_name(theirs) and _is_hub_name(ours)):
+        return False  # an encoder's folder may move
+    return theirs != ours and not (_PARTS.fullmatch(key) and None in (theirs, ours))
+
+
+def check_settings(checkpoint: Mapping[str, Any], cfg: Config, source: object) -> None:
+    """Refuse a config whose model is not the one in the checkpoint's stored config, where it has one of plain values.
+
+    A change that was asked for on top of the config's file, and one to how the model is tested, gets a warning.
+    """
+    try:
+        stored = Config(plain_config(checkpoint["meta"]["cfg"], source))
+        upgrade_config(stored)
+        theirs = answering_settings(stored)
+    except (AttributeError, LookupError, TypeError, ValueError):
+        return
+    ours = answering_settings(cfg)
+    keys = sorted(key for key in theirs.keys() | ours.keys() if _differs(key, theirs.get(key), ours.get(key)))
+    if "model.type" not in theirs or not keys:
+        return
+    unasked = [key for key in keys if not key.startswith(_CHOSEN_FOR_A_TEST) and not cfg.get(_SWITCH)]
+    if unasked and cfg.filename and Path(cfg.filename).is_file():
+        in_file = answering_settings(read_config(cfg.filename, trust=True))  # it has been vetted, or run, before
+        unasked = [key for key in unasked if in_file.get(key) == ours.get(key)]
+    keys = unasked or keys
+    shown = "; ".join(f"{key} was {theirs.get(key, 'unset')} and is {ours.get(key, 'unset')}" for key in keys[:4])
+    more = f"; and {len(keys) - 4} more" * (len(keys) > 4)
+    message = f"{source}: these weights were trained with other settings: {shown}{more}"
+    if unasked:
+        raise GroundingError(f"{message}. Use the config that they were trained with, or set `{_SWITCH}=True`")
+    warn(message)
+
+
+def check_encoders(model: Any, weights: Path) -> None:
+    """Refuse a model that lacks one of the encoders whose checksums the weights' model folder keeps."""
+    if not (folder := folder_of(weights)):
+        return
+    found = {part.checksum() for part in model.modules() if isinstance(part, HFEncoder)}
+    for place, encoder in read_manifest(folder).encoders.items():
+        if encoder.checksum not in found:
+            name = "@".join(filter(None, (encoder.name, encoder.revision)))
+            raise GroundingError(
+                f"{weights}: `{place}` is not the encoder that these weights were trained with, {name}; "
+                "name that one in the config, or download it again"
+            )

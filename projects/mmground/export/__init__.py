@@ -1,1 +1,0 @@
-"""Writing models as ONNX. `mmground.export.bundle.export_model` is the entry."""

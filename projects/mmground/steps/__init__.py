@@ -1,1 +1,0 @@
-"""Steps that work on any model's answers. Only `masks` imports torch."""

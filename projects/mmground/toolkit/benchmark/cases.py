@@ -1,0 +1,215 @@
+"""The things that are timed. Each lives in a process of its own, and gives a round's times in seconds."""
+
+import importlib
+import json
+import os
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import torch
+from mmdet.structures import DetDataSample
+from mmengine.config import Config
+from mmengine.optim import build_optim_wrapper
+from mmengine.runner import Runner
+from mmengine.utils.dl_utils import set_multi_processing
+
+from mmground.compat import allocator
+from mmground.errors import GroundingError
+from mmground.scoring.evaluation import evaluate
+from mmground.toolkit.benchmark.workload import (
+    CAPTIONS,
+    PAN_BOXES,
+    Job,
+    caption,
+    class_names,
+    pan,
+    photograph,
+    training_file,
+)
+from mmground.toolkit.inference.dataset_runs import predict_records
+from mmground.toolkit.inference.inferencer import GroundingInferencer
+from mmground.toolkit.inference.preprocessing import ImagePreprocessor, innermost_dataset, set_input_size
+from mmground.toolkit.inference.requests import Photo, Request, class_query
+from mmground.toolkit.inference.results import describe, prediction_line
+from mmground.toolkit.model_zoo.loading import build_model, choose_device, config_scope, load_config, load_model
+from mmground.utils.catalog import resolve_model
+from mmground.utils.hardware import describe_cpu
+from mmground.utils.images import read_rgb
+from open_vocab.owl import OwlProposer
+
+_WARMING_IMAGES = 16  # `--fast` calibrates on its first batch, and checks on the second
+_STEPS: dict[str, Any] = {"boxes": {}, "masks": {"masks": True}, "tiles": {"tile": "auto"}, "tracks": {"track": True}}
+
+
+def load(job: Job) -> tuple[Any, Config]:
+    """The model. A config without weights gets the same random ones in every process."""
+    if resolve_model(job.model, job.weights)[1]:
+        model, cfg = load_model(job.model, job.weights, job.device, job.cfg_options, job.trust)
+    else:
+        device, cfg = choose_device(job.device), load_config(job.model, job.cfg_options, job.trust)
+        torch.manual_seed(0)
+        model = build_model(cfg).to(device)
+    set_input_size(cfg, job.size)
+    return model, cfg
+
+
+class Subject:
+    """`facts` are what a reader needs to know beside the times."""
+
+    device: torch.device
+
+    def round(self) -> dict[str, float]:
+        raise NotImplementedError
+
+    def facts(self) -> dict[str, Any]:
+        return {}
+
+    def seconds(self, work: Callable[[], object]) -> float:
+        """The time of `work`, with what it has left the GPU to do."""
+        wait = torch.cuda.synchronize if self.device.type == "cuda" else lambda device: None
+        wait(self.device)
+        start = time.perf_counter()
+        work()
+        wait(self.device)
+        return time.perf_counter() - start
+
+    def all_facts(self) -> dict[str, Any]:
+        hardware = f"{describe_cpu()}, {torch.get_num_threads()} threads" if self.device.type == "cpu" else self.device
+        facts = {**self.facts(), "hardware": str(hardware), "peak_memory_mb": None}
+        if sys.platform != "win32":
+            peak = (resource := importlib.import_module("resource")).getrusage(resource.RUSAGE_SELF).ru_maxrss
+            facts["peak_memory_mb"] = peak * (1 if sys.platform == "darwin" else 1024) / 1e6
+        if self.device.type == "cuda":
+            facts["hardware"] = torch.cuda.get_device_name(self.device)
+            facts["peak_gpu_memory_mb"] = torch.cuda.max_memory_allocated(self.device) / 1e6
+        return facts
+
+
+class Plain(Subject):
+    """The fp32 model's `predict` on one prepared image and one text, with no cache and no tuned allocator."""
+
+    def __init__(self, job: Job) -> None:
+        self.model, cfg = load(job)
+        self.device = next(self.model.parameters()).device
+        self.image = ImagePreprocessor(cfg, self.model)(read_rgb(photograph(job.folder, 0)))
+        self.text = caption(0, job.words)
+        self.proposer = self.model.backbone if isinstance(self.model.backbone, OwlProposer) else None
+
+    @torch.no_grad()
+    def round(self) -> dict[str, float]:
+        sample = DetDataSample(metainfo={**self.image.metainfo, "text": self.text})
+        return {"latency": self.seconds(lambda: self.model.predict(self.image.pixels, [sample]))}
+
+    def facts(self) -> dict[str, Any]:
+        proposer = {"proposer": [self.proposer.name, self.proposer.revision]} if self.proposer else {}
+        return {"input_size": list(self.image.pixels.shape[:1:-1]), **proposer}
+
+
+class Inferencer(Subject):
+    """What `mmground predict` and `label` do for a sample, from the image file to a line of JSON."""
+
+    sees_real_images = False
+
+    def __init__(self, job: Job, fast: bool) -> None:
+        self.job = job
+        allocator.keep_large_blocks()  # as the commands do
+        if not self.sees_real_images:  # a calibration on made-up images must not serve real ones later
+            os.environ["MMGROUND_CACHE"] = str(job.folder)
+        self.inferencer = GroundingInferencer.from_model(*load(job), fast=fast)
+        self.device = next(self.inferencer.model.parameters()).device
+
+    def round(self) -> dict[str, float]:
+        many = self.job.images
+        times = {"one_text": self._each(many, 1), "five_texts": self._each(many, CAPTIONS), "latency": self._each(1, 1)}
+        return times | {"classes": self._labelling()}
+
+    def _labelling(self) -> float:
+        """In the middle of a folder, where the classes have been encoded."""
+        classes = {name: name for name in class_names(self.job.classes)}
+        least, numbers = self.inferencer.thresholds(None, classes), range(self.job.images + 1)
+        first, *requests = (class_query(Photo(str(photograph(self.job.folder, number))), classes) for number in numbers)
+        list(self.inferencer.stream([first]))
+        answers = self.inferencer.stream(requests, self.job.batch_size)
+        return self.seconds(lambda: [json.dumps(describe(sample, least)) for _, sample in answers]) / len(requests)
+
+    def _each(self, images: int, texts: int) -> float:
+        """No text repeats."""
+        self.inferencer.clear_caches()
+        photos = [Photo(str(photograph(self.job.folder, number))) for number in range(images)]
+        requests = [
+            Request(photos[number // texts], caption(number, self.job.words), metainfo={"img_id": number})
+            for number in range(images * texts)
+        ]
+        answers = self.inferencer.stream(requests, self.job.batch_size)
+        return self.seconds(lambda: [json.dumps(prediction_line(sample)) for _, sample in answers]) / len(requests)
+
+    def facts(self) -> dict[str, Any]:
+        choices = getattr(self.inferencer.stages, "choices", {})
+        paths = {name: {"path": choice.label, "agreement": choice.agreement} for name, choice in choices.items()}
+        return {"stages": paths} if paths else {}
+
+
+class Stepping(Inferencer):
+    """The classes in the frames of a pan: by themselves, and with each step. The threshold lets a few boxes through."""
+
+    def round(self) -> dict[str, float]:
+        frames, classes = pan(self.job.folder, max(self.job.images, 2)), class_names(self.job.classes)
+        found = self.inferencer(frames[0], classes=classes, threshold=0)["predictions"][0]["predictions"]
+        ask = partial(self.inferencer, frames, classes=classes, threshold=found[:PAN_BOXES][-1]["score"], tile=0)
+
+        def seconds(options: dict[str, Any]) -> float:
+            self.inferencer.clear_caches()
+            self.inferencer(frames[0][::-1], classes=classes)  # which encodes the classes
+            return self.seconds(lambda: ask(batch_size=self.job.batch_size, **options)) / len(frames)
+
+        return {name: seconds(options) for name, options in _STEPS.items()}
+
+
+class Predicting(Inferencer):
+    """`mmground predict` on the job's records, after a few of them have warmed it up."""
+
+    sees_real_images = True
+
+    def round(self) -> dict[str, float]:
+        records: Any = self.job.records
+        first = list({record["img_path"]: record for record in islice(records, 500)}.values())[:_WARMING_IMAGES]
+        requests = (Request(Photo(record["img_path"]), record["text"][:80]) for record in first)
+        list(self.inferencer.stream(requests, self.job.batch_size))
+        self.inferencer.clear_caches()
+        self.inferencer.show_progress, out = sys.stderr.isatty(), self.job.folder / "predictions.jsonl"
+        seconds = self.seconds(lambda: predict_records(self.inferencer, records, out, self.job.batch_size))
+        return {"ms": 1000 * seconds / len(records), **evaluate(records, out).scores()}
+
+
+class Training(Subject):
+    """A step of the config's own loader, pipeline and optimiser, on raw images, and the wait for its batch."""
+
+    def __init__(self, job: Job, steps: int) -> None:
+        self.model, self.cfg = load(job)[0], load_config(job.model, job.cfg_options, job.trust, for_training=True)
+        self.device = next(self.model.parameters()).device
+        if not self.cfg.get("train_dataloader") or not self.cfg.get("optim_wrapper"):
+            raise GroundingError(f"{job.model}: a training step needs a `train_dataloader` and an `optim_wrapper`")
+        if self.device.type == "cpu":
+            allocator.keep_large_blocks()  # as the runner does
+        loader = dict(self.cfg.train_dataloader)
+        workers, self.batch_size = loader.get("num_workers", 0), loader.get("batch_size", 1)
+        samples = self.batch_size * (steps + 2 * workers)  # the workers read ahead to the last step
+        pipeline = innermost_dataset(self.cfg, "train_dataloader")["pipeline"]
+        loader["dataset"] = dict(type="GroundingDataset", ann_file=training_file(job, samples), pipeline=pipeline)
+        set_multi_processing(**self.cfg.get("env_cfg", {}).get("mp_cfg", {}))
+        with config_scope(self.cfg):
+            self.batches = iter(Runner.build_dataloader(loader, seed=0))
+            self.optimiser = build_optim_wrapper(self.model, self.cfg.optim_wrapper)
+        self.model.train()
+
+    def round(self) -> dict[str, float]:
+        batch: list[Any] = []
+        wait = self.seconds(lambda: batch.append(next(self.batches)))
+        return {"step": wait + self.seconds(lambda: self.model.train_step(batch[0], self.optimiser)), "wait": wait}
+
+    def facts(self) -> dict[str, Any]:
+        return {"batch_size": self.batch_size}

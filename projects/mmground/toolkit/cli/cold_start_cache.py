@@ -1,0 +1,98 @@
+"""An export of the default model in the cache, which answers for a photograph sooner than PyTorch is imported."""
+
+import argparse
+import hashlib
+import os
+import shutil
+import sys
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from mmground.compat import allocator
+from mmground.errors import GroundingError, warn
+from mmground.toolkit.cli.model_options import rules_out_export
+from mmground.toolkit.deploy import missing_onnx
+from mmground.utils.catalog import DEFAULT_MODEL, bundled_file
+from mmground.utils.files import atomic_path, cache_folder
+
+_IDENTITY = "identity.txt"  # the model's own, so that its pictures keep their names
+_CHECKSUM = ".checksum"  # of the other files; it is written last
+_BLOCK_BYTES = 2**23
+_KEPT = 2  # exports, for installs that share a cache
+_PACKAGES = ("mmground", "dq_detr", "open_vocab")
+_OWN_FOLDER = "[0-9a-f]" * 32
+
+
+def suits(args: argparse.Namespace) -> bool:
+    """Whether the arguments name the default model as it is, and PyTorch has still to be imported."""
+    is_default = args.model == DEFAULT_MODEL and not (args.device or args.fast or rules_out_export(args))
+    return is_default and not missing_onnx() and "torch" not in sys.modules
+
+
+@cache
+def _folder() -> Path:
+    """Named by a hash of the model's files and of all code that computes its answers."""
+    root, digest = bundled_file("").parents[1], hashlib.sha256()
+    sources = [path for package in _PACKAGES for path in (root / package).rglob("*.py") if ".mim" not in path.parts]
+    for path in sorted([*sources, *filter(Path.is_file, bundled_file(DEFAULT_MODEL).iterdir())]):
+        digest.update(path.read_bytes())
+    return cache_folder("start") / digest.hexdigest()[:32]
+
+
+def _checksum() -> str:
+    """The CRC-32 of the export's files. Damaged weights load like any others, and then find nothing."""
+    crc = 0
+    for path in sorted(_folder().glob("[!.]*")):
+        with path.open("rb") as file:
+            while block := file.read(_BLOCK_BYTES):
+                crc = zlib.crc32(block, crc)
+    return f"{crc:08x}"
+
+
+def load() -> Any:
+    """The export's inferencer, or None. A damaged export is removed, so that `prepare` writes it anew."""
+    if not os.path.isfile(_folder() / _CHECKSUM):
+        return None
+    allocator.keep_large_blocks()
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            checksum = pool.submit(_checksum)  # while ONNX Runtime is imported and reads the model
+            from mmground.toolkit.inference.exported import ExportedInferencer
+
+            inferencer = ExportedInferencer(_folder(), trust=True, brief=True)
+        if checksum.result() != (_folder() / _CHECKSUM).read_text("ascii"):
+            raise ValueError("the files are not those that were written")
+        inferencer.identity = (_folder() / _IDENTITY).read_text("ascii")
+    except (GroundingError, OSError, ValueError):
+        shutil.rmtree(_folder(), ignore_errors=True)
+        return None
+    with suppress(OSError):  # a read-only cache still serves
+        os.utime(_folder())
+    return inferencer
+
+
+def prepare(inferencer: Any) -> None:
+    """Export the default model's inferencer, unless that has been tried. An empty folder stands for a failed try."""
+    try:
+        _folder().mkdir(parents=True)
+    except OSError:  # also where the cache cannot be written
+        return
+    from mmground.toolkit.deploy.export.bundle import export_model
+
+    print(f"Preparing a quicker start for the next photographs, once, in {_folder().parent}", file=sys.stderr)
+    try:
+        for old in sorted(_folder().parent.glob(_OWN_FOLDER), key=os.path.getmtime, reverse=True)[_KEPT:]:
+            shutil.rmtree(old, ignore_errors=True)
+        export_model(inferencer.model.cpu(), inferencer.cfg, _folder())
+        (_folder() / _IDENTITY).write_text(inferencer.identity, "ascii")
+        with atomic_path(_folder() / _CHECKSUM) as path:
+            path.write_text(_checksum(), "ascii")
+    except KeyboardInterrupt:
+        shutil.rmtree(_folder(), ignore_errors=True)
+        raise
+    except (GroundingError, OSError, MemoryError, RuntimeError) as error:  # the answer has been given all the same
+        warn(f"the start stays slow ({error}); to try again, delete {_folder()}")

@@ -1,0 +1,48 @@
+"""Pictures of samples as a config's pipeline hands them to the model."""
+
+import random
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from mmdet.structures.bbox import get_box_tensor
+from mmengine.dataset import Compose
+
+from mmground.datasets.grounding import with_own_loader
+from mmground.errors import GroundingError
+from mmground.formats import Record
+from mmground.toolkit.inference.preprocessing import innermost_dataset, step_name
+from mmground.toolkit.model_zoo.loading import PathLike, config_scope, load_config
+from mmground.visualization.detections import ground_truth
+from mmground.visualization.panels import Panel, draw_panels
+
+
+class PipelinePreview:
+    """Draws a record after the pipeline of a config's `loader`: "train", "val" or "test"."""
+
+    def __init__(
+        self, config: PathLike, loader: str, cfg_options: Mapping[str, Any], seed: int = 0, trust: bool = False
+    ) -> None:
+        cfg = load_config(config, cfg_options, trust, for_training=True)
+        steps = innermost_dataset(cfg, f"{loader}_dataloader").get("pipeline")
+        names = [step_name(step) for step in steps or ()]
+        if "LoadAnnotations" not in names:
+            raise GroundingError(f"{config}: `{loader}_dataloader` has no pipeline with `LoadAnnotations`")
+        self._boxes_are_unmoved = names[-2] == "LoadAnnotations"  # it comes after the geometry, as at test time
+        with config_scope(cfg):
+            self._pipeline = Compose(with_own_loader(steps))
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+
+    def __call__(self, record: Record) -> np.ndarray | None:
+        """The picture, or None where the pipeline drops the sample."""
+        packed = self._pipeline(record)
+        if packed is None:
+            return None
+        sample = packed["data_samples"]
+        if self._boxes_are_unmoved:
+            boxes = get_box_tensor(sample.gt_instances.bboxes)
+            scale, offset = sample.get("scale_factor", (1, 1)), sample.get("pad_offset", (0, 0))
+            sample.gt_instances.bboxes = boxes * boxes.new_tensor(scale).repeat(2) + boxes.new_tensor(offset).repeat(2)
+        rgb = packed["inputs"].flip(0).permute(1, 2, 0).numpy().clip(0, 255).astype(np.uint8)
+        return draw_panels(rgb, sample.text, [Panel(ground_truth(sample))])

@@ -1,0 +1,147 @@
+"""An export's network with its preprocessing, on ONNX Runtime alone."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+from PIL import Image
+from tokenizers import Tokenizer
+
+from mmground.decoding import Prompt, Reading
+from mmground.decoding.typography import read_plain_typography
+from mmground.errors import GroundingError
+from mmground.toolkit.model_zoo.folders import READER, read_export_settings
+from mmground.utils.hardware import has_vnni, thread_limit
+from mmground.utils.images import grid_size
+
+_TEXTS_AT_ONCE = 128  # bounds the memory of a long class list, whose image is then encoded for each part
+_DECODED = ("boxes", "scores", "in_phrase", "token_probabilities")
+
+
+@dataclass
+class Prepared:
+    """A photograph as the network takes it."""
+
+    pixels: np.ndarray  # (1, 3, H, W)
+    scale: np.ndarray  # (x, y) from the photograph to the pixels
+    offset: np.ndarray  # (x, y) of the photograph in them
+    shape: tuple[int, ...]  # its own height and width
+
+    def restored(self, boxes: np.ndarray) -> np.ndarray:
+        """Fractions of the input as the photograph's pixels."""
+        corners = boxes.reshape(-1, 2, 2) * self.pixels.shape[:1:-1]
+        return ((corners - self.offset) / self.scale).clip(0, self.shape[::-1]).reshape(-1, 4)
+
+
+class ExportedNetwork:
+    """docs/export.md describes the files."""
+
+    def __init__(self, folder: Path, brief: bool = False) -> None:
+        self.settings = read_export_settings(folder)
+        options = onnxruntime.SessionOptions()
+        options.enable_mem_pattern, options.log_severity_level = False, 4
+        options.intra_op_num_threads = thread_limit()
+        if brief:  # both would take longer than one photograph does
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+            options.add_session_config_entry("session.disable_prepacking", "1")
+        try:
+            self.tokenizer = self.reader = Tokenizer.from_file(str(folder / "tokenizer.json"))
+            if self.settings.get("has_reader"):
+                self.reader = Tokenizer.from_file(str(folder / READER))
+            self.session = onnxruntime.InferenceSession(str(folder / "model.onnx"), options, ["CPUExecutionProvider"])
+        except Exception as error:  # neither library has a base class for its errors
+            raise GroundingError(f"{folder}: cannot read the export: {str(error).partition(chr(10))[0]}") from None
+        if self.settings.get("needs_vnni") and not has_vnni():
+            raise GroundingError(f"{folder}: it was quantised for a CPU with VNNI, which this lacks; export it here")
+        self.tokenizer.encode_special_tokens = True  # a typed "[SEP]" is text
+        if not self.settings["fixed_texts"]:
+            read_plain_typography(self.tokenizer)
+        names = [output.name for output in self.session.get_outputs()]
+        self.outputs = [name for name in names if name in _DECODED]
+        if not {"boxes", "scores"} <= set(names):
+            raise GroundingError(f"{folder}: the export has no `boxes` and `scores`; give its detector `named_outputs`")
+        self.inputs = [each.name for each in (*self.session.get_inputs(), *self.session.get_overridable_initializers())]
+        self.max_tokens = self.settings["max_tokens"]
+        self.reading = Reading(
+            finds_phrases="in_phrase" in names,
+            splits_lists=bool(self.settings.get("split_lists")),
+            class_score=self.settings.get("class_score"),
+            class_template=self.settings.get("class_prefix", "") + "{}",
+            max_class_tokens=self.settings.get("max_class_tokens"),
+            follows_wording=bool(self.settings.get("follow_wording")),
+            max_boxes=self.settings.get("max_boxes"),
+        )
+
+    def count(self, text: str) -> int:
+        return len(self.tokenizer.encode(text))
+
+    def __call__(self, pixels: np.ndarray, rows: Sequence[Prompt]) -> tuple[dict[str, np.ndarray], np.ndarray]:
+        """The outputs for some texts of one image, and the (B, T, 2) offsets of their tokens."""
+        texts, offsets = self._fixed(rows) if self.settings["fixed_texts"] else self._tokens([row.text for row in rows])
+        texts |= {"is_class": np.array([row.is_class for row in rows]), "image_index": np.zeros(len(rows), np.int64)}
+        parts = []
+        for start in range(0, len(rows), _TEXTS_AT_ONCE):
+            inputs = {"pixels": pixels} | {name: value[start : start + _TEXTS_AT_ONCE] for name, value in texts.items()}
+            parts.append(self.session.run(self.outputs, {name: inputs[name] for name in self.inputs}))
+        return dict(zip(self.outputs, map(_joined, zip(*parts, strict=True)), strict=True)), offsets
+
+    def _fixed(self, rows: Sequence[Prompt]) -> tuple[dict[str, np.ndarray], np.ndarray]:
+        texts = self.settings["fixed_texts"]
+        places = {text: place for place, text in enumerate(texts)}
+        if not all(row.is_class and row.text in places for row in rows):
+            names = ", ".join(self.settings["classes"] or ())[:200]
+            raise GroundingError(f"this export has no text encoder, and finds only its classes: {names}")
+        index = np.array([places[row.text] for row in rows], np.int64)
+        return {"text_index": index}, self._tokens(texts)[1][index]
+
+    def _tokens(self, texts: Sequence[str]) -> tuple[dict[str, np.ndarray], np.ndarray]:
+        encodings, limit = self.tokenizer.encode_batch(list(texts)), self.max_tokens
+        pairs = list(zip(texts, encodings, strict=True))
+        is_word = np.array([[bool(text[a:b].strip()) for a, b in each.offsets] for text, each in pairs])
+        for (text, each), own in zip(pairs, is_word, strict=True):
+            if sum(each.attention_mask) > limit or each.overflowing or not own.any():
+                raise GroundingError(f"the text {text[:60]!r} is blank, or past the limit of {limit} tokens")
+        ids, is_token = zip(*((each.ids, each.attention_mask) for each in encodings), strict=True)
+        inputs = {"input_ids": np.array(ids, np.int64), "is_token": np.array(is_token, bool), "is_word": is_word}
+        return inputs, np.array([each.offsets for each in encodings]) * is_word[..., None]
+
+
+def _joined(parts: Sequence[np.ndarray]) -> np.ndarray:
+    """Parts with fewer boxes than others get zeros."""
+    most = max(part.shape[1] for part in parts)
+    return np.concatenate([np.insert(part, [part.shape[1]] * (most - part.shape[1]), 0, 1) for part in parts])
+
+
+def prepare(rgb: np.ndarray, settings: dict[str, Any]) -> Prepared:
+    how, size, offset = settings["resize"], np.array(rgb.shape[1::-1]), np.zeros(2, int)
+    new: Any = size
+    if how is not None:
+        fitted = size * min(np.sort(how["size"]) / np.sort(size))
+        new = {"stretch": how["size"], "fit": np.floor(fitted + 0.5), "letterbox": np.round(fitted)}.get(how["mode"])
+        if new is None:
+            new = grid_size(rgb.shape[1], rgb.shape[0], how["size"][0], how["min_short_side"], how["step"])
+        new = np.maximum(1, new).astype(int)
+        rgb = _resized(rgb, tuple(new.tolist()), how)
+        if how["mode"] == "letterbox":
+            left, top = offset = (np.array(how["size"]) - new) // 2
+            canvas = np.full((*how["size"], 3), how["fill"], np.uint8)
+            canvas[top : top + new[1], left : left + new[0]] = rgb
+            rgb = canvas
+    pixels: np.ndarray = (rgb if settings["channel_order"] == "rgb" else rgb[..., ::-1]).astype(np.float32)
+    pixels = (pixels - np.array(settings["mean"], np.float32)) / np.array(settings["std"], np.float32)
+    return Prepared(
+        np.ascontiguousarray(pixels.transpose(2, 0, 1)[None]), new / size, offset, tuple(size[::-1].tolist())
+    )
+
+
+def _resized(rgb: np.ndarray, size: Any, how: dict[str, Any]) -> np.ndarray:
+    name = how["interpolation"].upper()
+    if how["backend"] == "pillow":
+        return np.asarray(Image.fromarray(rgb).resize(size, Image.Resampling[name]))
+    import cv2  # slow to import, and the bundled models do without
+
+    mode = {"BILINEAR": "LINEAR", "BICUBIC": "CUBIC", "LANCZOS": "LANCZOS4"}.get(name, name)
+    return cv2.resize(rgb, size, interpolation=getattr(cv2, f"INTER_{mode}"))

@@ -1,0 +1,1 @@
+"""Rewriting an ONNX graph to compute in int8."""

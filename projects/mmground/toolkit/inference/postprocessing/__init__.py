@@ -1,0 +1,1 @@
+"""PostProcessing that work on any model's answers. Only `masks` imports torch."""

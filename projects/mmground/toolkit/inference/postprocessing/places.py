@@ -1,0 +1,61 @@
+"""Words that are about the whole image: places, ordinals, comparisons of size, and counts. No tile can answer them."""
+
+import re
+from collections.abc import Collection
+
+import numpy as np
+
+from mmground.decoding.wording import stated_count
+from mmground.errors import warn
+from mmground.spans import Span, phrase_text, plain_text, text_parts
+from mmground.toolkit.inference.postprocessing.merging import Columns, chosen, phrase_ends, rescored, same_words
+from mmground.toolkit.inference.requests import Request
+
+_COMPARED = r"(?:high|low|near|clos|f[au]rth|larg|bigg|small|tall|short|long|wid|narrow|tini|thinn|thick)"
+_SIDES = r"left|right|top|bottom|middle|cent(?:er|re)|upper|lower|front|back|rear"
+_PLACES = (
+    rf"{_SIDES}|central|corner|edge|side|(?:fore|back)ground|far|{_COMPARED}er"
+    r"|first|second|third|(?:four|fif|six|seven|eigh|nin|ten)th|\d+(?:st|nd|rd|th)|last|main"
+)
+# "Front door" and "small vehicle" are kinds of object. "The front car" and "the small vehicle" single one out.
+_IN_A_CLASS = (
+    rf"(?:{_SIDES}|fore|inner|outer)[ -]?most|{_COMPARED}est|(?:the|on|at|in|to|from) (?:very )?(?:{_PLACES})"
+    r"|(?:left|right) of|the (?:big|large|huge|small|little|tiny|tall|short|long)"
+)
+
+
+def needs_whole_image(words: str, is_class: bool = False) -> bool:
+    """Whether a text, or a class's prompt, has a place, an ordinal or a comparison of sizes."""
+    pattern = _IN_A_CLASS if is_class else f"{_IN_A_CLASS}|{_PLACES}"
+    return bool(re.search(rf"\b(?:{pattern})\b", " ".join(plain_text(words).lower().split())))
+
+
+def tiled_parts(request: Request, tuned: Collection[str]) -> list[Span]:
+    """The classes of a request, or the sentences and list items of its text, that tiles may answer.
+
+    A `tuned` prompt means what its boxes showed, whatever its words.
+    """
+    if prompts := request.metainfo.get("class_prompts"):
+        parts = {(spans[0][0], spans[-1][1]): prompt for spans, prompt in zip(request.phrases, prompts, strict=True)}
+    else:
+        parts = {(start, end): request.text[start:end] for start, end in text_parts(request.text)}
+    placed = {words for words in parts.values() if words not in tuned and needs_whole_image(words, bool(prompts))}
+    for words in sorted(placed):
+        warn(f"{words[:60]!r} is about a place or a rank in the whole image, so it is asked without tiles")
+    return [span for span, words in parts.items() if words not in placed]
+
+
+def within(columns: Columns, parts: list[Span]) -> Columns:
+    """The boxes whose phrases end in one of these parts of the text, or at the stop behind it."""
+    ends, (starts, stops) = np.array(phrase_ends(columns["spans"]), int), np.transpose(parts)
+    before = np.searchsorted(starts, ends) - 1
+    return chosen(columns, (before >= 0) & (ends <= stops[before] + 1))
+
+
+def with_counts(request: Request, columns: Columns) -> Columns:
+    """Merged tiles in which "two boats" keeps two boxes of the image, and not two of each tile."""
+    factors = np.ones(len(columns["scores"]))
+    for rows in () if request.metainfo.get("class_prompts") else same_words(columns):
+        if count := stated_count(phrase_text(request.text, columns["spans"][rows[0]])):
+            factors[rows[count:]] = 0.1
+    return rescored(columns, factors)

@@ -1,0 +1,140 @@
+"""Small things in a large image: ask overlapping tiles as well as the whole image, and merge the answers.
+
+The idea is SAHI's (Akyon et al., 2022). Its merging, like that of supervision's slicer, does not know which boxes a
+seam has cut, so each part of a large thing can stay as a thing of its own.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from mmground.errors import GroundingError
+from mmground.scoring.boxes import covered_share
+from mmground.toolkit.inference.postprocessing.merging import Columns, chosen, joined, nms, same_words
+
+Tile: TypeAlias = int | Literal["auto"] | None  # a side in pixels; 0 is no tiles, and None the model's own choice
+Window: TypeAlias = tuple[int, int, int, int]  # xyxy
+Sizes: TypeAlias = Sequence[tuple[float, int, int]]  # of each box: the root of its area, and its image's size
+
+SMALLEST_TILE, MAX_TILES = 64, 1_000
+_MOST_AUTO_TILES, _MOST_LEARNED_TILES = 64, 24
+_OVERLAP = 0.2  # of a side, at least. A thing of this size lies whole in some tile
+_LEVEL = 4  # a thing that the overlap cannot hold is still large enough in a tile of so many sides
+_WORTH_IT = 1.25  # an image up to so many sides is seen well enough whole
+_EDGE = 0.01  # of a side: a box this near to a seam is cut by it
+_SAME_THING_IOU = 0.5
+TILED_NMS = 0.4  # the NMS threshold of a tuned class in tiles that no validation has tried
+_TOO_SMALL, _LARGE_ENOUGH, _LARGE = 1 / 32, 1 / 20, 1 / 10  # a thing's side, of its view's; OWL-ViT's patch is 1 / 24
+
+
+def check_tile(tile: Any) -> None:
+    is_side = isinstance(tile, Integral) and not isinstance(tile, bool) and (tile == 0 or int(tile) >= SMALLEST_TILE)
+    if not (is_side or tile is None or (isinstance(tile, str) and tile == "auto")):
+        raise GroundingError(f"a tile is auto, a side of at least {SMALLEST_TILE} pixels, or 0 for none; not {tile!r}")
+
+
+def parse_tile(text: str | None) -> Tile:
+    tile: Any = text and (int(text) if text.strip().isdecimal() and len(text) < 10 else text.strip().lower())
+    check_tile(tile)
+    return tile
+
+
+def auto_side(width: int, height: int, input_side: int) -> int:
+    """The model's own input size, so that it sees every pixel; more where that would take too many tiles."""
+    return _bounded(width, height, input_side, _MOST_AUTO_TILES)
+
+
+def side_for(objects: Sizes) -> int:
+    """The tiles that some labelled objects need by their size alone, or 0."""
+    shares = [side / max(width, height) for side, width, height in objects]
+    return _side_at(objects, _LARGE_ENOUGH) if shares and np.median(shares) < _TOO_SMALL else 0
+
+
+def sides_to_try(objects: Sizes) -> list[int]:
+    """`side_for`, and then the other sides that may suit some labelled objects, the cheapest first."""
+    sides = (_side_at(objects, share) for share in (_LARGE_ENOUGH, _LARGE) if objects)
+    return list(dict.fromkeys([side_for(objects), 0, *sides]))
+
+
+def _side_at(objects: Sizes, share: float) -> int:
+    """The tiles of whose side the median object has this share; 0 if those are about as large as the images."""
+    sides, widths, heights = np.transpose(objects)
+    side = 32 * round(np.median(sides) / share / 32)
+    side = _bounded(int(np.median(widths)), int(np.median(heights)), side, _MOST_LEARNED_TILES)
+    return side and _bounded(int(widths.max()), int(heights.max()), side, MAX_TILES // 4)
+
+
+def _bounded(width: int, height: int, side: int, most: int) -> int:
+    side = max(side, SMALLEST_TILE)
+    while _count(width, height, side) > most:
+        side += side // 8
+    return side if max(width, height) > _WORTH_IT * side else 0
+
+
+def _starts(length: int, side: int) -> list[int]:
+    count = math.ceil(max(length - side, 0) / (side * (1 - _OVERLAP))) + 1
+    return np.linspace(0, max(length - side, 0), count).round().astype(int).tolist()
+
+
+def _count(width: int, height: int, side: int) -> int:
+    return len(_starts(width, side)) * len(_starts(height, side))
+
+
+def grid(width: int, height: int, side: int) -> list[Window]:
+    """Tiles of one size that cover an image evenly, row by row."""
+    corners = itertools.product(_starts(height, side), _starts(width, side))
+    return [(left, top, min(left + side, width), min(top + side, height)) for top, left in corners]
+
+
+def windows(width: int, height: int, side: int, name: object = "the image") -> list[Window]:
+    """What is asked beside the whole image: tiles of this side, then larger ones for the sizes in between."""
+    if not 0 < side < max(width, height):
+        return []
+    if (count := _count(width, height, side)) > MAX_TILES:
+        raise GroundingError(f"{name}: {count:,} tiles of {side} pixels are past the limit of {MAX_TILES:,}")
+    is_far = max(width, height) > 2 * _LEVEL * side
+    return grid(width, height, side) + (windows(width, height, _LEVEL * side) if is_far else [])
+
+
+def window_of(box: Any, among: list[Window]) -> Window | None:
+    """Of `windows`, the smallest that holds a box, with the box nearest to its middle."""
+    corners, box = np.array(among, float).reshape(-1, 4), np.asarray(box, float)
+    rows = np.flatnonzero(covered_share(box[None], corners)[0] > 0.999)
+    distances = np.abs((corners[rows] - box).reshape(-1, 2, 2).sum(1)).sum(1)
+    areas = (corners[rows, 2:] - corners[rows, :2]).prod(1)
+    return among[rows[np.lexsort((distances, areas))[0]]] if len(rows) else None
+
+
+def is_cut(boxes: np.ndarray, window: Window, width: int, height: int) -> np.ndarray:
+    """Which of (N, 4) boxes reach a side of their tile that is no side of the image."""
+    is_seam = np.array(window) != (0, 0, width, height)
+    margin = _EDGE * max(window[2] - window[0], window[3] - window[1])
+    return (((boxes - window) * (1, 1, -1, -1) <= margin) & is_seam).any(1)
+
+
+class TileMerger:
+    """The answer for a whole image, to which those of its tiles are added one by one."""
+
+    def __init__(self, whole: Columns, width: int, height: int) -> None:
+        self._size, self._views = (width, height), itertools.count()
+        self._columns = self._numbered(whole)
+
+    def _numbered(self, columns: Columns) -> Columns:
+        return columns | {"view": np.full(len(columns["scores"]), next(self._views))}
+
+    def add(self, window: Window, columns: Columns) -> None:
+        """A box that a seam cuts is left out: a neighbouring tile or a larger view has its thing whole."""
+        columns = self._numbered(columns) | {"bboxes": columns["bboxes"] + window[:2] * 2}
+        self._columns = joined(self._columns, chosen(columns, ~is_cut(columns["bboxes"], window, *self._size)))
+
+    def merged(self, chooses_one: bool = False) -> Columns:
+        """For a model that chooses one thing, each phrase keeps only the view that it is surest of."""
+        columns = self._columns
+        is_kept = np.ones(len(columns["scores"]), bool)
+        for rows in same_words(columns) if chooses_one else ():
+            is_kept[rows] = columns["view"][rows] == columns["view"][rows[0]]
+        return nms(chosen(columns, is_kept), _SAME_THING_IOU)

@@ -1,0 +1,1 @@
+"""Labelling photographs with a model, and writing and splitting the labels."""

@@ -1,0 +1,1 @@
+"""Model folders: finding, validating, loading and writing them."""

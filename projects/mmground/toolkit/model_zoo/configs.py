@@ -1,0 +1,162 @@
+"""Reading a config. A config file is a program and is run; the config of a model folder is only parsed."""
+
+import copy
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from mmengine.config import Config
+from mmengine.utils import import_modules_from_strings
+
+from mmground.errors import GroundingError
+from mmground.formats.class_lists import by_asked_name, with_known_prompts
+from mmground.toolkit.inference.preprocessing import innermost_dataset
+from mmground.toolkit.model_zoo import schema as allowed
+from mmground.toolkit.model_zoo.folders import CONFIG, MANIFEST, WEIGHTS, folder_of, read_manifest, refuse_links_out
+from mmground.toolkit.model_zoo.validation import vet_settings
+from mmground.utils.catalog import bundled_file
+from mmground.utils.config_text import OWN_FOLDER, config_text, plain_config
+from mmground.utils.config_upgrade import upgrade_config
+from mmground.utils.files import PathLike, cache_folder
+
+RUNTIME = {
+    "runner_type": "mmdet.GroundingRunner",
+    "visualizer": {"type": "GroundingVisualizer", "vis_backends": [{"type": "LocalVisBackend"}]},
+}
+# A folder does not choose who reads its weights or where files go. Resuming deletes files that a checkpoint names.
+_NOT_ITS_CHOICE = (*RUNTIME, "work_dir", "feature_cache", "resume", "class_prompts")
+# A folder keeps these in its manifest, and not in its config.
+MANIFEST_SETTINGS = ("score_threshold", "class_thresholds", "nms_thresholds", "tile", "history")
+_OF_THE_MODEL = (
+    *("_base_", "custom_imports", "default_scope", "model", "weight_keys", "export_weights_apart"),
+    *MANIFEST_SETTINGS,
+)
+
+
+class PlainConfig(Config):
+    """A config of plain values, whose dump keeps every text as it is."""
+
+    @property
+    def pretty_text(self) -> str:
+        return config_text(self.to_dict())
+
+
+def read_config(path: PathLike, trust: bool = False, for_training: bool = False) -> Config:
+    """The upgraded config in a file. Its `custom_imports` are left to `import_parts`.
+
+    Args:
+        trust: Let a model folder name any module, part and file.
+        for_training: Of a model folder, also take the settings that train and test it, and not only the model's.
+    """
+    if folder := folder_of(path):
+        return _folder_config(folder, trust, for_training)
+    try:
+        cfg = Config.fromfile(path, import_custom_modules=False)
+    except Exception as error:  # a config is a program, and fails in any way
+        raise GroundingError(f"{path}: cannot read the config: {type(error).__name__}: {error}") from None
+    upgrade_config(cfg)
+    return cfg
+
+
+def _folder_config(folder: Path, trust: bool, for_training: bool) -> Config:
+    path = folder / CONFIG
+    trust = trust or folder.parent == bundled_file("")
+    if not trust:
+        refuse_links_out(folder, MANIFEST, CONFIG, WEIGHTS)
+    if not path.is_file():
+        raise GroundingError(f"{path}: the model folder lacks this file")
+    manifest, settings = read_manifest(folder), plain_config(path.read_bytes(), path)
+    if for_training and "test_cfg" not in settings:
+        raise GroundingError(f"{folder}: this folder holds a model and no training settings; give a config")
+    try:
+        upgrade_config(settings)
+        settings = settings if for_training else model_settings(settings)
+        prefixes = (settings.get("weight_keys") or {}).values()
+        if not isinstance(settings["model"], dict) or not all(type(item) is str for each in prefixes for item in each):
+            raise TypeError("`model` is a dict, and `weight_keys` has lists of prefixes")
+    except (AttributeError, KeyError, IndexError, TypeError) as error:
+        raise GroundingError(f"{path}: not the config of a model: {type(error).__name__}: {error}") from None
+    if not trust:
+        settings = _vetted(settings, allowed.TRAINING if for_training else allowed.MODEL, folder)
+
+    def located(key: object, value: Any) -> Any:
+        is_own = key != "class_template" and isinstance(value, str) and value.startswith(OWN_FOLDER)
+        return str(folder.absolute() / value.removeprefix(OWN_FOLDER)) if is_own else value
+
+    settings = copy.deepcopy(RUNTIME) | map_settings(settings, located)
+    settings |= {"class_prompts": manifest.classes, "score_threshold": manifest.threshold}
+    settings |= {key: value for key, value in manifest.model_dump(include=set(MANIFEST_SETTINGS)).items() if value}
+    try:
+        return PlainConfig(settings, filename=str(path))
+    except (KeyError, ValueError) as error:  # a name that mmengine reserves, or a file that is not UTF-8
+        raise GroundingError(f"{path}: cannot read the config: {error}") from None
+
+
+def _vetted(settings: Mapping[str, Any], kinds: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """The settings of a folder that is not trusted. Each one is checked, or else left out."""
+    kept = {key: value for key, value in settings.items() if key not in (*_NOT_ITS_CHOICE, *MANIFEST_SETTINGS)}
+    kept["model"] = without_start(kept["model"])
+    vet_settings({"custom_imports": kept.get("custom_imports")}, kinds, folder)
+    import_parts(kept, folder / CONFIG)
+    vet_settings(kept, kinds, folder)
+    kept["default_scope"] = "mmdet"  # in any other, a listed part is not found, and its name is imported as a module
+    if settings.get("feature_cache"):
+        kept["feature_cache"] = {"root": str(cache_folder("features")), "amp": True}
+    return kept
+
+
+def import_parts(cfg: Any, name: object) -> None:
+    """Do a config's `custom_imports`."""
+    try:
+        import_modules_from_strings(**(cfg.get("custom_imports") or {"imports": []}))
+    except (ImportError, TypeError) as error:
+        raise GroundingError(f"{name}: `custom_imports` failed: {error.__context__ or error}") from None
+
+
+def for_run(cfg: Any) -> Any:
+    """The config that a runner is given, upgraded, and safe to dump where it holds users' class names."""
+    cfg = copy.deepcopy(cfg)
+    upgrade_config(cfg)
+    if not cfg.get("class_prompts"):
+        return cfg
+    return PlainConfig(cfg.to_dict(), cfg.text, cfg.filename) if isinstance(cfg, Config) else PlainConfig(cfg)
+
+
+def model_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """What a trained model needs to answer: no data, no schedule, and nothing about where its training started."""
+    kept = {key: value for key, value in settings.items() if key in _OF_THE_MODEL}
+    if pipeline := innermost_dataset(settings).get("pipeline") or settings.get("test_pipeline"):
+        kept["test_dataloader"] = {"dataset": {"pipeline": pipeline}}
+    return {**kept, "model": without_start(settings.get("model"))}
+
+
+def class_settings(cfg: Config, classes: Mapping[str, str] | None) -> dict[str, Any]:
+    """A config's class prompts and its thresholds by class. `classes` replace its own, and keep what was tuned."""
+    known = dict(cfg.get("class_prompts") or {})
+    tuned = {key: dict(cfg.get(key) or {}) for key in ("class_thresholds", "nms_thresholds")}
+    if not classes:
+        return {"class_prompts": known, **tuned}
+    asked = with_known_prompts(classes, known)
+    known = asked | known  # a threshold of a class without a prompt goes by its name
+    return {"class_prompts": asked, **{key: by_asked_name(values, known, asked) for key, values in tuned.items()}}
+
+
+def without_start(model: Any) -> Any:
+    """A model's config without the files and addresses of its initial weights, which trained ones replace."""
+    if isinstance(model, Mapping):
+        return {
+            key: without_start(value)
+            for key, value in model.items()
+            if key not in ("init_cfg", "warm_start") and not (key == "pretrained" and not isinstance(value, bool))
+        }
+    return type(model)(map(without_start, model)) if isinstance(model, (list, tuple)) else model
+
+
+def map_settings(value: Any, change: Callable[[Any, Any], Any]) -> Any:
+    """A copy with `change(key, value)` for each setting, the inner ones first. Class prompts are no settings."""
+    if isinstance(value, Mapping):
+        return {
+            key: item if key == "class_prompts" else change(key, map_settings(item, change))
+            for key, item in value.items()
+        }
+    return type(value)(map_settings(item, change) for item in value) if isinstance(value, (list, tuple)) else value
