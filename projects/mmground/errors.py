@@ -56,6 +56,12 @@ def warn(message: str) -> None:
     warnings.warn(message, GroundingWarning, stacklevel=3)
 
 
+def counted(count: int, singular: str, plural: str | None = None) -> str:
+    """A count for a message: "1 box", "1,200 boxes". Give `plural` where it is irregular or has a verb."""
+    plural = plural or singular + ("es" if singular.endswith(("s", "x", "ch")) else "s")
+    return f"{count:,} {singular if count == 1 else plural}"
+
+
 def is_interruption(error: BaseException | None) -> bool:
     """Whether it is Ctrl-C, or an error that a library raised in its place."""
     return error is not None and (isinstance(error, KeyboardInterrupt) or is_interruption(error.__context__))
