@@ -16,6 +16,10 @@ class GroundingError(ValueError):
     """Bad input. The message names the file, the record and the cause; commands exit with 2."""
 
 
+class ImageError(GroundingError):
+    """One image cannot be used. A run over many images can pass over it, and go on with the others."""
+
+
 def _one_message(previous: Callable[..., object], kind: type, error: BaseException, trace: TracebackType) -> None:
     message = None
     if is_interruption(error):

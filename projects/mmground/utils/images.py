@@ -14,7 +14,7 @@ import numpy as np
 import pi_heif
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from mmground.errors import GroundingError
+from mmground.errors import ImageError
 
 pi_heif.register_heif_opener()
 
@@ -42,23 +42,23 @@ def _reported(name: object) -> Iterator[None]:
     """Turn the many ways in which Pillow fails into one message."""
     try:
         yield
-    except GroundingError:
+    except ImageError:
         raise
     except FileNotFoundError:
-        raise GroundingError(f"{name}: the image does not exist") from None
+        raise ImageError(f"{name}: the image does not exist") from None
     except UnidentifiedImageError:
-        raise GroundingError(f"{name}: not an image that Pillow can read") from None
+        raise ImageError(f"{name}: not an image that Pillow can read") from None
     except Image.DecompressionBombError:
-        raise GroundingError(f"{name}: the image is past the limit of {MAX_PIXELS:,} pixels") from None
+        raise ImageError(f"{name}: the image is past the limit of {MAX_PIXELS:,} pixels") from None
     except MemoryError:
-        raise GroundingError(f"{name}: there is not enough memory to read the image") from None
+        raise ImageError(f"{name}: there is not enough memory to read the image") from None
     except (OSError, EOFError, RuntimeError, SyntaxError, ValueError) as error:
-        raise GroundingError(f"{name}: cannot read the image: {error}") from None
+        raise ImageError(f"{name}: cannot read the image: {error}") from None
 
 
 @contextmanager
 def open_image(path: Any, name: object = None) -> Iterator[Image.Image]:
-    """A file as a PIL image whose header is checked. Whatever fails while it is open raises a `GroundingError`."""
+    """A file as a PIL image whose header is checked. Whatever fails while it is open raises a `ImageError`."""
     name = name or path
     with _reported(name):
         with warnings.catch_warnings():
@@ -71,22 +71,22 @@ def open_image(path: Any, name: object = None) -> Iterator[Image.Image]:
 
 def _check_header(image: Image.Image, name: object) -> None:
     if image.format == "EPS":
-        raise GroundingError(f"{name}: PostScript is a program, and is not run; save the picture as PNG or JPEG")
+        raise ImageError(f"{name}: PostScript is a program, and is not run; save the picture as PNG or JPEG")
     check_size(image.width, image.height, name)
 
 
 def check_size(width: int, height: int, name: object) -> None:
     """Refuse an image without pixels, or with more than `MAX_PIXELS`."""
     if width * height > MAX_PIXELS:
-        raise GroundingError(f"{name}: {width}x{height} is past the limit of {MAX_PIXELS:,} pixels")
+        raise ImageError(f"{name}: {width}x{height} is past the limit of {MAX_PIXELS:,} pixels")
     if width * height == 0:
-        raise GroundingError(f"{name}: the image is empty ({width}x{height})")
+        raise ImageError(f"{name}: the image is empty ({width}x{height})")
 
 
 def check_stated_size(stated: tuple[int | None, int | None], width: int, height: int, name: object) -> None:
     """Refuse an image whose annotations were made for another (width, height)."""
     if (size := f"{stated[0] or width}x{stated[1] or height}") != f"{width}x{height}":
-        raise GroundingError(f"{name} is {width}x{height} after EXIF rotation, but its boxes are given for {size}")
+        raise ImageError(f"{name} is {width}x{height} after EXIF rotation, but its boxes are given for {size}")
 
 
 def image_size(path: str | os.PathLike[str]) -> tuple[int, int]:
@@ -206,7 +206,7 @@ def floats_to_bytes(pixels: np.ndarray, name: object) -> np.ndarray:
     """Pixels from 0 to 1 as uint8."""
     low, high = pixels.min(), pixels.max()
     if not (low >= 0 and high <= 1):
-        raise GroundingError(f"{name}: floating-point pixels must lie from 0 to 1, and these go from {low} to {high}")
+        raise ImageError(f"{name}: floating-point pixels must lie from 0 to 1, and these go from {low} to {high}")
     return np.rint(pixels * 255).astype(np.uint8)
 
 
@@ -216,7 +216,7 @@ def read_rgb(path: str | os.PathLike[str] | bytes, name: object = None) -> np.nd
     with open_image(io.BytesIO(path) if isinstance(path, bytes) else path, name) as image:
         try:
             return to_rgb(image, name)
-        except GroundingError as error:
+        except ImageError as error:
             if image.format not in ("JPEG", "MPO") or "truncated" not in str(error):
                 raise
             content: Any = path if is_bytes else Path(os.fsdecode(path)).read_bytes()

@@ -21,7 +21,7 @@ def outline(mask: rle.Rle) -> np.ndarray:
     pairs = ((ring, cv2.approxPolyDP(ring, _TOLERANCE, True)) for ring in rings)
     points, *others = ((simple if len(simple) > 3 else ring)[:, 0] for ring, simple in pairs)
     for ring in others:
-        distances, nearest = KDTree(points).request(ring)
+        distances, nearest = KDTree(points).query(ring)
         start = int(distances.argmin())
         at = nearest[start]
         points = np.concatenate([points[: at + 1], ring[start:], ring[: start + 1], points[at:]])
