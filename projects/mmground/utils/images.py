@@ -14,7 +14,7 @@ import numpy as np
 import pi_heif
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from mmground.errors import ImageError
+from mmground.errors import GroundingError, ImageError
 
 pi_heif.register_heif_opener()
 
@@ -42,7 +42,7 @@ def _reported(name: object) -> Iterator[None]:
     """Turn the many ways in which Pillow fails into one message."""
     try:
         yield
-    except ImageError:
+    except GroundingError:
         raise
     except FileNotFoundError:
         raise ImageError(f"{name}: the image does not exist") from None
@@ -58,7 +58,7 @@ def _reported(name: object) -> Iterator[None]:
 
 @contextmanager
 def open_image(path: Any, name: object = None) -> Iterator[Image.Image]:
-    """A file as a PIL image whose header is checked. Whatever fails while it is open raises a `ImageError`."""
+    """A file as a PIL image whose header is checked. Whatever fails while it is open raises an `ImageError`."""
     name = name or path
     with _reported(name):
         with warnings.catch_warnings():
