@@ -38,7 +38,7 @@ model = dict(
         dual_queries=True,
         share_positions=True,
         denoising=dict(num_groups=5, noise_scale=0.4),
-        matcher=dict(phrase_weight=1.0, bbox_weight=5.0, iou_weight=2.0),
+        matcher=dict(phrase_weight=1.0, bbox_weight=5.0, iou_weight=2.0, sum_tokens=True),
         criterion=dict(
             phrase_weight=1.0, bbox_weight=5.0, iou_weight=2.0, no_phrase_weight=0.05, phrase_reduction="sum"
         ),
