@@ -26,20 +26,6 @@ markdown_extensions:
 
 plugins:
   - search
-  - mkdocstrings:
-      handlers:
-        python:
-          paths: [projects]
-          options:
-            allow_inspection: false # read the source, and import no torch
-            docstring_options: {warn_missing_types: false, warn_unknown_params: false}
-            docstring_section_style: list
-            heading_level: 3
-            merge_init_into_class: true
-            separate_signature: true
-            show_root_heading: true
-            show_signature_annotations: true
-            show_source: false
 
 # The pages outside docs/ are added by hooks.py.
 nav:
@@ -48,42 +34,33 @@ nav:
       - Install: install.md
       - First steps: first-steps.md
       - Your own model: own-model.md
-      - Reproduce a row: reproduce.md
-      - Extend DQ-DETR: extending.md
+      - Reproduce a paper: reproduce.md
   - Guides:
-      - Run a model: inference.md
-      - Small things, masks and tracks: steps.md
-      - Serve a model: serving.md
-      - Hand over a model: model-folders.md
-      - Export to ONNX: export.md
-      - Make it faster: performance.md
-      - Prepare your own data: own-data.md
-      - Train and test: training.md
-      - Use GPUs: gpus.md
-      - Work with no network: offline.md
-      - Use the parts in your project: reuse.md
+      - Inference: inference.md
+      - Tiles, masks and tracking: postprocessing.md
+      - Serving: serving.md
+      - Model folders: model-folders.md
+      - ONNX export: export.md
+      - Performance: performance.md
+      - Training and testing: training.md
+      - Extending: extending.md
       - An example project: examples/own_project/README.md
-      - Contribute: contributing.md
+      - Contributing: contributing.md
   - Models:
       - Model zoo: model-zoo.md
       - DQ-DETR: projects/dq_detr/README.md
       - ReSC: projects/resc/README.md
       - MDETR: projects/mdetr/README.md
-      - The open model: open-model.md
-      - The referring model: referring.md
-      - The small models: small-models.md
-      - Peers: peers.md
-      - Reference runs: runs.md
-      - Model cards:
-          - dq-detr-open: projects/mmground/bundled/dq-detr-open/README.md
-          - resc-open: projects/mmground/bundled/resc-open/README.md
-          - dq-detr-tiny: projects/mmground/bundled/dq-detr-tiny/README.md
-          - resc-tiny: projects/mmground/bundled/resc-tiny/README.md
+      - dq-detr-open: projects/mmground/bundled/dq-detr-open/README.md
+      - resc-open: projects/mmground/bundled/resc-open/README.md
+      - dq-detr-tiny: projects/mmground/bundled/dq-detr-tiny/README.md
+      - resc-tiny: projects/mmground/bundled/resc-tiny/README.md
   - Reference:
       - Commands: commands.md
       - Python API: api.md
       - Registered components: components.md
-      - Data formats: datasets.md
+      - Labelling and fine-tuning: finetuning.md
+      - Data sets: datasets.md
       - Metrics: metrics.md
       - Architecture: architecture.md
       - Glossary: glossary.md

@@ -1,4 +1,4 @@
-"""Write the images and the video of docs/steps.md, from scikit-image's photographs."""
+"""Write the images and the video of docs/postprocessing.md, from scikit-image's photographs."""
 
 from pathlib import Path
 
