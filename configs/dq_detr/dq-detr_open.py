@@ -1,4 +1,4 @@
-# The bundled model dq-detr-open. Run tools/make_lessons.py first: docs/open-model.md.
+# The bundled model dq-detr-open. Run tools/make_lessons.py first: projects/mmground/bundled/dq-detr-open/README.md.
 _base_ = [
     "../_base_/models/dq-detr_open.py",
     "../_base_/datasets/flickr30k_tiny.py",

@@ -1,4 +1,4 @@
-# The recipe of the bundled model dq-detr-tiny: docs/small-models.md.
+# The recipe of the bundled model dq-detr-tiny: docs/model-zoo.md.
 _base_ = [
     "../_base_/models/dq-detr_tiny.py",
     "../_base_/datasets/flickr30k_tiny.py",

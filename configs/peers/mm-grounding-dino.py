@@ -1,4 +1,4 @@
-# MM-Grounding-DINO (Zhao et al., 2024). Its released weights are untried here: docs/peers.md.
+# MM-Grounding-DINO (Zhao et al., 2024). Its released weights are untried here: docs/model-zoo.md.
 _base_ = ["../_base_/datasets/flickr30k_test.py", "../_base_/default_runtime.py"]
 custom_imports = dict(imports=["open_vocab"])
 

@@ -1,4 +1,4 @@
-# OWLv2 B/16 (Minderer et al., 2023). Its released weights are untried here: docs/peers.md.
+# OWLv2 B/16 (Minderer et al., 2023). Its released weights are untried here: docs/model-zoo.md.
 _base_ = ["../_base_/datasets/flickr30k_test.py", "../_base_/default_runtime.py"]
 custom_imports = dict(imports=["open_vocab"])
 

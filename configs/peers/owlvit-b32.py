@@ -1,4 +1,4 @@
-# OWL-ViT B/32 (Minderer et al., 2022), as transformers runs it: docs/peers.md.
+# OWL-ViT B/32 (Minderer et al., 2022), as transformers runs it: docs/model-zoo.md.
 _base_ = ["../_base_/datasets/flickr30k_test.py", "../_base_/default_runtime.py"]
 custom_imports = dict(imports=["open_vocab"])
 

@@ -1,4 +1,4 @@
-# The bundled model resc-open. Run tools/make_expressions.py first: docs/referring.md.
+# The bundled model resc-open. Run tools/make_expressions.py first: projects/mmground/bundled/resc-open/README.md.
 _base_ = [
     "../_base_/models/resc_open.py",
     "../_base_/datasets/flickr30k_tiny.py",

@@ -1,4 +1,4 @@
-# Dual queries on top of a frozen open-vocabulary detector: docs/open-model.md.
+# Dual queries on top of a frozen open-vocabulary detector: projects/mmground/bundled/dq-detr-open/README.md.
 custom_imports = dict(imports=["open_vocab"])
 
 proposer = dict(name="google/owlvit-base-patch32", revision="cbc355fb364588351c5d51c7f74465e8e7ec6f72")
