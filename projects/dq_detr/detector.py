@@ -16,7 +16,6 @@ from mmground.errors import GroundingError
 from mmground.models import GroundingDetector, ImageFeatures, TextFeatures
 from mmground.models.detector import FineTuning
 from mmground.models.extraction import extraction_outputs
-from mmground.models.samples import training_rows
 
 
 @MODELS.register_module()
@@ -51,8 +50,9 @@ class DQDETR(GroundingDetector):
         """Enough queries for the data. Learned ones then start anew."""
         if (wanted := max(math.ceil(1.3 * min(most_boxes, 200)), most_boxes)) <= self.bbox_head.num_queries:
             return FineTuning()
-        learned = ["bbox_head.start.", "bbox_head.own_anchor_logits"] * isinstance(self.bbox_head.start, LearnedQueries)
-        return FineTuning({"model.bbox_head.num_queries": wanted}, learned)
+        are_learned = isinstance(self.bbox_head.start, LearnedQueries)
+        new_weights = ["bbox_head.start.", "bbox_head.own_anchor_logits"] if are_learned else []
+        return FineTuning({"model.bbox_head.num_queries": wanted}, new_weights)
 
     def init_weights(self) -> None:
         is_fresh = not self.is_init
@@ -65,10 +65,10 @@ class DQDETR(GroundingDetector):
         return self.bbox_head(*self.encoder(images, texts))
 
     def loss(self, batch_inputs: Tensor, batch_data_samples: list[DetDataSample]) -> dict[str, Tensor]:
-        texts, counts = self.encode_texts(batch_data_samples)
-        images = self.encode_images(batch_inputs, batch_data_samples)
-        rows = training_rows(self, batch_data_samples)  # with mirrored boxes
-        return self.bbox_head.loss(*self.encoder(images.repeat(counts), texts), rows)
+        batch = self.tokenize(batch_data_samples)
+        texts, counts = self.encode_texts(batch)
+        images = self.encode_images(batch_inputs, batch_data_samples).repeat(counts)
+        return self.bbox_head.loss(*self.encoder(images, texts), batch.prompt_samples())
 
     def named_outputs(self, outputs: tuple[Tensor, ...], texts: TextFeatures) -> dict[str, Tensor]:
         return extraction_outputs(outputs[0], outputs[1], texts.is_word, self.bbox_head.mask_ratio)

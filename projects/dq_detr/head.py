@@ -13,13 +13,12 @@ from dq_detr.decoder import DualQueryDecoder
 from dq_detr.losses import Criterion
 from dq_detr.matcher import Matcher, denoising_matches
 from dq_detr.memory import Memory
-from mmground.decoding import Prompt, Reading, decode
+from mmground.decoding import Prompt, Reading
 from mmground.models import ImageFeatures, TextFeatures
 from mmground.models.extraction import extraction_outputs
 from mmground.models.layers import is_mixed_precision
 from mmground.models.matching import losses_by_layer
-from mmground.models.predicting import as_arrays, as_instances
-from mmground.models.samples import restore_boxes
+from mmground.models.samples import decode_instances, restore_boxes
 from mmground.models.targets import build_targets
 from mmground.spans import given_phrases
 
@@ -50,7 +49,15 @@ class DualQueryHead(DualQueryDecoder):
     def loss(
         self, images: ImageFeatures, texts: TextFeatures, batch_data_samples: Sequence[DetDataSample]
     ) -> dict[str, Tensor]:
-        """The losses of every layer. Samples give `text`, `tokens_positive`, `img_shape` and `gt_instances`."""
+        """Compute the training losses.
+
+        Args:
+            images, texts: Features of width `embed_dims`.
+            batch_data_samples: One for each text, with `text`, `tokens_positive`, `img_shape` and `gt_instances`.
+
+        Returns:
+            The losses of every decoder layer, by name.
+        """
         memory, targets = Memory.build(images, texts), build_targets(batch_data_samples, texts)
         queries, reading = self.start_queries(memory)
         if self.denoising is not None:
@@ -76,13 +83,22 @@ class DualQueryHead(DualQueryDecoder):
         batch_data_samples: Sequence[DetDataSample],
         rescale: bool = True,
     ) -> list[InstanceData]:
-        """Each sample's `pred_instances`: every query, best first."""
+        """Predict boxes for a detector that is no `GroundingDetector`. Each sample's whole text is one row.
+
+        Args:
+            images, texts: Features of width `embed_dims`.
+            batch_data_samples: They give `text` and `img_shape`, and perhaps `tokens_positive`.
+            rescale: Give the boxes in the pixels of the original image.
+
+        Returns:
+            Each sample's `pred_instances`: every query, best first.
+        """
         boxes, probabilities = (output.detach().cpu().float() for output in self(images, texts))
         named, results = extraction_outputs(boxes, probabilities, texts.is_word.cpu(), self.mask_ratio), []
-        for number, sample in enumerate(batch_data_samples):
-            own = as_arrays({name: value[number, None] for name, value in named.items()}, sample)
-            row = Prompt(sample.text, dict(enumerate(given_phrases(sample))))
-            instances = as_instances(decode(own, texts.offsets[number, None].numpy(), [row], sample, Reading()), sample)
+        for row, sample in enumerate(batch_data_samples):
+            outputs = {name: value[row, None] for name, value in named.items()}
+            prompt = Prompt(sample.text, dict(enumerate(given_phrases(sample))))
+            instances = decode_instances(outputs, texts.offsets[row, None], [prompt], sample, Reading())
             if rescale:
                 instances.bboxes = restore_boxes(instances.bboxes, sample)
             results.append(instances.to(texts.features.device))

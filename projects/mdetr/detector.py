@@ -15,7 +15,6 @@ from mmground.models.extraction import extraction_outputs
 from mmground.models.features import flatten_maps, padding_masks
 from mmground.models.layers import is_mixed_precision, mlp
 from mmground.models.matching import PhraseBoxMatcher, losses_by_layer
-from mmground.models.samples import training_rows
 from mmground.models.targets import build_targets
 
 
@@ -99,9 +98,10 @@ class MDETR(GroundingDetector):
         )
 
     def loss(self, batch_inputs: Tensor, batch_data_samples: list[DetDataSample]) -> dict[str, Tensor]:
-        texts, counts = self.encode_texts(batch_data_samples)
+        batch = self.tokenize(batch_data_samples)
+        texts, counts = self.encode_texts(batch)
         images = self.encode_images(batch_inputs, batch_data_samples)
-        targets = build_targets(training_rows(self, batch_data_samples), texts)
+        targets = build_targets(batch.prompt_samples(), texts)
         queries, tokens = self.run_transformer(images.repeat(counts), texts)
         boxes, logits = self.box(queries).float().sigmoid(), self.classes(queries).float()
         vectors = None

@@ -14,31 +14,30 @@ from torch.nn import functional as F
 from dq_detr.memory import Memory
 from mmground.decoding import Reading
 from mmground.models import GroundingDetector, ImageFeatures, TextFeatures, Tokens
-from mmground.models.batches import TextBatch
 from mmground.models.detector import FineTuning
 from mmground.models.extraction import extraction_outputs
-from mmground.models.samples import training_rows
 from open_vocab.candidates import Cells, Matched, Proposals, match, merged, rows_or_first
 from open_vocab.class_heads import KnownClasses
 from open_vocab.class_learner import HeadLearner
-from open_vocab.hypernyms import GeneralWords
+from open_vocab.hypernyms import Hypernyms
 from open_vocab.phrase_finder import FoundPhrases, PhraseFinder
 
 
 @MODELS.register_module()
 class OpenDQDETR(GroundingDetector):
-    """A phrase finder names the things of a text, the frozen detector proposes their boxes, and dual queries correct
+    """A phrase finder names the objects of a text, the frozen detector proposes their boxes, and dual queries correct
     those in the light of the whole text. A class gets the frozen detector's own boxes.
 
     Args:
         text_neck: A `PhraseFinder`.
         encoder: A `ProposalEncoder`.
         classes: The prompts of the classes that the neck has been taught.
-        general_words: A table of `GeneralWords` for the frozen detector. Training does without it.
+        general_words: A table of `Hypernyms` for the frozen detector. Training does without it.
         kwargs: As in `GroundingDetector`, with an `OwlProposer`, a `ProposalNeck` and a `ProposalHead`.
     """
 
     takes_padding = False
+    has_fixed_classes = False
 
     def __init__(
         self,
@@ -52,7 +51,7 @@ class OpenDQDETR(GroundingDetector):
         self.text_neck: PhraseFinder = MODELS.build(text_neck)
         self.encoder = MODELS.build(encoder)
         self.classes = KnownClasses(classes, self.text_neck) if classes else None
-        self.general_words = GeneralWords(general_words) if general_words else None
+        self.general_words = Hypernyms(general_words) if general_words else None
         if self.general_words and self.general_words.vectors.shape[1] != self.text_neck.phrase_encoder.out_channels:
             self.general_words = None  # another frozen detector, whose vectors match no word of the table
 
@@ -71,6 +70,12 @@ class OpenDQDETR(GroundingDetector):
     def class_learner(self, prompts: Sequence[str]) -> HeadLearner:
         return HeadLearner(self, prompts)
 
+    def fix_classes(self, texts: TextFeatures) -> None:
+        """Leaves the decoder and the unused hypernyms out of an export. Both saw non-commercial photographs."""
+        self.has_fixed_classes = True
+        if self.general_words is not None:
+            self.general_words.keep_only(FoundPhrases(texts.features, *texts.extras).vectors.flatten(0, 1))
+
     def apply_text_neck(self, tokens: Tokens, features: Tensor) -> FoundPhrases:
         return self.text_neck(tokens.encoded(features))
 
@@ -83,6 +88,8 @@ class OpenDQDETR(GroundingDetector):
             matched = self.match(images.of_texts(every), found.vectors[every, found.lengths.argmax(1)])
             boxes, scores = self.encoder.of_classes(matched, texts.is_class, self.bbox_head.repeat_iou)
         words = scores[..., None] * F.normalize(texts.is_word.float(), p=1, dim=-1)[:, None]
+        if self.has_fixed_classes:
+            return boxes, words
         sentences = self.bbox_head(
             *self.propose(images.of_texts(rows), texts[rows], FoundPhrases(*(part[rows] for part in found)))
         )
@@ -90,7 +97,7 @@ class OpenDQDETR(GroundingDetector):
         return boxes, words
 
     def match(self, images: ImageFeatures, vectors: Tensor) -> Matched:
-        """The frozen detector's answer for one vector of each text."""
+        """The frozen detector's boxes for one vector of each text."""
         assert images.index is not None
         known = None if self.classes is None else self.classes.index_of(vectors)
         is_padding = images.is_padding[0] if images.is_padding else None
@@ -110,10 +117,10 @@ class OpenDQDETR(GroundingDetector):
         return extraction_outputs(bbox_xyxy_to_cxcywh(boxes), probabilities, texts.is_word, self.bbox_head.mask_ratio)
 
     def loss(self, batch_inputs: Tensor, batch_data_samples: list[DetDataSample]) -> dict[str, Tensor]:
-        batch = TextBatch.of(self, batch_data_samples)
+        batch = self.tokenize(batch_data_samples)
         images = self.encode_images(batch_inputs, batch_data_samples).repeat(batch.counts)
-        rows = training_rows(self, batch_data_samples)
-        texts = batch.spread(batch.language_features(self))
+        rows = batch.prompt_samples()
+        texts = batch.spread(self.run_language_model(batch.tokens, batch.stored))
         found, boundary_loss = self.text_neck.loss(texts, rows)
         losses = self.bbox_head.loss(*self.propose(images, texts, found), rows)
         return {name: value / found.is_end.sum() for name, value in losses.items()} | {"loss_boundary": boundary_loss}

@@ -105,7 +105,7 @@ class ZeroShotPeer(GroundingDetector):
             return boxes[rows], logits[rows, :, torch.ones_like(rows).cumsum(0) - 1, None].sigmoid()
         assert texts.ids is not None
         found, scores = [], []
-        for row, ids, is_token in zip(rows, texts.ids, texts.is_token, strict=True):  # padding would change its answer
+        for row, ids, is_token in zip(rows, texts.ids, texts.is_token, strict=True):  # padding would change its output
             output = self.peer.model(pixel_values=images.maps[0][row][None], input_ids=ids[is_token][None])
             found.append(output.pred_boxes[0])
             scores.append(output.logits[0, :, : len(ids)].sigmoid())

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from mmdet.registry import MODELS
 from mmdet.structures import DetDataSample
-from mmengine.structures import InstanceData
 from torch import Tensor
 
 from mmground.decoding import Reading
@@ -14,21 +13,20 @@ from mmground.errors import GroundingError
 from mmground.models import GroundingDetector, ImageFeatures, TextFeatures
 from mmground.models.features import upload
 from mmground.models.layers import is_mixed_precision
-from mmground.models.predicting import answer_of, as_instances
-from mmground.models.samples import sample_name, texts_of
+from mmground.models.samples import sample_name
 from resc.pretrained import load_pretrained
-from resc.targets import query_targets
+from resc.targets import prompt_targets
 
 
 @MODELS.register_module()
 class ReSC(GroundingDetector):
     """One-stage grounding by recursive sub-query construction (Yang et al., ECCV 2020).
 
-    Each given phrase of a sample is a query of its own; without phrases, the whole text is. A query gets one box,
+    Each given phrase of a sample is a prompt of its own; without phrases, the whole text is. A prompt gets one box,
     and is trained on the hull of its boxes.
 
     `test_cfg` may hold `boxes_per_query` (1), and `with_rounds`, which adds to `pred_instances` `word_attention`
-    (N, rounds, T), `token_offsets` (N, T, 2) into the query in `label_names`, and `heat_maps` (N, rounds, H, W).
+    (N, rounds, T), `token_offsets` (N, T, 2) into the prompt in `label_names`, and `heat_maps` (N, rounds, H, W).
     """
 
     init_cfg: Any
@@ -62,10 +60,11 @@ class ReSC(GroundingDetector):
     def loss(self, batch_inputs: Tensor, batch_data_samples: list[DetDataSample]) -> dict[str, Tensor]:
         samples = batch_data_samples
         images = self.encode_images(batch_inputs, samples)  # before the targets: it may mirror the boxes
-        texts, counts = self.encode_texts(samples)
+        batch = self.tokenize(samples)
+        texts, counts = self.encode_texts(batch)
         device = images.maps[0].device
         image_of = torch.arange(len(samples)) if images.index is None else images.index.cpu()
-        targets = query_targets(samples, [texts_of(self, sample) for sample in samples], image_of.tolist())
+        targets = prompt_targets(samples, list(map(self.prompt_texts, samples, batch.prompts)), image_of.tolist())
         index = image_of.repeat_interleave(torch.tensor(counts))[targets.rows]
         one_to_one = index.tolist() == list(range(len(images.maps[0])))
         images = replace(images, index=None if one_to_one else upload(index, device))
@@ -87,13 +86,5 @@ class ReSC(GroundingDetector):
         levels = self.bbox_head.num_levels
         boxes, scores = self.bbox_head.boxes.decode(outputs[:levels], self.test_cfg.get("boxes_per_query", 1))
         maps = {f"head_map_{level}": outputs[level] for level in range(levels)}
-        return {"boxes": boxes, "scores": scores, "word_attention": outputs[levels], **maps}
-
-    def decode(self, outputs: tuple[Tensor, ...], texts: TextFeatures, sample: DetDataSample) -> InstanceData:
-        answer, levels = answer_of(self, outputs, texts, sample), self.bbox_head.num_levels
-        instances = as_instances(answer, sample)
-        if len(outputs) > levels + 1:
-            instances.word_attention = outputs[levels][answer.rows]
-            instances.token_offsets = texts.offsets[answer.rows]
-            instances.heat_maps = outputs[levels + 1][answer.rows]
-        return instances
+        rounds = dict(zip(("word_attention", "heat_maps"), outputs[levels:], strict=False))
+        return {"boxes": boxes, "scores": scores, **rounds, **maps}

@@ -1,6 +1,5 @@
-"""What the paper's recipe needs from a run: a fixed total batch, and a count of the queries that were cut."""
+"""What the paper's recipe needs from a run: a fixed total batch, and a count of the texts that were cut."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from mmdet.registry import DATA_SAMPLERS, HOOKS
@@ -10,7 +9,6 @@ from mmengine.runner import Runner
 from torch.utils.data import BatchSampler, Sampler
 
 from mmground.errors import GroundingError
-from mmground.models.samples import texts_of
 from mmground.models.weights import unwrapped
 
 
@@ -30,7 +28,7 @@ class TotalBatchSampler(BatchSampler):
 
 @HOOKS.register_module()
 class CutQueriesHook(Hook):
-    """After each pass over a data set, log how many queries were cut to the text encoder's `max_tokens`."""
+    """After each pass over a data set, log how many texts were cut to the text encoder's `max_tokens`."""
 
     def __init__(self) -> None:
         self.counts = {mode: [0, 0] for mode in ("train", "val", "test")}  # cut, all
@@ -39,10 +37,10 @@ class CutQueriesHook(Hook):
         self, runner: Runner, batch_idx: int, data_batch: Any = None, outputs: Any = None, mode: str = "train"
     ) -> None:
         model = unwrapped(runner.model)
-        queries: Sequence[str] = [text for sample in data_batch["data_samples"] for text in texts_of(model, sample)]
+        texts = [text for sample in data_batch["data_samples"] for text in model.queries(sample)]
         backend = model.tokenizer.backend
-        self.counts[mode][0] += sum(bool(backend.encode(text).overflowing) for text in queries)
-        self.counts[mode][1] += len(queries)
+        self.counts[mode][0] += sum(bool(backend.encode(text).overflowing) for text in texts)
+        self.counts[mode][1] += len(texts)
 
     def _after_epoch(self, runner: Runner, mode: str = "train") -> None:
         cut, total = map(sum, zip(*all_gather_object(self.counts[mode]), strict=True))

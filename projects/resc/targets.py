@@ -1,4 +1,4 @@
-"""Which queries of a batch are trained, and on which box."""
+"""Which prompts of a batch are trained, and on which box."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -16,24 +16,24 @@ from mmground.spans import given_phrases
 
 
 @dataclass
-class QueryTargets:
-    """The R distinct queries of a batch that have a box, on the host."""
+class PromptTargets:
+    """The R distinct prompts of a batch that have a box, on the host."""
 
-    rows: Tensor  # (R,) their rows among all queries
+    rows: Tensor  # (R,) their rows among all prompts
     boxes: Tensor  # (R, 4) xyxy in input pixels
-    weights: Tensor  # (R,) each one's share of the queries with a box; 0 when there is none
+    weights: Tensor  # (R,) each one's share of the prompts with a box; 0 when there is none
 
 
-def query_targets(
-    samples: Sequence[DetDataSample], queries: Sequence[Sequence[str]], image_of: Sequence[int]
-) -> QueryTargets:
-    """Give each query the hull of its boxes, because ReSC answers with one box.
+def prompt_targets(
+    samples: Sequence[DetDataSample], prompts: Sequence[Sequence[str]], image_of: Sequence[int]
+) -> PromptTargets:
+    """Give each prompt the hull of its boxes, because ReSC predicts one box.
 
-    Captions of one image often repeat a phrase; such a query runs once and counts as often as it occurs. A batch
-    without a box keeps its first query at weight 0, so that every parameter still gets a gradient.
+    Captions of one image often repeat a phrase; such a prompt runs once and counts as often as it occurs. A batch
+    without a box keeps its first prompt at weight 0, so that every parameter still gets a gradient.
     """
-    texts = [text for asked in queries for text in asked]
-    counts = [len(asked) for asked in queries]
+    texts = [text for group in prompts for text in group]
+    counts = [len(group) for group in prompts]
     hulls = _hulls(samples, counts)
     images = np.repeat(image_of, counts).tolist()
     first_row: dict[tuple[object, ...], int] = {}
@@ -41,13 +41,13 @@ def query_targets(
     for row in np.flatnonzero((hulls[:, 2:] > hulls[:, :2]).all(1)).tolist():
         repeats[first_row.setdefault((images[row], texts[row], hulls[row].tobytes()), row)] += 1
     if not repeats:
-        return QueryTargets(torch.tensor([0]), torch.tensor([[0.0, 0.0, 1.0, 1.0]]), torch.zeros(1))
+        return PromptTargets(torch.tensor([0]), torch.tensor([[0.0, 0.0, 1.0, 1.0]]), torch.zeros(1))
     rows, weights = torch.tensor(list(repeats)), torch.tensor(list(repeats.values()))
-    return QueryTargets(rows, torch.from_numpy(hulls)[rows], weights / weights.sum())
+    return PromptTargets(rows, torch.from_numpy(hulls)[rows], weights / weights.sum())
 
 
 def _hulls(samples: Sequence[DetDataSample], counts: Sequence[int]) -> np.ndarray:
-    """(queries, 4); a query without a box gets an empty one."""
+    """(prompts, 4); a prompt without a box gets an empty one."""
     instances = [sample.gt_instances for sample in samples]
     boxes = torch.cat([get_box_tensor(each.bboxes) for each in instances]).float().cpu().numpy()
     labels = torch.cat([each.labels for each in instances]).cpu().numpy()

@@ -9,7 +9,6 @@ import pytest
 from mmground import GroundingError
 from mmground.decoding import Reading, decode, split_prompts
 from mmground.formats.class_lists import class_caption
-from mmground.toolkit.inference.exported import Fields
 
 
 def tokens(text):
@@ -22,34 +21,35 @@ def count(text):
 
 def classes(*names, prompts=None):
     text, phrases = class_caption(names)
-    return Fields(text=text, tokens_positive=phrases, class_prompts=prompts or list(names))
+    return dict(text=text, tokens_positive=phrases, class_prompts=prompts or list(names))
 
 
 def answer(sample, reading, scores, probabilities=None, limit=99):
-    """Request q of row r has the box [r, q, 0, 0]."""
+    """Query q of row r has the box [r / 1024, q / 1024, 1, 1]."""
     rows = split_prompts(sample, reading, count, limit)
     longest = max(count(row.text) for row in rows)
     offsets = np.array([tokens(row.text) + [(0, 0)] * (longest - count(row.text)) for row in rows])
     scores = np.array(scores, np.float32)
-    outputs = {"scores": scores, "boxes": np.pad(np.moveaxis(np.indices(scores.shape), 0, -1), [(0, 0)] * 2 + [(0, 2)])}
+    corners = np.moveaxis(np.indices(scores.shape), 0, -1) / 1024
+    outputs = {"scores": scores, "boxes": np.pad(corners, [(0, 0), (0, 0), (0, 2)], constant_values=1)}
     if probabilities is not None:
         outputs |= {"token_probabilities": np.array(probabilities), "in_phrase": np.array(probabilities) > 0.2}
     return decode(outputs, offsets, rows, sample, reading)
 
 
 def test_a_list_is_asked_item_by_item_and_its_spans_lie_in_the_whole_text():
-    sample = Fields(text="cat . red cup", tokens_positive=[[(10, 13)], [(0, 3)]])
+    sample = dict(text="cat . red cup", tokens_positive=[[(10, 13)], [(0, 3)]])
     found = answer(sample, Reading(splits_lists=True), [[0.5], [0.9]], [[[0, 0.5, 0, 0]], [[0, 0.3, 0.6, 0]]])
-    assert found.spans == [[[6, 13]], [[0, 3]]] and found.rows.tolist() == [1, 0]
+    assert found.spans == [[[6, 13]], [[0, 3]]] and (1024 * found.boxes[:, 0]).tolist() == [1, 0]
     np.testing.assert_allclose(found.phrase_scores, [[0.6, 0], [0, 0.5]])
     assert found.labels.tolist() == [0, 1] and not found.uses_given_phrases
 
 
 def test_a_model_that_finds_no_phrases_is_asked_each_given_one():
-    sample = Fields(text="a cat on a mat", tokens_positive=[[(0, 5)], [(9, 14)]])
+    sample = dict(text="a cat on a mat", tokens_positive=[[(0, 5)], [(9, 14)]])
     assert [row.text for row in split_prompts(sample, Reading(finds_phrases=False), count, 99)] == ["a cat", "a mat"]
     found = answer(sample, Reading(finds_phrases=False, max_boxes=1), [[0.1, 0.4], [0.7, 0.2]])
-    assert found.boxes[:, :2].tolist() == [[1, 0], [0, 1]] and found.spans == [[[9, 14]], [[0, 5]]]
+    assert (1024 * found.boxes[:, :2]).tolist() == [[1, 0], [0, 1]] and found.spans == [[[9, 14]], [[0, 5]]]
     assert found.labels.tolist() == [1, 0] and found.uses_given_phrases
 
 
@@ -75,7 +75,7 @@ def test_a_class_keeps_its_best_box_and_every_likely_one():
     scores = np.zeros((3, 300))
     scores[0, :250], scores[1, 7] = 0.01, 1e-6
     found = answer(classes("coin", "cat", "dog"), Reading(), scores)
-    assert np.bincount(found.labels).tolist() == [250, 1, 1] and found.boxes[250, :2].tolist() == [1, 7]
+    assert np.bincount(found.labels).tolist() == [250, 1, 1] and (1024 * found.boxes[250, :2]).tolist() == [1, 7]
 
 
 def test_a_class_past_the_models_limit_is_refused():

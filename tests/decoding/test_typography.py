@@ -5,7 +5,7 @@ import pytest
 from tokenizers import Tokenizer, models
 
 from mmground.decoding.typography import read_plain_typography
-from mmground.decoding.wording import stated_count
+from mmground.english import stated_count
 from mmground.formats.class_lists import name_key
 from mmground.spans import find_phrase, plain_text
 

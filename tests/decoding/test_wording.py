@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from mmground.decoding.wording import score_factors, stated_count
+from mmground.english import score_factors, stated_count
 
 LEFT, RIGHT, BAG = [0.1, 0.1, 0.4, 0.9], [0.6, 0.1, 0.9, 0.9], [0.62, 0.5, 0.72, 0.7]
 

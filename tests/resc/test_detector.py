@@ -4,7 +4,7 @@ from mmdet.registry import MODELS
 
 from mmground.errors import GroundingError
 from resc import AverageSubQuery
-from resc.targets import query_targets
+from resc.targets import prompt_targets
 
 TEXT, PHRASES = "the red circle left of the square", [[[0, 14]], [[23, 33]]]
 BOXES = [[2, 4, 20, 22], [30, 30, 50, 52]]
@@ -77,7 +77,7 @@ def test_detached_round_heads_leave_the_rounds_alone(small_model, make_sample):
 
 def test_targets_are_hulls_and_a_repeated_query_counts_twice(make_sample):
     both = make_sample(TEXT, BOXES, [1, 1], tokens_positive=PHRASES)
-    targets = query_targets([both] * 3, [["a", "b"]] * 3, image_of=[0, 0, 1])
+    targets = prompt_targets([both] * 3, [["a", "b"]] * 3, image_of=[0, 0, 1])
     assert targets.rows.tolist() == [1, 5]
     assert targets.boxes.tolist() == [[2, 4, 50, 52]] * 2
     assert targets.weights.tolist() == pytest.approx([2 / 3, 1 / 3])

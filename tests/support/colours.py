@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
+from mmground.formats.predictions import Predictions
 from mmground.pictures.videos import video_writer
 from mmground.spans import phrase_text
 from mmground.toolkit.inference.base import Inferencer
-from mmground.toolkit.inference.exported import Fields
+from mmground.toolkit.inference.results import Result
 
 CHANNELS = {"red": 0, "green": 1, "blue": 2}
 
@@ -23,26 +24,25 @@ class ColourFinder(Inferencer):
     def key(self):
         return "colours"
 
-    def forward(self, queries):
-        self.asked += [query.photo.rgb.shape[:2] for query in queries]
-        return [self._answer(query) for query in queries]
+    def forward(self, requests):
+        self.asked += [request.photo.rgb.shape[:2] for request in requests]
+        return [self._answer(request) for request in requests]
 
-    def _answer(self, query):
-        rgb, found = query.photo.rgb, []
-        phrases = query.phrases or [[[0, len(query.text)]]]
-        prompts = query.metainfo.get("class_prompts") or [phrase_text(query.text, spans) for spans in phrases]
+    def _answer(self, request):
+        rgb, found = request.photo.rgb, []
+        phrases = request.phrases or [[[0, len(request.text)]]]
+        prompts = request.metainfo.get("class_prompts") or [phrase_text(request.text, spans) for spans in phrases]
         for label, prompt in enumerate(prompts):
-            own = rgb[..., next((channel for name, channel in CHANNELS.items() if name in prompt), 1)]
-            patches = ndimage.find_objects(ndimage.label(own.astype(int) - rgb.min(2) > 40)[0])
+            plane = rgb[..., next((channel for name, channel in CHANNELS.items() if name in prompt), 1)]
+            patches = ndimage.find_objects(ndimage.label(plane.astype(int) - rgb.min(2) > 40)[0])
             for place, (y, x) in enumerate(sorted(patches, key=lambda patch: patch[1].start)):
                 if max(x.stop - x.start, y.stop - y.start) >= max(rgb.shape) / 25:
-                    score = np.median(own[y, x]) / 255 * (0.01 if place and self.chooses_one else 1)
+                    score = np.median(plane[y, x]) / 255 * (0.01 if place and self.chooses_one else 1)
                     found.append((score, [x.start, y.start, x.stop, y.stop], label))
         scores, boxes, labels = zip(*sorted(found, reverse=True), strict=True) if found else ((), (), ())
-        instances = Fields(bboxes=np.array(boxes, float).reshape(-1, 4), scores=np.array(scores, float))
-        instances |= {"labels": np.array(labels, int), "spans": [phrases[label] for label in labels]}
-        own = {"text": query.text, "tokens_positive": query.phrases, "ori_shape": rgb.shape[:2]}
-        return Fields({"img_path": query.photo.path, **query.metainfo, **own}, pred_instances=instances)
+        boxes, spans = np.array(boxes, float).reshape(-1, 4), [phrases[label] for label in labels]
+        predictions = Predictions(0, boxes, np.array(scores, float), spans, labels=np.array(labels, int))
+        return Result(request, predictions, {"ori_shape": rgb.shape[:2]})
 
 
 def scene(size, *patches):

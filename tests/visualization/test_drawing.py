@@ -9,11 +9,14 @@ from mmdet.structures import DetDataSample
 from mmengine.config import Config
 from mmengine.structures import InstanceData
 
+from mmground.formats.predictions import Predictions
+from mmground.toolkit.inference.requests import Photo, Request
+from mmground.toolkit.inference.results import Result
+from mmground.toolkit.inference.thresholds import Thresholds
 from mmground.utils.images import read_rgb
-from mmground.visualization.detections import extracted, grounded, rounds_of
 from mmground.visualization.file_names import picture_name
-from mmground.visualization.panels import PALETTE, Finding, Panel, colour_of, draw_panels
-from mmground.visualization.rounds import draw_rounds
+from mmground.visualization.panels import PALETTE, Panel, colour_of, draw_panels, truth_panel
+from mmground.visualization.rounds import draw_rounds, rounds_of
 from mmground.visualization.text_rendering import set_lines
 from mmground.visualization.visualizer import GroundingVisualizer
 
@@ -27,12 +30,9 @@ def columns_of(colour, pixels):
 
 
 def test_a_phrase_and_its_boxes_share_a_colour_in_every_panel():
-    truth = [
-        Finding(DOGS, (50, 100, 150, 200)),
-        Finding(DOGS, (200, 100, 300, 200)),
-        Finding(BALL, (400, 100, 450, 200)),
-    ]
-    picture = draw_panels(BLACK, TEXT, [Panel(truth), Panel([Finding([(15, 16), (17, 20)], (10, 100, 90, 200), 0.9)])])
+    truth = truth_panel([(50, 100, 150, 200), (200, 100, 300, 200), (400, 100, 450, 200)], [0, 0, 1], [DOGS, BALL])
+    found = Predictions(0, np.array([[10, 100, 90, 200]]), np.array([0.9]), [[(15, 16), (17, 20)]])
+    picture = draw_panels(BLACK, TEXT, [truth, Panel(found)])
     dogs, ball = PALETTE[:2]
     assert [tuple(picture[150, x]) for x in (50, 200, 400, 612 + 10, 100)] == [dogs, dogs, ball, ball, (0, 0, 0)]
     caption = picture[300:, :600]
@@ -44,7 +44,7 @@ def test_a_phrase_and_its_boxes_share_a_colour_in_every_panel():
 @pytest.mark.parametrize("factor", [0.1, 5])
 def test_boxes_follow_the_image_when_it_is_scaled(factor):
     image = np.zeros((int(300 * factor), int(600 * factor), 3), np.uint8)
-    picture = draw_panels(image, TEXT, [Panel([Finding(DOGS, np.array([150, 30, 450, 270]) * factor)])])
+    picture = draw_panels(image, TEXT, [truth_panel(np.array([150, 30, 450, 270]) * factor, [0], [DOGS])])
     width = picture.shape[1]
     columns = columns_of(PALETTE[0], picture[width // 4][None])
     assert (columns[0], columns[-1]) == pytest.approx((width / 4, 3 * width / 4), abs=1)
@@ -74,10 +74,9 @@ def test_any_text_is_set_whole_and_any_box_is_drawn():
         pieces = set_lines(text, 17, 300)
         assert "".join(text[slice(*piece.span)] for piece in pieces) == "".join(text.split())
         assert all(piece.left >= 0 and piece.right <= 300 for piece in pieces)
-        findings = [
-            Finding([(0, rng.randint(1, len(text)))], [rng.uniform(-50, 90) for _ in range(4)]) for _ in range(5)
-        ]
-        assert draw_panels(BLACK[: rng.choice([1, 40]), : rng.choice([1, 40])], text, [Panel(findings)]).ndim == 3
+        phrases = [[(0, rng.randint(1, len(text)))] for _ in range(5)]
+        panel = truth_panel([rng.uniform(-50, 90) for _ in range(20)], range(5), phrases)
+        assert draw_panels(BLACK[: rng.choice([1, 40]), : rng.choice([1, 40])], text, [panel]).ndim == 3
 
 
 def test_names_hold_only_words_and_never_collide():
@@ -104,14 +103,15 @@ def sample():
 
 
 def test_a_given_phrase_gets_its_best_box_and_the_others_of_its_words(sample):
-    dogs, ball = grounded(sample, 0.5)
-    assert [(found.box[0], found.score) for found in dogs] == [(200, 0.75), (50, 0.875)]
-    assert [(found.box[0], found.score) for found in ball] == [(400, 0.125)]  # the model gave that box to "chase"
+    request, found = Request(Photo(BLACK), TEXT, [DOGS, BALL]), Predictions.from_instances(0, sample.pred_instances)
+    dogs, ball = Result(request, found, {}, Thresholds(0.5, {"a ball": 0.1})).thresholded().of_phrases
+    assert (dogs.boxes[:, 0].tolist(), dogs.scores.tolist()) == ([200, 50], [0.75, 0.875])
+    assert (ball.boxes[:, 0].tolist(), ball.scores.tolist()) == ([400], [0.125])  # the model gave that box to "chase"
 
 
 def test_outputs_without_spans_take_the_phrase_of_their_label(sample):
     del sample.pred_instances.spans
-    assert [found.spans for found in extracted(sample, 0.25)] == [DOGS, DOGS, BALL]
+    assert Predictions.from_instances(0, sample.pred_instances).with_spans([DOGS, BALL]).spans == [DOGS, DOGS, BALL]
 
 
 def test_the_visualiser_feeds_back_ends_and_files(sample, tmp_path):
@@ -139,19 +139,15 @@ def test_validation_draws_to_the_back_ends(model_files, tmp_path):
 
 def test_rounds_add_up_word_pieces_and_undo_the_letterbox():
     geometry = {"ori_shape": (100, 200), "img_shape": (64, 64), "scale_factor": (0.32, 0.32), "pad_offset": (0, 16)}
-    sample = DetDataSample(metainfo=geometry)
     heat = torch.zeros(1, 1, 8, 8)
     heat[0, 0, 2, 6] = 1  # the image's top row of cells
-    sample.pred_instances = InstanceData(
-        bboxes=torch.tensor([[0.0, 50, 20, 90]]),
-        labels=torch.tensor([0]),
-        label_names=["red zither"],
-        spans=[[[0, 10]]],
+    extras = dict(
         word_attention=torch.tensor([[[0, 0.5, 0.25, 0.25, 0], [0, 0.125, 0.5, 0.375, 0]]]),
         token_offsets=torch.tensor([[[0, 0], [0, 3], [4, 7], [7, 10], [0, 0]]]),
         heat_maps=heat,
     )
-    (rounds,) = rounds_of(sample)
+    found = Predictions(0, np.array([[0, 50, 20, 90]]), np.ones(1), [[[0, 10]]], labels=np.zeros(1), extras=extras)
+    (rounds,) = rounds_of(found, "red zither", geometry)
     assert rounds.words == ["red", "zither"]
     assert rounds.weights.tolist() == [[0.5, 0.5], [0.125, 0.875]]
     assert rounds.region == pytest.approx((0, 2, 8, 6))

@@ -1,31 +1,17 @@
-"""From a network's named outputs for the rows of one sample to its predictions."""
+"""From a network's named outputs for the prompts of one sample to its predictions."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from mmground.decoding.prompts import Prompt, Reading
-from mmground.decoding.wording import score_factors
 from mmground.formats.limits import LEAST_CLASS_SCORE, MAX_PREDICTIONS
+from mmground.formats.predictions import Predictions
 from mmground.spans import Phrase, given_phrases, masks_to_spans, shift_spans
 
 Outputs = Mapping[str, np.ndarray]
 _FEWEST_CLASS_BOXES = 100  # as many as COCO's AP counts
-
-
-@dataclass
-class Answer:
-    """N predictions, best first."""
-
-    boxes: np.ndarray  # (N, 4) xyxy fractions of the network's input
-    scores: np.ndarray  # (N,)
-    spans: list[Any]  # in the sample's text
-    labels: np.ndarray  # (N,) the best given phrase, else 0
-    phrase_scores: np.ndarray | None  # (N, P), where phrases that are no classes were given
-    rows: np.ndarray  # (N,) the row that gave each
-    uses_given_phrases: bool
 
 
 def phrase_token_masks(phrases: Sequence[Phrase], offsets: np.ndarray) -> np.ndarray:
@@ -37,75 +23,98 @@ def phrase_token_masks(phrases: Sequence[Phrase], offsets: np.ndarray) -> np.nda
     return masks
 
 
-def decode(outputs: Outputs, offsets: np.ndarray, rows: Sequence[Prompt], sample: Any, reading: Reading) -> Answer:
-    """Decode the outputs of a sample's R rows, whose tokens lie at the (R, T, 2) `offsets`.
+def decode(
+    outputs: Outputs, offsets: np.ndarray, prompts: Sequence[Prompt], sample: Any, reading: Reading
+) -> Predictions:
+    """Turn the network's outputs for the R prompts of one sample into its predictions.
 
-    Every network gives (R, Q, 4) `boxes` and (R, Q) `scores`. One that finds phrases also gives `in_phrase` and
-    `token_probabilities`, both (R, Q, T).
+    Args:
+        outputs: (R, Q, 4) `boxes` and (R, Q) `scores`. A model that finds phrases also gives `in_phrase` and
+            `token_probabilities`, both (R, Q, T). `word_attention` and `heat_maps` are passed on as `extras`.
+        offsets: (R, T, 2), the characters of each token.
+        prompts, sample, reading: The result of `split_prompts`, and its arguments.
+
+    Returns:
+        Predictions with spans and labels, best first. Their boxes are fractions of the network's input.
     """
-    if reading.follows_wording and not rows[0].is_class:
-        parts = (outputs["boxes"], outputs["scores"], outputs["in_phrase"], offsets, [row.text for row in rows])
+    if prompts[0].is_class:
+        return _decode_classes(outputs, offsets, prompts, given_phrases(sample), reading)
+    if reading.follows_wording:
+        from mmground.english import score_factors  # only the open model uses these rules
+
+        texts = [prompt.text for prompt in prompts]
+        parts = (outputs["boxes"], outputs["scores"], outputs["in_phrase"], offsets, texts)
         factors = np.stack(list(map(score_factors, *parts)))
         words = outputs["token_probabilities"] * factors[..., None]
         outputs = {**outputs, "scores": outputs["scores"] * factors, "token_probabilities": words}
-    return (_of_classes if rows[0].is_class else _of_texts)(outputs, offsets, rows, sample, reading)
+    return _decode_texts(outputs, offsets, prompts, given_phrases(sample), reading)
 
 
 def _best_first(scores: np.ndarray) -> np.ndarray:
     return np.argsort(-scores, axis=-1, kind="stable")
 
 
-def _of_texts(outputs: Outputs, offsets: np.ndarray, rows: Sequence[Prompt], sample: Any, reading: Reading) -> Answer:
+def _decode_texts(
+    outputs: Outputs, offsets: np.ndarray, prompts: Sequence[Prompt], phrases: Sequence[Phrase], reading: Reading
+) -> Predictions:
     """Given phrases change a phrase finder's `phrase_scores` and `labels`, and nothing else."""
-    phrases, kept = given_phrases(sample), _best_first(outputs["scores"])[:, : reading.max_boxes]
+    kept = _best_first(outputs["scores"])[:, : reading.max_boxes]
     spans: list[Any] = []
     shares = np.zeros((*kept.shape, len(phrases)), np.float32)
-    for number, (row, queries) in enumerate(zip(rows, kept, strict=True)):
+    for row, (prompt, queries) in enumerate(zip(prompts, kept, strict=True)):
         if reading.finds_phrases:
-            found = masks_to_spans(outputs["in_phrase"][number, queries], offsets[number], row.text)
-            spans += [shift_spans(each, row.start) for each in found]
-            probabilities = outputs["token_probabilities"][number, queries]
-            masks = phrase_token_masks(list(row.phrases.values()), offsets[number])
-            shares[number][:, list(row.phrases)] = (probabilities[:, None] * masks).max(-1)
+            found = masks_to_spans(outputs["in_phrase"][row, queries], offsets[row], prompt.text)
+            spans += [shift_spans(each, prompt.start) for each in found]
+            probabilities = outputs["token_probabilities"][row, queries]
+            masks = phrase_token_masks(list(prompt.phrases.values()), offsets[row])
+            shares[row][:, list(prompt.phrases)] = (probabilities[:, None] * masks).max(-1)
         elif phrases:
-            spans += [phrases[number]] * len(queries)
-            shares[number, :, number] = outputs["scores"][number, queries]
+            spans += [phrases[row]] * len(queries)
+            shares[row, :, row] = outputs["scores"][row, queries]
         else:
-            spans += [[(row.start, row.start + len(row.text))]] * len(queries)
+            spans += [[(prompt.start, prompt.start + len(prompt.text))]] * len(queries)
     order = _best_first(np.take_along_axis(outputs["scores"], kept, 1).ravel())[:MAX_PREDICTIONS]
-    owners, places = np.divmod(order, kept.shape[1])
-    phrase_scores = shares[owners, places] if phrases else None
-    is_asked = bool(phrases) and not reading.finds_phrases
-    return Answer(
-        boxes=outputs["boxes"][owners, kept[owners, places]],
-        scores=outputs["scores"][owners, kept[owners, places]],
+    rows, places = np.divmod(order, kept.shape[1])
+    phrase_scores = shares[rows, places] if phrases else None
+    uses_given_phrases = bool(phrases) and not reading.finds_phrases
+    rounds = {name: outputs[name] for name in ("word_attention", "heat_maps") if "heat_maps" in outputs}
+    return Predictions(
+        id=0,
+        boxes=outputs["boxes"][rows, kept[rows, places]].clip(0, 1),
+        scores=outputs["scores"][rows, kept[rows, places]],
         spans=[[[int(start), int(end)] for start, end in spans[index]] for index in order],
-        labels=np.zeros_like(owners) if phrase_scores is None else owners if is_asked else phrase_scores.argmax(1),
         phrase_scores=phrase_scores,
-        rows=owners,
-        uses_given_phrases=is_asked,
+        labels=np.zeros_like(rows)
+        if phrase_scores is None
+        else rows
+        if uses_given_phrases
+        else phrase_scores.argmax(1),
+        uses_given_phrases=uses_given_phrases,
+        extras=rounds and {name: values[rows] for name, values in {**rounds, "token_offsets": offsets}.items()},
     )
 
 
-def _of_classes(outputs: Outputs, offsets: np.ndarray, rows: Sequence[Prompt], sample: Any, reading: Reading) -> Answer:
+def _decode_classes(
+    outputs: Outputs, offsets: np.ndarray, prompts: Sequence[Prompt], names: Sequence[Phrase], reading: Reading
+) -> Predictions:
     scores = outputs["scores"]  # (classes, Q)
     if reading.class_score:
         pool = np.sum if reading.class_score == "sum" else np.max
         scores = np.stack(
             [
-                pool(probabilities[:, mask], 1, initial=0)
-                for row, probabilities, own in zip(rows, outputs["token_probabilities"], offsets, strict=True)
-                for mask in phrase_token_masks(list(row.phrases.values()), own)
+                pool(outputs["token_probabilities"][row][:, mask], 1, initial=0)
+                for row, prompt in enumerate(prompts)
+                for mask in phrase_token_masks(list(prompt.phrases.values()), offsets[row])
             ]
         )
     labels, queries = kept_class_boxes(scores)
-    owners = np.repeat(np.arange(len(rows)), [len(row.phrases) for row in rows])[labels]
-    spans = [sample.tokens_positive[label] for label in labels]
-    return Answer(outputs["boxes"][owners, queries], scores[labels, queries], spans, labels, None, owners, True)
+    rows = np.repeat(np.arange(len(prompts)), [len(prompt.phrases) for prompt in prompts])[labels]
+    boxes, spans = outputs["boxes"][rows, queries].clip(0, 1), [names[label] for label in labels]
+    return Predictions(0, boxes, scores[labels, queries], spans, labels=labels, uses_given_phrases=True)
 
 
 def kept_class_boxes(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The classes and queries of an image's answer, best first, from its (classes, Q) scores.
+    """The classes and queries of an image's predictions, best first, from its (classes, Q) scores.
 
     A class keeps its best box, and those that reach `LEAST_CLASS_SCORE` or are among the image's best.
     """

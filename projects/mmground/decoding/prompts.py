@@ -1,4 +1,4 @@
-"""Dividing a sample into rows: the texts that the network reads, each with the phrases that it answers for."""
+"""Splitting a sample into prompts: the texts that the network reads, each with the phrases that lie in it."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
@@ -41,7 +41,7 @@ class Reading:
 
 @dataclass(frozen=True)
 class Prompt:
-    """One text of a sample."""
+    """One text that the network reads for a sample. It takes one row of a batch."""
 
     text: str
     phrases: dict[int, Phrase]  # spans in `text`, by the index of the sample's phrase
@@ -50,17 +50,23 @@ class Prompt:
 
 
 def split_prompts(sample: Any, reading: Reading, count: Callable[[str], int], max_tokens: int) -> Sequence[Prompt]:
-    """The rows of a sample with a `text`, and perhaps `tokens_positive` and `class_prompts`.
+    """Split a sample into the texts that the network reads.
 
-    `count` gives the number of a text's tokens, special ones included, which must not pass `max_tokens`.
+    Args:
+        sample: A `DetDataSample` or a dict, with a `text` and perhaps `tokens_positive` and `class_prompts`.
+        reading: The model's text settings.
+        count, max_tokens: Counts the tokens of a text, special ones included; and the most that a prompt may have.
+
+    Returns:
+        One prompt for a sentence, and one for each item of a list or each class, unless `reading` says otherwise.
     """
-    text, phrases = sample.text, given_phrases(sample)
+    text, phrases = sample.get("text"), given_phrases(sample)
     if prompts := sample.get("class_prompts"):
-        return _class_rows(tuple(prompts), reading, count, max_tokens)
+        return _class_prompts(tuple(prompts), reading, count, max_tokens)
     if reading.phrases_are_classes:
         if not phrases:
             raise GroundingError("detection needs the class names as given phrases")
-        return _class_rows(tuple(phrase_text(text, spans) for spans in phrases), reading, count, max_tokens)
+        return _class_prompts(tuple(phrase_text(text, spans) for spans in phrases), reading, count, max_tokens)
     for spans in phrases:
         check_spans(text, spans)
     if phrases and not reading.finds_phrases:
@@ -77,12 +83,14 @@ def _ended(text: str, reading: Reading) -> str:
 
 def _within(phrases: Sequence[Phrase], first: int, last: int) -> dict[int, Phrase]:
     """What lies of each phrase between two characters, counted from the first."""
-    cut = ([(max(a, first) - first, min(b, last) - first) for a, b in own if a < last and first < b] for own in phrases)
+    cut = (
+        [(max(a, first) - first, min(b, last) - first) for a, b in spans if a < last and first < b] for spans in phrases
+    )
     return {label: spans for label, spans in enumerate(cut) if spans}
 
 
 @lru_cache(maxsize=4)  # every image of a data set is asked for the same classes
-def _class_rows(
+def _class_prompts(
     prompts: tuple[str, ...], reading: Reading, count: Callable[[str], int], max_tokens: int
 ) -> list[Prompt]:
     if limit := reading.max_class_tokens:
@@ -91,14 +99,16 @@ def _class_rows(
                 raise GroundingError(f"the class {prompt!r} has {length} tokens, past the limit of {limit}")
     names = [reading.class_template.replace("{}", prompt) for prompt in prompts]
 
-    def row(first: int, stop: int) -> Prompt:
+    def caption(first: int, stop: int) -> Prompt:
         text, phrases = class_caption(names[first:stop])
         return Prompt(text + reading.ending, dict(enumerate(phrases, first)), is_class=True)
 
-    rows, first = [], 0
+    captions, first = [], 0
     while first < len(names):
         stops = range(first + 1, len(names) + 1 if reading.class_score else 0)
-        fitting = bisect_right(stops, max_tokens, key=lambda stop: count(row(first, stop).text))
-        rows.append(row(first, first + max(fitting, 1)))  # the tokenizer refuses a name that is too long by itself
-        first += len(rows[-1].phrases)
-    return rows
+        fitting = bisect_right(stops, max_tokens, key=lambda stop: count(caption(first, stop).text))
+        captions.append(
+            caption(first, first + max(fitting, 1))
+        )  # the tokenizer refuses a name that is too long by itself
+        first += len(captions[-1].phrases)
+    return captions

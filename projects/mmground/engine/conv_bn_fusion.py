@@ -1,4 +1,4 @@
-"""The default stages: the model's own results, from a copy with folded batch norm, channels last and oneDNN."""
+"""The default stages: the model's own results, from a copy with conv-BN fusion, channels last and oneDNN."""
 
 import copy
 import itertools
@@ -20,7 +20,7 @@ _SAME = 1e-2  # a wrong fold is far off, and a GPU's TF32 convolutions are not
 
 
 class FusedStages:
-    """`Stages` over a folded copy, `model`, whose image encoder takes channels last."""
+    """`Stages` over a fused copy, `model`, whose image encoder takes channels last."""
 
     def __init__(self, model: GroundingDetector, layout: torch.memory_format = torch.channels_last) -> None:
         self.model = model

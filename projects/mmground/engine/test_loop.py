@@ -7,18 +7,15 @@ from mmdet.registry import LOOPS
 from mmengine.model import BaseModel
 from mmengine.runner import TestLoop, autocast
 
-from mmground.models import GroundingDetector
-from mmground.models.predicting import moved_to
+from mmground.engine.conv_bn_fusion import fused_stages
+from mmground.engine.inference_cache import Predictor, PreparedImage, takes_stages
 from mmground.models.weights import unwrapped
-from mmground.runtime.fast import build_stages
-from mmground.toolkit.inference.predictor import Predictor
-from mmground.toolkit.inference.preprocessing import PreparedImage
 from mmground.utils.images import pixel_digest
 
 
 @LOOPS.register_module()
 class GroundingTestLoop(TestLoop):
-    """mmengine's `TestLoop` over a folded copy of the model, on the path that an inferencer takes.
+    """mmengine's `TestLoop` with caches, over a copy of the model with fused convolutions and batch norms.
 
     The copy is made at a run's first batch, after hooks such as EMA have swapped the weights, and ends with the run.
     Any other model, and one with a `predict` or a `test_step` of its own, runs as under `TestLoop`.
@@ -40,11 +37,12 @@ class GroundingTestLoop(TestLoop):
     @torch.no_grad()
     def run_iter(self, idx: int, data_batch: Any) -> None:
         model = unwrapped(self.runner.model)
-        if not _takes_stages(model) or "stored_features" in data_batch["data_samples"][0]:
+        is_usual = takes_stages(model) and type(model).test_step is BaseModel.test_step
+        if not is_usual or "stored_features" in data_batch["data_samples"][0]:
             super().run_iter(idx, data_batch)
             return
         self.runner.call_hook("before_test_iter", batch_idx=idx, data_batch=data_batch)
-        self._predictor = self._predictor or Predictor(model, None, build_stages(model))
+        self._predictor = self._predictor or Predictor(model, fused_stages(model))
         keys = [pixel_digest(pixels.cpu().numpy()) for pixels in data_batch["inputs"]]
         with autocast(enabled=self.fp16):
             batch = model.data_preprocessor(data_batch, False)
@@ -54,12 +52,6 @@ class GroundingTestLoop(TestLoop):
                 for key, pixels, sample in zip(keys, batch["inputs"], samples, strict=True)
             }
             encoded = self._predictor.encode(keys, lambda new: [images[key] for key in new])
-            outputs = self._predictor.ground(samples, keys, encoded)
-        outputs = moved_to(batch["inputs"].device, outputs)
+            outputs = self._predictor.predict(encoded, samples)
         self.evaluator.process(data_samples=outputs, data_batch=data_batch)
         self.runner.call_hook("after_test_iter", batch_idx=idx, data_batch=data_batch, outputs=outputs)
-
-
-def _takes_stages(model: Any) -> bool:
-    kind = type(model)
-    return getattr(kind, "predict", None) is GroundingDetector.predict and kind.test_step is BaseModel.test_step

@@ -8,6 +8,7 @@ MAX_PHRASES = 5_000
 MAX_BOXES = 5_000
 MAX_PREDICTIONS = 10_000
 MAX_SPANS = 50_000  # in the phrases of a sample, and in its predictions
+DEFAULT_THRESHOLD = 0.3  # where no config gives a `score_threshold`
 LEAST_CLASS_SCORE = 1e-3  # a class keeps its best box, and those that reach this
 MAX_LINE_BYTES = 16 * 2**20
 MAX_NESTING = 32

@@ -1,23 +1,25 @@
 """The predictions format: one JSON object a line, with a sample's `id` and its `predictions`."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import numpy as np
 
-from mmground.errors import GroundingError
+from mmground.errors import GroundingError, counted
 from mmground.formats import fields, rle
 from mmground.formats.limits import MAX_COORDINATE, MAX_PREDICTIONS, check_limit
 from mmground.formats.text_files import json_lines, write_json_lines
 from mmground.spans import Phrase, phrase_text, same_words
 from mmground.utils.files import PathLike, os_to_text
 
+_PER_BOX = ("boxes", "scores", "spans", "phrase_scores", "labels", "masks", "track_ids")
+
 
 @dataclass(frozen=True, eq=False)
 class Predictions:
-    """What a model says about one sample, in any order.
+    """The N boxes that a model predicts for one sample. Decoding, post-processing, drawing and scoring all use this.
 
     Attributes:
         boxes: (N, 4) xyxy in original pixels.
@@ -29,7 +31,8 @@ class Predictions:
         stated: The `text`, `image` and `phrases` that a file gave, by which `check_belongs` knows its sample; and
             the model's `threshold` and `class_thresholds`, or why the sample was `skipped`.
         masks: Each prediction's mask as COCO's compressed RLE, or None for one that has none.
-        track_ids: (N,), of a video's frame whose things were tracked.
+        track_ids: (N,), of a video's frame whose objects were tracked.
+        extras: Further values for each box, such as ReSC's heat maps. They are never written to a file.
     """
 
     id: int | str
@@ -42,17 +45,52 @@ class Predictions:
     stated: Mapping[str, Any] = field(default_factory=dict)
     masks: Sequence[rle.Rle | None] | None = None
     track_ids: Sequence[int] | None = None
+    extras: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         check_limit(len(self.scores), MAX_PREDICTIONS, "predictions for a sample")
-        for name in ("boxes", "spans", "phrase_scores", "labels", "masks", "track_ids"):
+        for name in _PER_BOX:
             if (values := getattr(self, name)) is not None and len(values) != len(self.scores):
-                raise GroundingError(f"there are {len(self.scores)} scores but {len(values)} {name}")
+                raise GroundingError(f"there are {counted(len(self.scores), 'score')} but {len(values)} {name}")
         for name, values in (("box", self.boxes), ("score", self.scores), ("phrase_scores", self.phrase_scores)):
             if values is not None and not np.isfinite(values).all():
                 row = np.argwhere(~np.isfinite(values))[0, 0]
                 raise GroundingError(f"the {name} of prediction {row} is NaN, null or infinite: {values[row].tolist()}")
         _check_boxes(self.boxes)
+
+    def take(self, rows: Any) -> "Predictions":
+        """The predictions with these indices, or those where a mask is True."""
+        rows = np.arange(len(self.scores))[rows]
+        extras = {name: _take(values, rows) for name, values in self.extras.items()}
+        return replace(self, **{name: _take(getattr(self, name), rows) for name in _PER_BOX}, extras=extras)
+
+    def reaching(self, threshold: float | np.ndarray) -> "Predictions":
+        """The predictions that score at least the threshold, which is one number or one for each box."""
+        return self.take(self.scores.astype(np.float64) >= threshold)
+
+    def best_first(self) -> "Predictions":
+        return self.take(np.argsort(-self.scores, kind="stable"))
+
+    def joined(self, *others: "Predictions", best_first: bool = False) -> "Predictions":
+        """These predictions and others with the same fields, up to `MAX_PREDICTIONS`."""
+        parts = (self, *others)
+        scores = np.concatenate([part.scores for part in parts])
+        rows = (np.argsort(-scores, kind="stable") if best_first else np.arange(len(scores)))[:MAX_PREDICTIONS]
+        extras = {name: _join([part.extras[name] for part in parts], rows) for name in self.extras}
+        columns = {name: _join([getattr(part, name) for part in parts], rows) for name in _PER_BOX}
+        return replace(self, **columns, extras=extras)
+
+    def phrases(self, text: str) -> list[str]:
+        """The words of each prediction, which for a class list are its class's name."""
+        return [phrase_text(text, spans) for spans in self.spans or ()]
+
+    def with_spans(self, phrases: Sequence[Phrase]) -> "Predictions":
+        """Predictions that have spans. mmdet's own models give only `labels`, which count the sample's `phrases`."""
+        if self.spans is not None:
+            return self
+        has_labels = self.labels is not None and len(phrases) > 1
+        labels: Any = self.labels if has_labels else [0] * len(self.scores)
+        return replace(self, spans=[phrases[label] for label in labels], uses_given_phrases=True)
 
     def check_belongs(self, text: str, image: str) -> None:
         """Refuse predictions that say they are for another sample, as after the lines of data without ids moved."""
@@ -87,8 +125,19 @@ class Predictions:
                 None if labels is None else to_array(labels).astype(np.int64),
                 uses_given_phrases,
                 masks=masks if isinstance(masks, list) else None,
-                track_ids=instances.get("track_ids"),
             )
+
+
+def _take(values: Any, rows: np.ndarray) -> Any:
+    if isinstance(values, (list, tuple)):
+        return [values[row] for row in rows.tolist()]
+    return None if values is None else values[rows]
+
+
+def _join(parts: Sequence[Any], rows: np.ndarray) -> Any:
+    if isinstance(parts[0], (list, tuple)):
+        return _take([value for part in parts for value in part], rows)
+    return None if parts[0] is None else np.concatenate(parts)[rows]
 
 
 def to_array(values: Any) -> np.ndarray:
@@ -114,11 +163,12 @@ def read_predictions(path: PathLike) -> Iterator[tuple[str, Predictions]]:
         with fields.located(where):
             sample_id = fields.as_id(fields.required(line, "id"), '"id"')
         with fields.located(f"{where}: sample {sample_id!r}"):
-            predictions = _from_line(sample_id, line)
+            predictions = from_line(sample_id, line)
         yield where, predictions
 
 
-def _from_line(sample_id: int | str, line: Mapping[str, Any]) -> Predictions:
+def from_line(sample_id: int | str, line: Mapping[str, Any]) -> Predictions:
+    """The reverse of `to_line`, for a line that may come from anywhere."""
     items = fields.as_list(fields.required(line, "predictions"), '"predictions"')
     check_limit(len(items), MAX_PREDICTIONS, "predictions for a sample")
     given = fields.as_flag(line.get("uses_given_phrases"), '"uses_given_phrases"')
@@ -175,12 +225,10 @@ def _numbers(items: Sequence[dict[str, Any]], key: str, expected: str, dimension
     raise GroundingError(f'the "{key}" of every prediction must be {expected}')
 
 
-def to_line(predictions: Predictions, text: str | None = None, least: float = -np.inf) -> dict[str, Any]:
-    """A line of the format, best first, from the `least` score up. With the caption, each shows its `phrase` too."""
-    order, items = np.argsort(-predictions.scores, kind="stable"), []
-    rows = order[predictions.scores[order] >= least]
-    boxes, scores = predictions.boxes[rows].tolist(), predictions.scores[rows].tolist()
-    for row, box, score in zip(rows.tolist(), boxes, scores, strict=True):
+def to_line(predictions: Predictions, text: str | None = None) -> dict[str, Any]:
+    """A line of the format, best first. With the caption, each prediction shows its `phrase` too."""
+    predictions, items = predictions.best_first(), []
+    for row, (box, score) in enumerate(zip(predictions.boxes.tolist(), predictions.scores.tolist(), strict=True)):
         item = {"box": box, "score": score}
         if predictions.spans is not None:
             item["spans"] = [[int(start), int(end)] for start, end in predictions.spans[row]]

@@ -115,7 +115,7 @@ class ImageFeatures:
         return replace(self, index=rows if self.index is None else self.index[rows])
 
     def repeat(self, counts: Sequence[int]) -> "ImageFeatures":
-        """The same images, with row i of the batch asked `counts[i]` times."""
+        """The same images, with row i of the batch repeated `counts[i]` times."""
         if all(count == 1 for count in counts):
             return self
         return self.of_texts(upload(np.repeat(np.arange(len(counts)), counts), self.maps[0].device))
@@ -124,7 +124,7 @@ class ImageFeatures:
 class Stages(Protocol):
     """The three tensor computations of a detector.
 
-    A detector is its own `Stages`. An inferencer or a test loop may use others that remember, fold or compile.
+    A detector is its own `Stages`. An inferencer or a test loop may use others that are cached, fused or compiled.
     """
 
     def extract_feat(self, batch_inputs: Tensor) -> tuple[Tensor, ...]:

@@ -1,19 +1,26 @@
-"""Small questions that models ask of a `DetDataSample`."""
+"""Between mmdet's `DetDataSample` and our own types: its name, its prompts, its boxes and its `pred_instances`."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from typing import Any
 
+import numpy as np
 import torch
 from mmdet.structures import DetDataSample
 from mmengine.structures import InstanceData
 from torch import Tensor
 
-from mmground.decoding import Prompt, split_prompts
-from mmground.formats.fields import located
+from mmground.decoding import Prompt, Reading, decode
+from mmground.errors import GroundingError
+from mmground.formats.predictions import Predictions
 from mmground.spans import given_phrases
 
-if TYPE_CHECKING:
-    from mmground.models.detector import GroundingDetector
+
+def make_sample(metainfo: Mapping[str, Any]) -> DetDataSample:
+    """`DetDataSample(metainfo=...)` without its deep copy of every value, which is slow for a long class list."""
+    sample = DetDataSample()
+    for name, value in metainfo.items():
+        sample.set_field(value, name, field_type="metainfo")
+    return sample
 
 
 def sample_name(sample: DetDataSample) -> str:
@@ -23,36 +30,17 @@ def sample_name(sample: DetDataSample) -> str:
     return f"{name} ({path})" if path else name
 
 
-def rows_of(model: "GroundingDetector", sample: DetDataSample) -> Sequence[Prompt]:
-    """The sample as the model reads it."""
-    arguments = (sample, model.reading, model.tokenizer.count, model.tokenizer.max_tokens)
-    if sample.get("class_prompts"):  # a fault of the classes is no fault of this sample
-        return split_prompts(*arguments)
-    with located(sample_name(sample)):
-        return split_prompts(*arguments)
-
-
-def texts_of(model: "GroundingDetector", sample: DetDataSample) -> list[str]:
-    """What the network is asked for a sample."""
-    return [row.text for row in rows_of(model, sample)] if sample.get("class_prompts") else model.queries(sample)
-
-
-def training_rows(model: "GroundingDetector", samples: Sequence[DetDataSample]) -> list[DetDataSample]:
-    """A sample for each text of a batch, with that text, its phrases and their boxes."""
-    return [_row_sample(sample, row) for sample in samples for row in rows_of(model, sample)]
-
-
-def _row_sample(sample: DetDataSample, row: Prompt) -> DetDataSample:
-    if row.text == sample.text and len(row.phrases) == len(given_phrases(sample)):
+def prompt_sample(sample: DetDataSample, prompt: Prompt) -> DetDataSample:
+    """The training sample of one prompt: its text, its phrases and their boxes."""
+    if prompt.text == sample.text and len(prompt.phrases) == len(given_phrases(sample)):
         return sample
-    part, labels, types = DetDataSample(), list(row.phrases), sample.get("phrase_types")
-    own = {
-        "text": row.text,
-        "tokens_positive": list(row.phrases.values()),
+    labels, types = list(prompt.phrases), sample.get("phrase_types")
+    changes = {
+        "text": prompt.text,
+        "tokens_positive": list(prompt.phrases.values()),
         "phrase_types": types and [types[label] for label in labels],
     }
-    for name, value in (dict(sample.metainfo_items()) | own).items():  # `set_metainfo` would make deep copies
-        part.set_field(value, name, field_type="metainfo")
+    part = make_sample(dict(sample.metainfo_items()) | changes)
     if "stored_features" in sample:
         part.stored_features = sample.stored_features
     if "labels" in sample.get("gt_instances", ()):
@@ -80,3 +68,36 @@ def restore_boxes(boxes: Tensor, sample: DetDataSample) -> Tensor:
     scale = boxes.new_tensor(sample.get("scale_factor", (1, 1))).repeat(2)
     height, width = sample.get("ori_shape", sample.img_shape)[:2]
     return ((boxes - offset) / scale).clamp(min=0).minimum(boxes.new_tensor([width, height, width, height]))
+
+
+def decode_instances(
+    outputs: Mapping[str, Tensor], offsets: Tensor, prompts: Sequence[Prompt], sample: DetDataSample, reading: Reading
+) -> InstanceData:
+    """`mmground.decoding.decode` for tensors on the host: `pred_instances` in the pixels of the network's input.
+
+    The sample is marked `uses_given_phrases` if the boxes depend on its phrases.
+    """
+    arrays = {name: value.numpy() for name, value in outputs.items()}
+    if np.isnan(arrays["boxes"]).any() or not np.isfinite(arrays["scores"]).all():
+        raise GroundingError(f"{sample_name(sample)}: the model's output is not finite; check its weights")
+    predictions = decode(arrays, offsets.numpy(), prompts, sample, reading)
+    if predictions.uses_given_phrases:
+        sample.set_metainfo({"uses_given_phrases": True})
+    instances = to_instances(predictions, sample.text)
+    instances.bboxes = instances.bboxes * torch.tensor(sample.img_shape[1::-1]).repeat(2)
+    return instances
+
+
+def to_instances(predictions: Predictions, text: str) -> InstanceData:
+    """Predictions as mmdet's `pred_instances`; the reverse of `Predictions.from_instances`."""
+    fields = {name: getattr(predictions, name) for name in ("scores", "labels", "spans", "phrase_scores", "masks")}
+    fields |= {"bboxes": predictions.boxes, "label_names": predictions.phrases(text), **predictions.extras}
+    instances = InstanceData()
+    for name, values in fields.items():
+        if isinstance(values, np.ndarray):
+            values = torch.as_tensor(values, dtype=torch.float32 if values.dtype.kind == "f" else None)
+        if values is not None:
+            setattr(instances, name, values)
+    if predictions.track_ids is not None:
+        instances.track_ids = predictions.track_ids
+    return instances

@@ -16,7 +16,7 @@ class StoredFeatures:
 
     image_key: str | None = None  # equal keys mean equal maps
     maps: tuple[Tensor, ...] = ()  # (C, H, W) for each level
-    texts: dict[str, Tensor] = field(default_factory=dict)  # (tokens, C) for each query
+    texts: dict[str, Tensor] = field(default_factory=dict)  # (tokens, C) for each prompt
     device: torch.device | str = "cpu"  # where the batch goes
     phrases: dict[str, Tensor] = field(default_factory=dict)  # a phrase encoder's vector for each true phrase
 

@@ -10,8 +10,13 @@ __all__ = ["build_stages"]
 def build_stages(model: GroundingDetector, fast: bool = False) -> Stages:
     """Stages for the model's present weights, on its device. Build them anew when either changes.
 
-    By default they give the model's own results. With `fast`, each stage takes the fastest path for the hardware
-    that agrees with fp32 on the first samples that it gets.
+    Args:
+        model: The detector, which is not changed.
+        fast: Each stage takes the fastest path for the hardware that agrees with fp32 on its first samples.
+            Without it, the stages give the model's own results.
+
+    Returns:
+        What `model.predict(..., stages=)` takes.
     """
     stages = fused_stages(model)
     if not fast:

@@ -12,9 +12,9 @@ from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
 from mmground.errors import GroundingError
+from mmground.formats.limits import DEFAULT_THRESHOLD
 from mmground.utils.images import read_rgb
 from mmground.visualization.file_names import picture_name, save_picture
-from mmground.visualization.panels import DEFAULT_THRESHOLD
 from mmground.visualization.visualizer import draw_sample
 
 

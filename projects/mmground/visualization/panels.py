@@ -3,18 +3,20 @@
 import colorsys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw
 
 from mmground.formats import rle
-from mmground.spans import Phrase, Span, phrase_text, snap_to_words
+from mmground.formats.limits import MAX_COORDINATE
+from mmground.formats.predictions import Predictions, to_array
+from mmground.spans import Phrase, Span, snap_to_words
 from mmground.visualization.text_rendering import font_for, set_lines, shorten
 
 Colour = tuple[int, int, int]
 Rectangle = tuple[float, float, float, float]
 
-DEFAULT_THRESHOLD = 0.3  # where no config gives a `score_threshold`
 INK: Colour = (20, 20, 20)
 GREY: Colour = (105, 105, 105)
 MARGIN = 12
@@ -30,30 +32,36 @@ PALETTE: tuple[Colour, ...] = (
 
 
 @dataclass
-class Finding:
-    """A box of a phrase, in the image's pixels. Without a box, only the caption shows the phrase."""
-
-    spans: Phrase
-    box: Sequence[float] | None = None
-    score: float | None = None
-    is_ignored: bool = False  # a crowd, or another box that training and scoring leave out
-    mask: rle.Rle | None = None
-    track_id: int | None = None  # a track has a colour of its own
-
-
-@dataclass
 class Panel:
-    """What is drawn on one copy of the image. Where boxes overlap, the first is on top."""
+    """What is drawn on one copy of the image.
 
-    findings: Sequence[Finding]
+    Attributes:
+        predictions: Boxes with spans, in the image's pixels. The first is on top, and a track has its own colour.
+        phrases: Further phrases that the caption marks, though they may have no box.
+        notes: What each box's tag says after its phrase. The default is its track, or else its score.
+    """
+
+    predictions: Predictions
     title: str = ""
+    phrases: Sequence[Phrase] = ()
+    notes: Sequence[str] | None = None
 
 
-def prediction_panel(findings: Sequence[Finding], scores: Sequence[float], threshold: float, title: str = "") -> Panel:
-    """A panel that says why, when it has no box. `scores` are those of all predictions."""
-    if not findings:
-        title = f"No box reaches {threshold:g}" + (f"; the best score is {max(scores):.2f}" if scores else "")
-    return Panel(findings, title)
+def truth_panel(
+    boxes: Any, labels: Sequence[int], phrases: Sequence[Phrase], title: str = "", is_ignored: Sequence[bool] = ()
+) -> Panel:
+    """A panel of ground truth, whose `labels` count the `phrases`. A broken box is drawn too, so that it is seen."""
+    corners = np.sort(np.nan_to_num(to_array(boxes)).clip(-MAX_COORDINATE, MAX_COORDINATE).reshape(-1, 2, 2), 1)
+    truth = Predictions(0, corners.reshape(-1, 4), np.ones(len(labels)), [phrases[label] for label in labels])
+    return Panel(truth, title, phrases, [" (ignored)" if flag else "" for flag in is_ignored or [False] * len(labels)])
+
+
+def prediction_panel(shown: Predictions, every: Predictions, threshold: float, title: str = "") -> Panel:
+    """A panel of the `shown` predictions. Without any, its title gives the best score of `every` prediction."""
+    if not len(shown.scores):
+        best = f"; the best score is {every.scores.max():.2f}" if len(every.scores) else ""
+        title = f"No box reaches {threshold:g}{best}"
+    return Panel(shown, title)
 
 
 def colour_of(index: int) -> Colour:
@@ -69,25 +77,24 @@ def draw_panels(rgb: np.ndarray, text: str, panels: Sequence[Panel]) -> np.ndarr
     scale = min(max(width, height, _SHORTEST), _LONGEST) / max(width, height)
     photo = scaled(rgb, scale)
     colours: dict[tuple[Span, ...], Colour] = {}
-    for panel in panels:
-        for phrase in sorted({_words_of(text, finding) for finding in panel.findings}):
+    marked = [
+        [tuple(snap_to_words(text, spans)) for spans in (*(panel.predictions.spans or ()), *panel.phrases)]
+        for panel in panels
+    ]
+    for phrases in marked:
+        for phrase in sorted(set(phrases)):
             colours.setdefault(phrase, colour_of(len(colours)))
     size = max(15, round(max(photo.size) / 42))
     panel_width = max(photo.width, _NARROWEST)
     columns = []
-    for panel in panels:
-        phrases = [_words_of(text, finding) for finding in panel.findings]
+    for panel, phrases in zip(panels, marked, strict=True):
         boxed = photo.copy()
-        _draw_boxes(boxed, text, panel.findings, [colours[phrase] for phrase in phrases], scale, size - 2)
+        _draw_boxes(boxed, text, panel, [colours[phrase] for phrase in phrases], scale, size - 2)
         parts = [boxed, _caption(text, {phrase: colours[phrase] for phrase in phrases}, size + 2, panel_width)]
         if any(other.title for other in panels):
             parts.insert(0, title_bar(panel.title, size, panel_width))
         columns.append(stack(parts))
     return np.array(stack(columns, across=True, gap=MARGIN))
-
-
-def _words_of(text: str, finding: Finding) -> tuple[Span, ...]:
-    return tuple(snap_to_words(text, finding.spans))
 
 
 def scaled(rgb: np.ndarray, scale: float) -> Image.Image:
@@ -115,32 +122,25 @@ def title_bar(title: str, size: int, width: int) -> Image.Image:
     return bar
 
 
-def _draw_boxes(
-    image: Image.Image, text: str, findings: Sequence[Finding], colours: Sequence[Colour], scale: float, size: int
-) -> None:
-    draw = ImageDraw.Draw(image)
-    boxes = [
-        (finding, colour_of(finding.track_id - 1) if finding.track_id else colour, _inside(finding.box, scale, image))
-        for finding, colour in zip(findings, colours, strict=True)
-        if finding.box is not None
-    ]
-    sides = [max(right - left, bottom - top) for _, _, (left, top, right, bottom) in boxes]
-    size = min(size, max(_SMALLEST_TAG, round(np.median(sides or [0]) / 3)))  # small things get small tags
-    for finding, colour, _ in reversed(boxes):
-        if finding.mask:
-            _tint(image, rle.decode(finding.mask), colour, scale)
-    for _, colour, box in reversed(boxes):
+def _draw_boxes(image: Image.Image, text: str, panel: Panel, colours: list[Colour], scale: float, size: int) -> None:
+    draw, found = ImageDraw.Draw(image), panel.predictions
+    corners = (found.boxes * scale).clip(0, np.tile(image.size, 2) - 1)
+    boxes, notes = corners.tolist(), panel.notes or [f" {score:.2f}" for score in found.scores]
+    if found.track_ids is not None:
+        colours, notes = [colour_of(int(key) - 1) for key in found.track_ids], [f" #{key}" for key in found.track_ids]
+    side = np.median((corners[:, 2:] - corners[:, :2]).max(1)) if boxes else 0
+    size = min(size, max(_SMALLEST_TAG, round(side / 3)))  # small objects get small tags
+    for mask, colour in reversed(list(zip(found.masks or (), colours, strict=False))):
+        if mask:
+            _tint(image, rle.decode(mask), colour, scale)
+    for box, colour in reversed(list(zip(boxes, colours, strict=False))):
         draw.rectangle(box, outline=colour, width=max(2, round(size / 5)))
     if len(boxes) * 6 * size * (size + 6) > _MOST_TAGGED * image.width * image.height:
-        return  # the tags would hide the things, and the caption has the colours
+        return  # the tags would hide the objects, and the caption has the colours
     taken: list[Rectangle] = []
     tags = []
-    for finding, colour, box in boxes:
-        label = shorten(phrase_text(text, finding.spans), size, max(image.width / 2, 4 * size))
-        label += (
-            f" #{finding.track_id}" if finding.track_id else "" if finding.score is None else f" {finding.score:.2f}"
-        )
-        label += " (ignored)" * finding.is_ignored
+    for box, phrase, note, colour in zip(boxes, found.phrases(text), notes, colours, strict=False):
+        label = shorten(phrase, size, max(image.width / 2, 4 * size)) + note
         font = font_for(label, size)
         taken.append(_tag_place(box, font.getlength(label) + 8, size + 6, image, taken))
         tags.append((taken[-1], label, font, colour))
@@ -154,12 +154,6 @@ def _tint(image: Image.Image, patch: rle.Patch, colour: Colour, scale: float) ->
     if patch.is_inside.size:
         opacity = Image.fromarray(patch.is_inside * np.uint8(_MASK_OPACITY)).resize(size, Image.Resampling.BILINEAR)
         image.paste(colour, (round(patch.left * scale), round(patch.top * scale)), opacity)
-
-
-def _inside(box: Sequence[float], scale: float, image: Image.Image) -> Rectangle:
-    corners = np.nan_to_num(np.reshape(box, (2, 2)) * scale).clip(0, np.array(image.size) - 1)
-    (left, top), (right, bottom) = np.sort(corners, 0).tolist()
-    return left, top, right, bottom
 
 
 def _tag_place(box: Rectangle, width: float, height: float, image: Image.Image, taken: list[Rectangle]) -> Rectangle:
@@ -188,10 +182,10 @@ def _caption(text: str, colours: dict[tuple[Span, ...], Colour], size: int, widt
     depth = [0] * len(pieces)  # how many phrases have marked each piece
     for phrase, colour in colours.items():
         for start, end in phrase:
-            own = [index for index, piece in enumerate(pieces) if start <= piece.span[0] < end]
-            level = max((depth[index] for index in own), default=0)
-            for line in {pieces[index].line for index in own}:
-                run = [pieces[index] for index in own if pieces[index].line == line]
+            covered = [index for index, piece in enumerate(pieces) if start <= piece.span[0] < end]
+            level = max((depth[index] for index in covered), default=0)
+            for line in {pieces[index].line for index in covered}:
+                run = [pieces[index] for index in covered if pieces[index].line == line]
                 top = MARGIN + line * pitch
                 rows = (
                     (top, top + band)
@@ -201,7 +195,7 @@ def _caption(text: str, colours: dict[tuple[Span, ...], Colour], size: int, widt
                 left, right = min(piece.left for piece in run), max(piece.right for piece in run)
                 if level <= 2:
                     draw.rectangle((MARGIN + left - 1, rows[0], MARGIN + right + 1, rows[1]), fill=colour)
-            for index in own:
+            for index in covered:
                 depth[index] = level + 1
     for piece in pieces:
         draw.text((MARGIN + piece.left, MARGIN + piece.line * pitch + size), piece.text, INK, piece.font, anchor="ls")

@@ -1,12 +1,16 @@
 """Figure 5 of the ReSC paper: each round's word weights beside its heat map."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import matplotlib
 import numpy as np
 from PIL import Image, ImageDraw
 
+from mmground.errors import GroundingError
+from mmground.formats.predictions import Predictions
+from mmground.spans import word_indices, words
 from mmground.visualization.panels import GREY, INK, MARGIN, PALETTE, scaled, stack, title_bar
 from mmground.visualization.text_rendering import font_for, shorten
 
@@ -18,28 +22,52 @@ _PITCH = 22
 
 @dataclass
 class Rounds:
-    """How ReSC read one query."""
+    """How ReSC read one prompt."""
 
-    query: str
+    prompt: str
     words: list[str]
     weights: np.ndarray  # (rounds, words), the sum over each word's pieces
     heat_maps: np.ndarray  # (maps, H, W) of the last rounds; a model without `round_heads` has only the last one's
     region: tuple[float, float, float, float]  # the part of a map that the image covers, in cells
-    box: Sequence[float]  # the answer, in the image's pixels
+    box: Sequence[float]  # the prediction, in the image's pixels
 
 
-def draw_rounds(rgb: np.ndarray, queries: Sequence[Rounds]) -> np.ndarray:
-    """A row for each round, and a column for each query, as an RGB array. The last map shows the answer's box."""
+def rounds_of(predictions: Predictions, text: str, metainfo: Mapping[str, Any]) -> list[Rounds]:
+    """The rounds of each prompt, in the order of the phrases. `metainfo` has the image's shapes, scale and offset."""
+    if "word_attention" not in predictions.extras:
+        raise GroundingError("this model has no rounds to show; ReSC has, such as the bundled resc-tiny")
+    attention, offsets, heat_maps = (
+        np.asarray(predictions.extras[name]) for name in ("word_attention", "token_offsets", "heat_maps")
+    )
+    corner = np.array(metainfo.get("pad_offset", (0, 0)))
+    extent = np.array(metainfo["ori_shape"][1::-1]) * metainfo.get("scale_factor", (1, 1))
+    fractions = (np.stack([corner, corner + extent]) / metainfo["img_shape"][1::-1]).clip(0, 1)
+    region = tuple((fractions * heat_maps.shape[:1:-1]).ravel().tolist())
+    starts = [spans[0][0] for spans in predictions.spans or ()]
+    keys, prompts, rounds = list(zip(np.ravel(predictions.labels), starts, strict=True)), predictions.phrases(text), []
+    for row in map(keys.index, sorted(set(keys))):
+        units = words(prompts[row])
+        share = np.zeros((attention.shape[2], len(units)))  # of each token, for each word
+        for token, offset in enumerate(offsets[row].tolist()):
+            if touched := list(word_indices(units, [offset])):
+                share[token, touched] = 1 / len(touched)
+        names, box = [prompts[row][start:end] for start, end in units], predictions.boxes[row].tolist()
+        rounds.append(Rounds(prompts[row], names, attention[row] @ share, heat_maps[row], region, box))
+    return rounds
+
+
+def draw_rounds(rgb: np.ndarray, prompts: Sequence[Rounds]) -> np.ndarray:
+    """A row for each round, and a column for each prompt, as an RGB array. The last map shows the predicted box."""
     scale = _SIDE / max(rgb.shape[:2])
     photo = scaled(rgb, scale)
-    blocks = [_block(photo, scale, rounds) for rounds in queries]
+    blocks = [_block(photo, scale, rounds) for rounds in prompts]
     rows = [stack(blocks[start : start + 2], across=True, gap=2 * MARGIN) for start in range(0, len(blocks), 2)]
     return np.array(stack(rows, gap=MARGIN))
 
 
 def _block(photo: Image.Image, scale: float, rounds: Rounds) -> Image.Image:
     count = max(len(rounds.weights), 1)
-    rows = [title_bar(rounds.query, _SIZE + 2, _COLUMN + photo.width)]
+    rows = [title_bar(rounds.prompt, _SIZE + 2, _COLUMN + photo.width)]
     for index in range(count):
         parts = [_word_bars(f"Round {index + 1}", rounds.words, rounds.weights[index : index + 1].ravel())]
         if count - index <= len(rounds.heat_maps):
@@ -50,13 +78,13 @@ def _block(photo: Image.Image, scale: float, rounds: Rounds) -> Image.Image:
     return stack(rows, gap=MARGIN // 2)
 
 
-def _word_bars(title: str, words: Sequence[str], weights: np.ndarray) -> Image.Image:
+def _word_bars(title: str, names: Sequence[str], weights: np.ndarray) -> Image.Image:
     sheet = Image.new("RGB", (_COLUMN, _PITCH * (len(weights) + 1) + MARGIN), "white")
     draw = ImageDraw.Draw(sheet)
     digits = font_for("0", _SIZE - 2)
     draw.text((MARGIN, _PITCH / 2), title, GREY, font_for(title, _SIZE), anchor="lm")
     left, length = 130, _COLUMN - 130 - 50
-    for row, (word, weight) in enumerate(zip(words, weights.tolist(), strict=False), 1):
+    for row, (word, weight) in enumerate(zip(names, weights.tolist(), strict=False), 1):
         middle = (row + 0.5) * _PITCH
         shown = shorten(word, _SIZE, left - MARGIN - 6)
         draw.text((left - 6, middle), shown, INK, font_for(shown, _SIZE), anchor="rm")

@@ -73,7 +73,7 @@ def shorten(text: str, size: int, width: float) -> str:
     letters = regex.findall(r"\X", drawable(text))
     font = font_for(text, size)
     for count in range(min(len(letters), int(width) // 2), 0, -1):
-        shown = "".join(letters[:count]) + "…" * (count < len(letters))
+        shown = "".join(letters[:count]) + ("…" if count < len(letters) else "")
         if font.getlength(shown) <= width:
             return shown
     return "…"

@@ -1,4 +1,4 @@
-"""The pictures of `mmground.pictures` behind mmengine's visualiser interface."""
+"""The pictures of `panels` behind mmengine's visualiser interface."""
 
 import numpy as np
 from mmdet.registry import VISUALIZERS
@@ -6,9 +6,10 @@ from mmdet.structures import DetDataSample
 from mmdet.visualization import DetLocalVisualizer
 from mmengine.dist import master_only
 
-from mmground.visualization.detections import extracted, ground_truth
+from mmground.formats.limits import DEFAULT_THRESHOLD
+from mmground.formats.predictions import Predictions
+from mmground.spans import given_phrases
 from mmground.visualization.file_names import save_picture
-from mmground.visualization.panels import DEFAULT_THRESHOLD, Panel, draw_panels, prediction_panel
 
 
 def draw_sample(
@@ -19,13 +20,17 @@ def draw_sample(
     threshold: float = DEFAULT_THRESHOLD,
 ) -> np.ndarray:
     """Ground truth beside prediction, for an RGB image in the frame of the sample's boxes."""
-    panels = []
+    from mmground.visualization.panels import draw_panels, prediction_panel, truth_panel  # most runs never draw
+
+    panels, phrases = [], given_phrases(sample) or [[(0, len(sample.text))]]
     if draw_gt and "bboxes" in sample.get("gt_instances", ()):
-        panels.append(Panel(ground_truth(sample), "Ground truth"))
+        truth = sample.gt_instances
+        labels = truth.labels.tolist() if given_phrases(sample) else [0] * len(truth)
+        panels.append(truth_panel(truth.bboxes, labels, phrases, "Ground truth"))
     if draw_pred and "pred_instances" in sample:
-        scores = sample.pred_instances.scores.tolist()
-        panels.append(prediction_panel(extracted(sample, threshold), scores, threshold, "Prediction"))
-    return draw_panels(image.clip(0, 255).astype(np.uint8), sample.text, panels or [Panel([])])
+        every = Predictions.from_instances(sample.get("img_id", 0), sample.pred_instances).with_spans(phrases)
+        panels.append(prediction_panel(every.reaching(threshold).best_first(), every, threshold, "Prediction"))
+    return draw_panels(image.clip(0, 255).astype(np.uint8), sample.text, panels or [truth_panel([], [], [])])
 
 
 @VISUALIZERS.register_module()

@@ -12,14 +12,12 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from dq_detr.memory import cell_centres
-from mmground.decoding import Reading
+from mmground.decoding import Prompt, Reading
 from mmground.errors import GroundingError
 from mmground.models import GroundingDetector, ImageFeatures, TextFeatures, Tokens
-from mmground.models.batches import TextBatch
 from mmground.models.detector import FineTuning
 from mmground.models.features import upload
-from mmground.models.predicting import answer_of, as_instances
-from mmground.models.samples import rows_of, sample_name
+from mmground.models.samples import sample_name
 from open_vocab.referring.choices import CandidateFinder, Choices, Maps
 from open_vocab.referring.labels import PARSED, expressions_of, true_boxes
 from open_vocab.referring.parser import ExpressionParser, Parsed
@@ -75,9 +73,10 @@ class OpenReSC(GroundingDetector):
     def phrase_vectors(self) -> ExpressionParser:
         return self.text_neck
 
-    def queries(self, sample: DetDataSample) -> list[str]:
-        is_parsed = any(PARSED in types for types in sample.get("phrase_types") or ())
-        return [each.text for each in expressions_of(sample)] if is_parsed else super().queries(sample)
+    def prompts(self, sample: DetDataSample) -> Sequence[Prompt]:
+        if any(PARSED in types for types in sample.get("phrase_types") or ()):
+            return [Prompt(expression.text, {}) for expression in expressions_of(sample)]
+        return super().prompts(sample)
 
     def keep_rounds(self) -> None:
         self.with_rounds = True
@@ -102,10 +101,10 @@ class OpenReSC(GroundingDetector):
     def with_candidates(self, images: ImageFeatures, boxes: Sequence[Tensor]) -> ImageFeatures:
         """A cell stands for the given box that its own overlaps most, and each given box has at least one cell."""
         maps = [images.per_text(level) for level in images.maps]
-        own, given = bbox_cxcywh_to_xyxy(Maps(*maps).boxes.flatten(2).transpose(1, 2)), torch.zeros_like(maps[3])
-        for row, offered in enumerate(each.to(own) for each in boxes):
+        proposed, given = bbox_cxcywh_to_xyxy(Maps(*maps).boxes.flatten(2).transpose(1, 2)), torch.zeros_like(maps[3])
+        for row, offered in enumerate(each.to(proposed) for each in boxes):
             if len(offered):
-                overlaps = bbox_overlaps(own[row], offered, "giou")
+                overlaps = bbox_overlaps(proposed[row], offered, "giou")
                 best, nearest = overlaps.max(1)
                 numbers, cells = linear_sum_assignment(overlaps.T.cpu().numpy(), maximize=True)
                 best[cells], nearest[cells] = 1, torch.from_numpy(numbers).to(nearest)
@@ -126,30 +125,28 @@ class OpenReSC(GroundingDetector):
         choice = self.bbox_head(choices, parsed.tokens, texts.is_word)
         logits, rows = choice.logits[:, -1], torch.ones_like(choice.exists, dtype=torch.long).cumsum(0) - 1
         if self.second_look is not None and maps.pixels is not None:
-            own = rows if images.index is None else images.index
-            logits = self.second_look(maps.pixels, own, texts.ids, texts.is_word, choices.boxes, choice)
+            image_rows = rows if images.index is None else images.index
+            logits = self.second_look(maps.pixels, image_rows, texts.ids, texts.is_word, choices.boxes, choice)
         is_best = torch.ones_like(logits).cumsum(1) - 1 == logits.argmax(1, keepdim=True)
         scores = (choice.exists + self.exists_shift).sigmoid()[:, None] * torch.where(is_best, 1, logits.softmax(-1))
         outputs = (choices.boxes, scores, choice.word_attention)
         return (*outputs, _heat_maps(choices.boxes, choice.logits, maps.keys)) if self.with_rounds else outputs
 
     def named_outputs(self, outputs: tuple[Tensor, ...], texts: TextFeatures) -> dict[str, Tensor]:
-        return dict(zip(("boxes", "scores", "word_attention"), outputs, strict=False))
+        return dict(zip(("boxes", "scores", "word_attention", "heat_maps"), outputs, strict=False))
 
     def decode(self, outputs: tuple[Tensor, ...], texts: TextFeatures, sample: DetDataSample) -> InstanceData:
-        if len(outputs[0]) != len(rows_of(self, sample)):
+        if len(outputs[0]) != len(super().prompts(sample)):
             raise GroundingError(f"{sample_name(sample)}: expressions of the type {PARSED!r} are for training only")
-        answer = answer_of(self, outputs, texts, sample)
-        instances = as_instances(answer, sample)
-        if self.with_rounds:
-            instances.word_attention, instances.heat_maps = outputs[2][answer.rows], outputs[3][answer.rows]
-            instances.token_offsets = texts.offsets[answer.rows]
+        instances = super().decode(outputs, texts, sample)
         return instances[instances.scores > 0]
 
     def loss(self, batch_inputs: Tensor, batch_data_samples: list[DetDataSample]) -> dict[str, Tensor]:
-        samples, batch = batch_data_samples, TextBatch.of(self, batch_data_samples)
-        images, own = self.encode_images(batch_inputs, samples).repeat(batch.counts), list(map(expressions_of, samples))
-        texts, expressions = batch.spread(batch.language_features(self)), [each for some in own for each in some]
+        samples, batch = batch_data_samples, self.tokenize(batch_data_samples)
+        images = self.encode_images(batch_inputs, samples).repeat(batch.counts)
+        texts = batch.spread(self.run_language_model(batch.tokens, batch.stored))
+        groups = list(map(expressions_of, samples))
+        expressions = [each for group in groups for each in group]
         if all(each.parts is not None for each in expressions):
             parsed, parse_loss = self.text_neck.parse_loss(texts, expressions, samples)
         else:  # nothing says how to parse these, so the parser stays as it is
@@ -159,7 +156,9 @@ class OpenReSC(GroundingDetector):
             parse_loss = 0 * torch.stack(sums).sum()
         choices = self.choices(images, texts, parsed)
         truth, rivals = (
-            upload(true_boxes(samples, [[getattr(each, name) for each in some] for some in own]), choices.boxes.device)
+            upload(
+                true_boxes(samples, [[getattr(each, name) for each in group] for group in groups]), choices.boxes.device
+            )
             for name in ("label", "rivals_label")
         )
         choice = self.bbox_head(choices, parsed.tokens, texts.is_word)

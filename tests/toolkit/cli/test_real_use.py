@@ -137,7 +137,7 @@ def test_running_out_of_memory_names_the_image(photo, infer, capsys, monkeypatch
     import torch
 
     monkeypatch.setattr(
-        "mmground.toolkit.inference.predictor.Predictor.encode", lambda *_: torch.empty(2**60, dtype=torch.uint8)
+        "mmground.engine.inference_cache.Predictor.encode", lambda *_: torch.empty(2**60, dtype=torch.uint8)
     )
     assert infer(photo, TEXT) == 2
     assert f"{photo}: out of memory" in capsys.readouterr().err

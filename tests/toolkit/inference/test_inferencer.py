@@ -10,7 +10,7 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from mmground import GroundingError, GroundingInferencer
-from mmground.engine.inference_cache import CachedTexts, memo
+from mmground.engine.inference_cache import CachedTexts, tensor_cache
 from mmground.spans import words
 from mmground.toolkit.inference import requests as inputs
 from mmground.toolkit.model_zoo.loading import build_model, config_scope, load_config, load_model
@@ -142,7 +142,7 @@ def test_a_changed_file_or_array_is_not_answered_from_the_cache(inferencer, phot
 
 
 def test_the_cache_drops_what_was_used_longest_ago():
-    cache, value = memo(350_000), [torch.zeros(25_000)]
+    cache, value = tensor_cache(350_000), [torch.zeros(25_000)]
     cache.update(a=value, b=value, c=value)
     cache.get("a")
     cache["d"] = value
@@ -229,7 +229,7 @@ def test_no_two_pairs_share_a_picture(make_inferencer, noise, tmp_path):
         ("a circle", {"phrases": "square"}, "not in the caption"),
         ("a circle, a circle", {"phrases": "circle"}, "ambiguous"),
         ("a circle", {"phrases": [[(2, 50)]]}, "outside the caption"),
-        ("a circle", {"phrases": [["a"], ["circle"]]}, "1 texts came with 2 lists"),
+        ("a circle", {"phrases": [["a"], ["circle"]]}, "1 text came with 2 lists"),
         ("a circle", {"threshold": 50}, "from 0 to 1"),
         ("a circle", {"batch_size": 0}, "batch size"),
     ],

@@ -3,6 +3,7 @@
 import argparse
 import random
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from operator import itemgetter
 from pathlib import Path
@@ -10,8 +11,9 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from mmground.errors import GroundingError
+from mmground.errors import GroundingError, counted
 from mmground.formats import Record, Records, fields
+from mmground.formats.limits import DEFAULT_THRESHOLD
 from mmground.formats.predictions import Predictions, read_predictions
 from mmground.toolkit.cli import data_options
 from mmground.toolkit.cli.model_options import add_trust, logs_on_stderr, parse_cfg_options
@@ -20,7 +22,7 @@ from mmground.toolkit.inference.requests import Photo
 from mmground.toolkit.inference.thresholds import check_threshold
 from mmground.toolkit.outputs import Output
 from mmground.visualization.file_names import picture_name, save_picture
-from mmground.visualization.panels import DEFAULT_THRESHOLD, Finding, Panel, draw_panels, prediction_panel
+from mmground.visualization.panels import draw_panels, prediction_panel, truth_panel
 
 DEFAULT_LIMIT = 50
 
@@ -28,7 +30,8 @@ DEFAULT_LIMIT = 50
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     data_options.add_source_arguments(parser)
     data_options.add_view_arguments(parser)
-    parser.add_argument("--out-dir", type=Path, required=True, metavar="D", help="the folder for the pictures")
+    output = data_options.option_group(parser, "output")
+    output.add_argument("--out-dir", type=Path, required=True, metavar="D", help="the folder for the pictures")
     add_overwrite(parser)
     which = parser.add_mutually_exclusive_group()
     which.add_argument(
@@ -71,7 +74,9 @@ def run(args: argparse.Namespace) -> int:
                 drawn += 1
     dropped = f"; the pipeline dropped {len(rows) - drawn:,}" if drawn < len(rows) else ""
     more = "; --limit or --all draws more" if len(rows) < len(records) and not args.ids else ""
-    print(data_options.printable(f"Drew {drawn:,} of {len(records):,} samples in {args.out_dir}{dropped}{more}"))
+    print(
+        data_options.printable(f"Drew {drawn:,} of {counted(len(records), 'sample')} in {args.out_dir}{dropped}{more}")
+    )
     return 0
 
 
@@ -102,34 +107,27 @@ def _drawing(args: argparse.Namespace, records: Records, rows: Sequence[int]) ->
 
 
 def _draw_record(record: Record, lines: dict[str, Predictions] | None = None, threshold: float = 0) -> np.ndarray:
-    phrases = record["tokens_positive"]
-    truth = [
-        Finding(phrases[item["bbox_label"]], item["bbox"], None, item["ignore_flag"]) for item in record["instances"]
-    ]
-    panels = [Panel(truth + [Finding(spans) for spans in phrases], "" if lines is None else "Ground truth")]
+    boxes, labels, flags = (
+        [item[key] for item in record["instances"]] for key in ("bbox", "bbox_label", "ignore_flag")
+    )
+    panels = [truth_panel(boxes, labels, record["tokens_positive"], "" if lines is None else "Ground truth", flags)]
     photo = Photo(record["img_path"], size=(record["width"], record["height"]))
     with fields.located(f"sample {record['img_id']!r}"):
         photo.check_shape(*photo.rgb.shape[:2])
         if lines is not None:
             lines[str(record["img_id"])].check_belongs(record["text"], record["img_path"])
-            found = _findings(lines[str(record["img_id"])], record)
-            kept = [finding for finding in found if (finding.score or 0) >= threshold]
-            panels.append(prediction_panel(kept, [finding.score or 0 for finding in found], threshold, "Prediction"))
+            found = _with_checked_spans(lines[str(record["img_id"])], record).best_first()
+            panels.append(prediction_panel(found.reaching(threshold), found, threshold, "Prediction"))
     return draw_panels(photo.rgb, record["text"], panels)
 
 
-def _findings(line: Predictions, record: Record) -> list[Finding]:
-    """A line's predictions, best first. One without spans takes the phrase that it scores highest, or else none."""
-    phrases, spans = record["tokens_positive"], line.spans
-    if spans is None and line.phrase_scores is not None and 0 < line.phrase_scores.shape[1] == len(phrases):
-        spans = [phrases[label] for label in line.phrase_scores.argmax(1)]
-    spans = [[]] * len(line.scores) if spans is None else spans
-    findings = []
-    for row in np.argsort(-line.scores, kind="stable"):
-        marked = fields.as_spans(spans[row], '"spans"') if spans[row] else []
-        if any(not 0 <= start <= end <= len(record["text"]) for start, end in marked):
-            raise GroundingError(
-                f"the spans {marked} of prediction {row} are not within the caption {record['text']!r}"
-            )
-        findings.append(Finding(marked, line.boxes[row].tolist(), line.scores[row]))
-    return findings
+def _with_checked_spans(line: Predictions, record: Record) -> Predictions:
+    """A prediction without spans takes the phrase that it scores highest, or else none."""
+    phrases, given = record["tokens_positive"], line.spans
+    if given is None and line.phrase_scores is not None and 0 < line.phrase_scores.shape[1] == len(phrases):
+        given = [phrases[label] for label in line.phrase_scores.argmax(1)]
+    checked = [fields.as_spans(spans, '"spans"') if spans else [] for spans in given or [[]] * len(line.scores)]
+    for row, spans in enumerate(checked):
+        if any(not 0 <= start <= end <= len(record["text"]) for start, end in spans):
+            raise GroundingError(f"the spans {spans} of prediction {row} are not within the caption {record['text']!r}")
+    return replace(line, spans=checked)

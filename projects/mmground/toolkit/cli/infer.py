@@ -11,9 +11,10 @@ from typing import Any
 
 from tqdm import tqdm
 
-from mmground.errors import GroundingError, warn
+from mmground.errors import GroundingError, counted, warn
 from mmground.pictures.videos import frame_count, is_video, kind_of
-from mmground.toolkit.cli import cold_start_cache as cold_start_cache
+from mmground.toolkit.cli import cold_start_cache
+from mmground.toolkit.cli.data_options import option_group
 from mmground.toolkit.cli.model_options import (
     add_batch_size,
     add_candidates,
@@ -22,13 +23,13 @@ from mmground.toolkit.cli.model_options import (
     add_model_arguments,
     add_steps,
     add_threshold,
-    asked_classes,
     given_candidates,
     given_examples,
     given_steps,
     given_threshold,
     load_any_inferencer,
     logs_on_stderr,
+    requested_classes,
 )
 from mmground.toolkit.cli.output_options import add_overwrite
 from mmground.toolkit.cli.summary import count_lines, report_bad_files, summarise
@@ -36,10 +37,7 @@ from mmground.toolkit.inference.counts import Counts
 from mmground.toolkit.inference.frames import frame_order
 from mmground.toolkit.inference.gallery import CROPS, Gallery
 from mmground.toolkit.inference.options import PostProcessing
-from mmground.toolkit.inference.postprocessing.merging import best_scores
 from mmground.toolkit.inference.requests import Photo, is_image_file, left_out, list_images, make_requests
-from mmground.toolkit.inference.results import shown_findings
-from mmground.toolkit.inference.supervision import asked_names, shown_predictions
 from mmground.toolkit.inference.thresholds import check_threshold
 
 DEFAULT_FOLDER = "outputs"
@@ -59,7 +57,7 @@ class _AddPhrase(argparse.Action):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("image", metavar="IMAGE", help="a photograph, a folder of them, or a video; more may follow")
-    parser.add_argument("texts", metavar="TEXT", nargs="*", help="a sentence in quotes; several are answered in turn")
+    parser.add_argument("texts", metavar="TEXT", nargs="*", help="a sentence in quotes; several run in turn")
     add_classes(parser)
     add_examples(parser)
     phrase: dict[str, Any] = {"action": _AddPhrase, "dest": "phrases", "default": []}
@@ -68,12 +66,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--occurrence", **phrase, type=int, metavar="N", help="where the last --phrase repeats: which one, from 1"
     )
     add_threshold(parser, "leave out boxes that score lower (default: the model's own; 0 gives every box)")
-    parser.add_argument("--rounds", action="store_true", help="also draw ReSC's word weights and heat maps")
-    parser.add_argument(
+    output = option_group(parser, "output")
+    output.add_argument("--rounds", action="store_true", help="also draw ReSC's word weights and heat maps")
+    output.add_argument(
         "--out-dir", metavar="D", help=f"the folder for pictures (default: {DEFAULT_FOLDER}, and none with --json)"
     )
-    parser.add_argument("--crops", action="store_true", help=f"also write each thing to D/{CROPS}, cut out by its mask")
-    parser.add_argument("--json", action="store_true", help="print the predictions format: a line for each text")
+    output.add_argument(
+        "--crops", action="store_true", help=f"also write each object to D/{CROPS}, cut out by its mask"
+    )
+    output.add_argument("--json", action="store_true", help="print the predictions format: a line for each text")
     add_steps(parser)
     add_candidates(parser)
     add_overwrite(parser)
@@ -120,7 +121,7 @@ def run(args: argparse.Namespace) -> int:
     paths, words = _paths_and_texts([args.image, *args.texts], not args.classes and args.like is None)
     images = sorted(_images(paths), key=frame_order) if steps.track or steps.every > 1 else _images(paths)
     examples = given_examples(args)
-    classes = asked_classes(args, examples) if args.classes or not words else None
+    classes = requested_classes(args, examples) if args.classes or not words else None
     if not words and not classes:
         raise GroundingError("say what to find: give a TEXT in quotes after the images, --classes or --like")
     check_threshold(threshold, classes)
@@ -135,37 +136,29 @@ def run(args: argparse.Namespace) -> int:
     )
     starts_quickly = is_little and not (examples or args.rounds or args.candidates) and cold_start_cache.suits(args)
 
-    results, notes = sys.stdout, sys.stderr if args.json else sys.stdout
+    stdout, notes = sys.stdout, sys.stderr if args.json else sys.stdout
     faults: dict[str, None] = {}
     counts, videos, crops = Counts(), dict[Path, None](), set[Path]()
     with logs_on_stderr(), Gallery(folder, args.overwrite) if folder else nullcontext() as gallery:
         exported = cold_start_cache.load() if starts_quickly else None
         inferencer = exported or load_any_inferencer(args, examples, is_little, rounds=args.rounds)
-        answers = inferencer.answers(
+        results = inferencer.run(
             requests, steps, threshold, args.batch_size, lambda _, error: faults.setdefault(str(error)), gallery
         )
         total = None if any(map(is_video, images)) or steps.every > 1 else len(images) * max(len(words), 1)
-        for request, sample in tqdm(answers, total=total, unit=" texts", disable=(total and len(images) == 1) or None):
-            pictures = inferencer.visualize(request, sample, threshold) if gallery else {}
-            result: Any = inferencer.postprocess(sample, threshold)
-            found = [(item.get("phrase", request.text), item.get("track_id")) for item in shown_predictions(result)]
-            counts.add(asked_names(result), found, best := best_scores(sample), request.text, sample.get("left_out"))
-            page = f", frame {result['frame']}" if "frame" in result else ""
-            heading = f"{result['image']}{page}: {result['text'][:200] if classes else result['text']}"
-            lines = [heading, *(f"  {line}" for line in summarise(result, max(best.values(), default=None)))]
-            _say([json.dumps(result)] if args.json else [] if request.clip else lines, results)
+        for result in tqdm(results, total=total, unit=" texts", disable=(total and len(images) == 1) or None):
+            request, pictures = result.request, inferencer.visualize(result) if gallery else {}
+            counts.add_result(result)
+            _say([json.dumps(result.to_dict())] if args.json else [] if request.clip else summarise(result), stdout)
             if gallery:
                 written = [gallery.add(request, picture, kind) for kind, picture in pictures.items()]
                 videos |= dict.fromkeys(written if request.clip else ())
                 _say([f"Wrote {path}" for path in written if not request.clip], notes)
-            if gallery and args.crops:
-                crops.update(
-                    gallery.add_crops(request, shown_findings(sample, inferencer.thresholds_of(sample, threshold)))
-                )
+                crops.update(gallery.add_crops(result) if args.crops else ())
     if len(faults) == 1 and not counts:
         raise GroundingError(next(iter(faults)))
     _say([f"Wrote {path}" for path in videos], notes)
-    _say([f"Wrote {len(crops):,} crops to {Path(folder, CROPS)}"] if crops and folder else [], notes)
+    _say([f"Wrote {counted(len(crops), 'crop')} to {Path(folder, CROPS)}"] if crops and folder else [], notes)
     _say(count_lines(counts, steps, inferencer.tile if classes else 0), notes)
     if starts_quickly and not exported:
         with logs_on_stderr():

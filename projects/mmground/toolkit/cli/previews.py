@@ -8,13 +8,13 @@ import numpy as np
 from mmdet.structures.bbox import get_box_tensor
 from mmengine.dataset import Compose
 
-from mmground.datasets.grounding import with_own_loader
+from mmground.datasets.grounding import with_grounding_loader
 from mmground.errors import GroundingError
 from mmground.formats import Record
-from mmground.toolkit.inference.preprocessing import innermost_dataset, step_name
+from mmground.spans import given_phrases
 from mmground.toolkit.model_zoo.loading import PathLike, config_scope, load_config
-from mmground.visualization.detections import ground_truth
-from mmground.visualization.panels import Panel, draw_panels
+from mmground.utils.configs import innermost_dataset, step_name
+from mmground.visualization.panels import draw_panels, truth_panel
 
 
 class PipelinePreview:
@@ -30,7 +30,7 @@ class PipelinePreview:
             raise GroundingError(f"{config}: `{loader}_dataloader` has no pipeline with `LoadAnnotations`")
         self._boxes_are_unmoved = names[-2] == "LoadAnnotations"  # it comes after the geometry, as at test time
         with config_scope(cfg):
-            self._pipeline = Compose(with_own_loader(steps))
+            self._pipeline = Compose(with_grounding_loader(steps))
         random.seed(seed)
         np.random.seed(seed % 2**32)
 
@@ -45,4 +45,5 @@ class PipelinePreview:
             scale, offset = sample.get("scale_factor", (1, 1)), sample.get("pad_offset", (0, 0))
             sample.gt_instances.bboxes = boxes * boxes.new_tensor(scale).repeat(2) + boxes.new_tensor(offset).repeat(2)
         rgb = packed["inputs"].flip(0).permute(1, 2, 0).numpy().clip(0, 255).astype(np.uint8)
-        return draw_panels(rgb, sample.text, [Panel(ground_truth(sample))])
+        truth, phrases = sample.gt_instances, given_phrases(sample) or [[(0, len(sample.text))]]
+        return draw_panels(rgb, sample.text, [truth_panel(truth.bboxes, truth.labels.tolist(), phrases)])

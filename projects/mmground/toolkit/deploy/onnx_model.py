@@ -1,7 +1,8 @@
 """An export's network with its preprocessing, on ONNX Runtime alone."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -10,30 +11,16 @@ import onnxruntime
 from PIL import Image
 from tokenizers import Tokenizer
 
-from mmground.decoding import Prompt, Reading
+from mmground.decoding import Prompt, Reading, decode, split_prompts
 from mmground.decoding.typography import read_plain_typography
 from mmground.errors import GroundingError
+from mmground.formats.predictions import Predictions
 from mmground.toolkit.model_zoo.folders import READER, read_export_settings
 from mmground.utils.hardware import has_vnni, thread_limit
 from mmground.utils.images import grid_size
 
 _TEXTS_AT_ONCE = 128  # bounds the memory of a long class list, whose image is then encoded for each part
 _DECODED = ("boxes", "scores", "in_phrase", "token_probabilities")
-
-
-@dataclass
-class Prepared:
-    """A photograph as the network takes it."""
-
-    pixels: np.ndarray  # (1, 3, H, W)
-    scale: np.ndarray  # (x, y) from the photograph to the pixels
-    offset: np.ndarray  # (x, y) of the photograph in them
-    shape: tuple[int, ...]  # its own height and width
-
-    def restored(self, boxes: np.ndarray) -> np.ndarray:
-        """Fractions of the input as the photograph's pixels."""
-        corners = boxes.reshape(-1, 2, 2) * self.pixels.shape[:1:-1]
-        return ((corners - self.offset) / self.scale).clip(0, self.shape[::-1]).reshape(-1, 4)
 
 
 class ExportedNetwork:
@@ -78,6 +65,19 @@ class ExportedNetwork:
     def count(self, text: str) -> int:
         return len(self.tokenizer.encode(text))
 
+    def predict(self, rgb: np.ndarray, samples: Sequence[dict[str, Any]]) -> list[Predictions]:
+        """The predictions for some samples of one image, in its pixels. It stands for `GroundingDetector.predict`."""
+        groups = [split_prompts(sample, self.reading, self.count, self.max_tokens) for sample in samples]
+        pixels, scale, shift = prepare(rgb, self.settings)
+        outputs, offsets = self(pixels, [prompt for prompts in groups for prompt in prompts])
+        bounds, results = pairwise(accumulate(map(len, groups), initial=0)), []
+        for sample, prompts, (start, stop) in zip(samples, groups, bounds, strict=True):
+            rows = {name: values[start:stop] for name, values in outputs.items()}
+            found = decode(rows, offsets[start:stop], prompts, sample, self.reading)
+            corners = (found.boxes.reshape(-1, 2, 2) * pixels.shape[:1:-1] - shift) / scale
+            results.append(replace(found, boxes=corners.clip(0, rgb.shape[1::-1]).reshape(-1, 4)))
+        return results
+
     def __call__(self, pixels: np.ndarray, rows: Sequence[Prompt]) -> tuple[dict[str, np.ndarray], np.ndarray]:
         """The outputs for some texts of one image, and the (B, T, 2) offsets of their tokens."""
         texts, offsets = self._fixed(rows) if self.settings["fixed_texts"] else self._tokens([row.text for row in rows])
@@ -101,8 +101,8 @@ class ExportedNetwork:
         encodings, limit = self.tokenizer.encode_batch(list(texts)), self.max_tokens
         pairs = list(zip(texts, encodings, strict=True))
         is_word = np.array([[bool(text[a:b].strip()) for a, b in each.offsets] for text, each in pairs])
-        for (text, each), own in zip(pairs, is_word, strict=True):
-            if sum(each.attention_mask) > limit or each.overflowing or not own.any():
+        for (text, each), has_word in zip(pairs, is_word, strict=True):
+            if sum(each.attention_mask) > limit or each.overflowing or not has_word.any():
                 raise GroundingError(f"the text {text[:60]!r} is blank, or past the limit of {limit} tokens")
         ids, is_token = zip(*((each.ids, each.attention_mask) for each in encodings), strict=True)
         inputs = {"input_ids": np.array(ids, np.int64), "is_token": np.array(is_token, bool), "is_word": is_word}
@@ -115,7 +115,8 @@ def _joined(parts: Sequence[np.ndarray]) -> np.ndarray:
     return np.concatenate([np.insert(part, [part.shape[1]] * (most - part.shape[1]), 0, 1) for part in parts])
 
 
-def prepare(rgb: np.ndarray, settings: dict[str, Any]) -> Prepared:
+def prepare(rgb: np.ndarray, settings: dict[str, Any]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The (1, 3, H, W) input of the network, with the (x, y) scale and offset of the image in it."""
     how, size, offset = settings["resize"], np.array(rgb.shape[1::-1]), np.zeros(2, int)
     new: Any = size
     if how is not None:
@@ -132,9 +133,7 @@ def prepare(rgb: np.ndarray, settings: dict[str, Any]) -> Prepared:
             rgb = canvas
     pixels: np.ndarray = (rgb if settings["channel_order"] == "rgb" else rgb[..., ::-1]).astype(np.float32)
     pixels = (pixels - np.array(settings["mean"], np.float32)) / np.array(settings["std"], np.float32)
-    return Prepared(
-        np.ascontiguousarray(pixels.transpose(2, 0, 1)[None]), new / size, offset, tuple(size[::-1].tolist())
-    )
+    return np.ascontiguousarray(pixels.transpose(2, 0, 1)[None]), new / size, offset
 
 
 def _resized(rgb: np.ndarray, size: Any, how: dict[str, Any]) -> np.ndarray:

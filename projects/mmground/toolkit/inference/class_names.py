@@ -1,14 +1,13 @@
-"""A model's classes are asked by their prompts, wherever a request names them."""
+"""A model's classes are replaced by their prompts, wherever a request names them."""
 
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 from mmground.formats.class_lists import OR, known_prompts, name_key
-from mmground.spans import merge_spans, phrase_text, replace_text
+from mmground.spans import merge_spans, replace_text
 from mmground.toolkit.inference.requests import Request
-from mmground.visualization.detections import predicted_spans
+from mmground.toolkit.inference.results import Result
 
 Edits = list[tuple[int, int, str]]
 # In a sentence, a name counts only as a whole noun phrase, so that a class "red" leaves "the red car" alone.
@@ -29,25 +28,23 @@ def text_with_prompts(text: str, known: Mapping[str, str]) -> str:
 
 
 def with_prompts(request: Request, known: Mapping[str, str]) -> Request:
-    """The request as the model is asked it. `known` maps the model's class names to their prompts."""
-    if prompts := request.metainfo.get("class_prompts"):
-        names = [phrase_text(request.text, spans) for spans in request.phrases]
-        return replace(request, metainfo={**request.metainfo, "class_prompts": known_prompts(names, prompts, known)})
+    """The request as the model runs it. `known` maps the model's class names to their prompts."""
+    if request.class_prompts:
+        prompts = known_prompts(request.names, request.class_prompts, known)
+        return replace(request, metainfo={**request.metainfo, "class_prompts": prompts})
     if not (edits := _names_in(request.text, known)):
         return request
     text, phrases = replace_text(request.text, request.phrases, edits)
     return replace(request, text=text, phrases=phrases)
 
 
-def restore_names(request: Request, sample: Any, known: Mapping[str, str]) -> None:
-    """Give the answer to `with_prompts(request)` the request's own text, and spans in it."""
-    if request.metainfo.get("class_prompts") or not (edits := _names_in(request.text, known)):
-        return
-    places = replace_text(request.text, [[edit[:2] for edit in edits]], edits)[1][0]
-    reverse = [(*place, request.text[start:end]) for place, (start, end, _) in zip(places, edits, strict=True)]
-    phrases = list(map(merge_spans, replace_text(sample.text, predicted_spans(sample), reverse)[1]))
-    sample.pred_instances.set_field([list(map(list, spans)) for spans in phrases], "spans")
-    sample.pred_instances.set_field([phrase_text(request.text, spans) for spans in phrases], "label_names")
-    sample.set_field(request.text, "text", field_type="metainfo")
-    if request.phrases:
-        sample.set_field(request.phrases, "tokens_positive", field_type="metainfo")
+def with_names(result: Result, request: Request, known: Mapping[str, str]) -> Result:
+    """Turn the result of `with_prompts(request)` into that of the request, with spans in its text."""
+    predictions = result.predictions
+    if result.request.text != request.text:
+        edits = _names_in(request.text, known)
+        places = replace_text(request.text, [[edit[:2] for edit in edits]], edits)[1][0]
+        reverse = [(*place, request.text[start:end]) for place, (start, end, _) in zip(places, edits, strict=True)]
+        phrases = replace_text(result.request.text, predictions.spans or (), reverse)[1]
+        predictions = replace(predictions, spans=[list(map(list, merge_spans(spans))) for spans in phrases])
+    return replace(result, request=request, predictions=predictions)

@@ -1,7 +1,9 @@
-"""How many things of each class or phrase a run has found."""
+"""How many objects of each class or phrase a run has found."""
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
+
+from mmground.toolkit.inference.results import Result
 
 
 @dataclass
@@ -27,7 +29,7 @@ class Counts:
         text: str = "",
         left_out: Mapping[str, str] | None = None,
     ) -> None:
-        """One answer: its classes or given phrases, each box's name and track, and the best score of each name.
+        """One result: its classes or given phrases, each box's name and track, and the best score of each name.
 
         `left_out` says, by name, why a box that reached the threshold may be missing from `found`.
         """
@@ -41,6 +43,13 @@ class Counts:
             count.boxes += 1
             count.tracks.update([track_id] if track_id else [])
         self._answered.update([text] if found and not asked else [])
+
+    def add_result(self, result: Result) -> None:
+        """Count the boxes that a thresholded result shows."""
+        request, shown = result.request, result.shown
+        ids = [None] * len(shown.scores) if shown.track_ids is None else shown.track_ids
+        found = list(zip(shown.phrases(request.text), ids, strict=True))
+        self.add(request.names, found, result.best_scores(), request.text, result.left_out)
 
     def __iter__(self) -> Iterator[tuple[str, Count]]:
         return ((name, count) for name, count in self._counts.items() if count.boxes or name not in self._answered)

@@ -11,13 +11,11 @@ from tqdm import tqdm
 from mmground.errors import GroundingError
 from mmground.formats import Records
 from mmground.formats.class_lists import class_prompts
-from mmground.formats.predictions import to_array
+from mmground.formats.predictions import to_line
 from mmground.toolkit.inference.inferencer import GroundingInferencer
 from mmground.toolkit.inference.options import PostProcessing
-from mmground.toolkit.inference.predictor import image_key
 from mmground.toolkit.inference.progress import partial_file
 from mmground.toolkit.inference.requests import Photo, Request
-from mmground.toolkit.inference.results import masked_rows, prediction_line
 from mmground.toolkit.outputs import Output
 from mmground.utils.files import PathLike, relative_path
 
@@ -39,7 +37,7 @@ def predict_records(
     Lines collect in OUT.partial, and `out` is replaced once all are there. A run goes on from that file when the
     model is the same, and so are the id, the text, the phrases and the image's bytes of each finished sample.
     A line holds every box, and the model's thresholds for `mmground eval`.
-    With `on_bad`, a sample that cannot be answered is handed to it, and gets a line without predictions.
+    With `on_bad`, a sample that fails is handed to it, and gets a line without predictions.
     Of the `steps`, masks go to a sample's best `MASKED_BOXES` boxes, and to all that reach the model's threshold.
     `candidates`, such as a `CandidateFile`, adds another detector's boxes to each request.
     """
@@ -52,7 +50,7 @@ def predict_records(
     with partial_file(output.path, model_key, restart, overwrite=output.overwrite) as partial:
         for key in partial.resume():
             request = next(requests, None)
-            if request is None or key != query_key(request):
+            if request is None or key != request_key(request):
                 differs = (
                     "it holds more samples" if request is None else f"sample {request.metainfo['img_id']!r} differs"
                 )
@@ -63,21 +61,22 @@ def predict_records(
             def append(request: Request, line: dict[str, Any]) -> None:
                 photo = Path(request.photo.name)
                 image = relative_path(photo.parent.resolve() / photo.name, output.path.parent.resolve())
-                partial.append(query_key(request), {**line, "image": image, "text": request.text})
+                partial.append(request_key(request), {**line, "image": image, "text": request.text})
                 bar.update()
 
             def skip(request: Request, error: GroundingError) -> None:
                 on_bad(request, error)  # type: ignore[misc]
                 append(request, {"id": request.metainfo["img_id"], "predictions": [], "skipped": str(error)})
 
-            for request, sample in inferencer.stream(requests, batch_size, on_bad and skip, steps.tile):
-                thresholds = inferencer.thresholds_of(sample)
+            for result in inferencer.stream(requests, batch_size, on_bad and skip, steps.tile):
                 if steps.masks:
-                    best = np.argsort(-to_array(sample.pred_instances.scores), kind="stable")[:MASKED_BOXES]
-                    shown = masked_rows(sample, thresholds)
-                    inferencer.add_masks(request, sample, np.union1d(best, shown))
-                by_class = {"class_thresholds": dict(thresholds.named)} if thresholds.named else {}
-                append(request, {**prediction_line(sample), "threshold": thresholds.default, **by_class})
+                    kept = result.thresholded()
+                    boxes = result.predictions.boxes[:MASKED_BOXES], kept.predictions.boxes, kept.shown.boxes
+                    result = inferencer.with_masks(result, np.concatenate(boxes))
+                line = to_line(result.predictions, result.request.text) | {"threshold": result.thresholds.default}
+                if result.thresholds.named:
+                    line["class_thresholds"] = dict(result.thresholds.named)
+                append(result.request, line)
         with output.replacing() as path:
             partial.publish(path, np.argsort(order))
     return resumed
@@ -96,9 +95,9 @@ def _requests(inferencer: GroundingInferencer, records: Records, order: np.ndarr
         yield Request(photo, record["text"], record["tokens_positive"], {"img_id": record["img_id"], **prompts})
 
 
-def query_key(request: Request) -> str:
+def request_key(request: Request) -> str:
     try:
-        image = image_key(request)
+        image = request.image_key()
     except GroundingError as error:  # a sample that was skipped is the same while its fault is
         image = str(error)
     inputs = (request.metainfo["img_id"], request.text, request.phrases, image, request.metainfo.get("class_prompts"))

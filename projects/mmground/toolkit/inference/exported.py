@@ -1,30 +1,18 @@
 """The inferencer of an export. It imports neither torch nor the OpenMMLab packages."""
 
 import hashlib
+from functools import partial
 from itertools import groupby
 from pathlib import Path
-from typing import Any
 
-from mmground.decoding import decode, split_prompts
 from mmground.errors import NO_CANDIDATES, GroundingError
 from mmground.formats.records import PathLike
-from mmground.toolkit.deploy.onnx_model import ExportedNetwork, prepare
+from mmground.toolkit.deploy.onnx_model import ExportedNetwork
 from mmground.toolkit.inference.base import Inferencer
 from mmground.toolkit.inference.language import LanguageCheck
 from mmground.toolkit.inference.requests import Request
+from mmground.toolkit.inference.results import Result
 from mmground.toolkit.model_zoo.folders import ONNX_WEIGHTS
-
-
-class Fields(dict[str, Any]):
-    """Stands for a `DetDataSample` and for its `pred_instances`, with arrays for tensors."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in self:
-            raise AttributeError(name)
-        return self[name]
-
-    def set_field(self, value: Any, name: str, field_type: str = "") -> None:
-        self[name] = value
 
 
 class ExportedInferencer(Inferencer):
@@ -35,7 +23,7 @@ class ExportedInferencer(Inferencer):
 
     Args:
         trust: Let the export read files outside its folder.
-        brief: Start sooner and answer a little slower, for a process that has one photograph.
+        brief: Start sooner and run a little slower, for a process that has one photograph.
     """
 
     def __init__(
@@ -59,31 +47,20 @@ class ExportedInferencer(Inferencer):
     def key(self) -> str:
         """A hash of the export's files."""
         digest = hashlib.sha256(ascii(self.settings).encode())
-        for name in ("model.onnx", *[ONNX_WEIGHTS] * self.settings.get("weights_apart", False)):
+        for name in ("model.onnx", ONNX_WEIGHTS) if self.settings.get("weights_apart") else ("model.onnx",):
             with (self.folder / name).open("rb") as file:
                 while block := file.read(1 << 20):
                     digest.update(block)
         return digest.hexdigest()
 
-    def forward(self, inputs: list[Request]) -> list[Fields]:
+    def forward(self, inputs: list[Request]) -> list[Result]:
+        """Run a batch of requests through the ONNX graph, an image at a time."""
         self._check_words(inputs)
         if any("candidates" in request.metainfo for request in inputs):
             raise GroundingError(NO_CANDIDATES)
-        network, samples = self.network, []
+        results = []
         for photo, group in groupby(inputs, lambda request: request.photo):
-            own = [Fields(each.metainfo, text=each.text, tokens_positive=each.phrases) for each in group]
-            asked = [split_prompts(sample, network.reading, network.count, network.max_tokens) for sample in own]
-            image = prepare(photo.rgb, self.settings)
-            outputs, offsets = network(image.pixels, [row for rows in asked for row in rows])
-            for sample, rows in zip(own, asked, strict=True):
-                first = {name: value[: len(rows)] for name, value in outputs.items()}
-                answer = decode(first, offsets[: len(rows)], rows, sample, network.reading)
-                found = Fields(bboxes=image.restored(answer.boxes), scores=answer.scores, spans=answer.spans)
-                found["labels"] = answer.labels
-                if answer.phrase_scores is not None:
-                    found["phrase_scores"] = answer.phrase_scores
-                sample.setdefault("img_path", photo.path)
-                sample.update(ori_shape=image.shape, uses_given_phrases=answer.uses_given_phrases)
-                samples.append(Fields(sample, pred_instances=found))
-                outputs, offsets = {name: value[len(rows) :] for name, value in outputs.items()}, offsets[len(rows) :]
-        return samples
+            requests = list(group)
+            found = self.network.predict(photo.rgb, [request.sample_fields() for request in requests])
+            results += map(partial(Result, metainfo={"ori_shape": photo.rgb.shape[:2]}), requests, found)
+        return results

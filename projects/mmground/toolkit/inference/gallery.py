@@ -9,13 +9,12 @@ import numpy as np
 
 from mmground.errors import GroundingError
 from mmground.pictures.videos import video_writer, writing_to
-from mmground.spans import phrase_text
 from mmground.toolkit.inference.requests import Clip, Request
+from mmground.toolkit.inference.results import Result
 from mmground.toolkit.outputs import Output
 from mmground.utils.files import PathLike
 from mmground.visualization.crops import crop
 from mmground.visualization.file_names import picture_name, save_picture
-from mmground.visualization.panels import Finding
 
 CROPS = "crops"
 
@@ -36,7 +35,7 @@ class Gallery(ExitStack):
         for request in requests:
             try:
                 names = {self._name(request, kind) for kind in kinds}
-            except GroundingError:  # a bad image, which is reported with the answers
+            except GroundingError:  # a bad image, which is reported with the results
                 names = set()
             self.output.check(sorted(names - checked))
             checked |= names if request.clip else set()
@@ -59,14 +58,16 @@ class Gallery(ExitStack):
             self._videos[name] = add, request.metainfo["frame"]
         return self.output.path / name
 
-    def add_crops(self, request: Request, findings: Iterable[Finding]) -> list[Path]:
-        """A PNG file for each thing, which is transparent outside its mask."""
-        paths, frame = [], f"_{request.metainfo['frame']:06}" if request.clip else ""
-        for found in findings:
-            words = phrase_text(request.text, found.spans) + (f" {found.track_id}" if found.track_id else "")
-            identity = self._source(request)[1], frame, found.box, found.mask
-            name = picture_name(self._source(request)[0][:50] + frame, words, *identity, suffix=".png")
-            paths.append(self._save(f"{CROPS}/{name}", crop(request.photo.rgb, found)))
+    def add_crops(self, result: Result) -> list[Path]:
+        """A PNG file for each object that the result shows, which is transparent outside its mask."""
+        request, shown = result.request, result.shown
+        (label, key), paths = self._source(request), []
+        frame = f"_{request.metainfo['frame']:06}" if request.clip else ""
+        for row, (box, phrase) in enumerate(zip(shown.boxes.tolist(), shown.phrases(request.text), strict=True)):
+            words = phrase if shown.track_ids is None else f"{phrase} {shown.track_ids[row]}"
+            mask = shown.masks[row] if shown.masks else None
+            name = picture_name(label[:50] + frame, words, key, frame, box, mask, suffix=".png")
+            paths.append(self._save(f"{CROPS}/{name}", crop(request.photo.rgb, box, mask)))
         return paths
 
     def _save(self, name: str, picture: np.ndarray) -> Path:
@@ -82,7 +83,7 @@ class Gallery(ExitStack):
         return Path(source.path).stem if source.path else "frames" if request.clip else "image", source.key
 
     def _name(self, request: Request, kind: str) -> str:
-        """A name that no other image, question or model gets."""
+        """A name that no other image, request or model gets."""
         (label, key), suffix = self._source(request), ".mp4" if request.clip else ".jpg"
         question = [[list(span) for span in spans] for spans in request.phrases], request.metainfo.get("class_prompts")
         suffix = suffix if kind == "answer" else f".{kind}{suffix}"

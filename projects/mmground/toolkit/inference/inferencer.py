@@ -3,35 +3,42 @@
 import copy
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import torch
-from mmdet.structures import DetDataSample
 from mmengine.config import Config
 from mmengine.infer import BaseInferencer
 
 from mmground.engine.conv_bn_fusion import shallow_copy
-from mmground.errors import NO_CANDIDATES, GroundingError, is_out_of_memory
+from mmground.engine.inference_cache import CACHE_BYTES, Predictor, PreparedImage, takes_stages
+from mmground.errors import NO_CANDIDATES, GroundingError, ImageError, is_out_of_memory
 from mmground.formats.class_data import Examples, read_examples
 from mmground.formats.class_lists import default_prompt, with_known_prompts
-from mmground.models import GroundingDetector, Stages
+from mmground.formats.limits import DEFAULT_THRESHOLD
+from mmground.formats.predictions import Predictions
+from mmground.models import Stages
+from mmground.models.samples import make_sample, to_instances
 from mmground.models.weights import weights_digest
 from mmground.runtime.fast import build_stages
 from mmground.toolkit.finetune.few_shot import learn_examples
 from mmground.toolkit.inference.base import Inferencer
 from mmground.toolkit.inference.language import LanguageCheck
-from mmground.toolkit.inference.predictor import CACHE_BYTES, Predictor
-from mmground.toolkit.inference.preprocessing import ImagePreprocessor, image_transforms, set_input_size
+from mmground.toolkit.inference.preprocessing import ImagePreprocessor, set_input_size
 from mmground.toolkit.inference.requests import Request
+from mmground.toolkit.inference.results import Result
 from mmground.toolkit.model_zoo.folders import PARTS
 from mmground.toolkit.model_zoo.loading import load_model
 from mmground.toolkit.model_zoo.packing import write_model_folder
 from mmground.toolkit.outputs import Output
 from mmground.utils.catalog import DEFAULT_MODEL
+from mmground.utils.configs import image_transforms
 from mmground.utils.files import PathLike
 from mmground.utils.images import image_digest
-from mmground.visualization.panels import DEFAULT_THRESHOLD
+from mmground.utils.threads import side_by_side
+
+_DECODED = ("bboxes", "scores", "labels", "spans", "phrase_scores", "label_names")  # other fields become `extras`
 
 
 class GroundingInferencer(Inferencer, BaseInferencer):
@@ -49,7 +56,7 @@ class GroundingInferencer(Inferencer, BaseInferencer):
     Args:
         model, weights, device, cfg_options, trust: As in `mmground.toolkit.model_zoo.loading.load_model`.
         examples: A few labelled images in any supported format, or `read_examples` of them. The model learns to find
-            what they mark, and their classes become its own. Things that they leave unmarked do no harm.
+            what they mark, and their classes become its own. Objects that they leave unmarked do no harm.
         prompts: Other words than their names for some of those classes.
         fast: Take the fastest path for this hardware, which may lower the precision.
         size: Scale each image's long side to this, in place of the model's own. Smaller is faster, and finds less.
@@ -84,7 +91,7 @@ class GroundingInferencer(Inferencer, BaseInferencer):
             network, cfg = learn_examples(network, cfg, given, prompts)
         self._set_up(network, cfg, fast, rounds, cache_bytes, show_progress)
         if given is not None:
-            self._ask_by_default(given.classes)
+            self._set_default_classes(given.classes)
 
     @classmethod
     def from_model(
@@ -106,11 +113,11 @@ class GroundingInferencer(Inferencer, BaseInferencer):
         """An inferencer that has also learned these examples. It shares this one's weights, and changes none."""
         options = {"fast": self.fast, "rounds": self.rounds, "show_progress": self.show_progress}
         model, cfg = learn_examples(self.model, self.cfg, given := _read(examples), prompts)
-        taught = self.from_model(model, cfg, cache_bytes=self._cache_bytes, **options)
-        taught._ask_by_default(given.classes)
-        return taught
+        fitted = self.from_model(model, cfg, cache_bytes=self._cache_bytes, **options)
+        fitted._set_default_classes(given.classes)
+        return fitted
 
-    def _ask_by_default(self, names: Iterable[str]) -> None:
+    def _set_default_classes(self, names: Iterable[str]) -> None:
         self.classes = with_known_prompts({name: default_prompt(name) for name in names}, self.known_classes)
 
     @property
@@ -127,9 +134,7 @@ class GroundingInferencer(Inferencer, BaseInferencer):
     def save_model(self, folder: PathLike | Output, overwrite: bool = False) -> None:
         """Write the model, with what it has learned from examples, as a model folder."""
         output = folder if isinstance(folder, Output) else Output.folder(folder, "examples", overwrite, parts=PARTS)
-        card = (
-            "# A model that has learned from examples\n\nNo image has judged it. `mmground eval DATA --model` does.\n"
-        )
+        card = "# A model that has learned from examples\n\nScore it with `mmground eval DATA --model`.\n"
         with output.replacing() as stage:
             write_model_folder(stage, self.model, self.cfg, {}, card)
 
@@ -144,15 +149,17 @@ class GroundingInferencer(Inferencer, BaseInferencer):
         self._cache_bytes = cache_bytes
         self.pipeline = self._init_pipeline(cfg)
         self.stages: Stages | None = None
-        if isinstance(model, GroundingDetector):
+        if takes_stages(model):
             if rounds:
                 model = shallow_copy(model)  # the caller's own stays as it is
                 model.keep_rounds()
             self.stages = build_stages(model, fast)
             self._check_words = LanguageCheck(model.tokenizer.reader or model.tokenizer.backend, self.known_classes)
         elif fast:
-            raise GroundingError(f"the fast path needs a `GroundingDetector`, and {type(model).__name__} is none")
-        self._predictor = Predictor(model, self.pipeline, self.stages, cache_bytes)
+            raise GroundingError(
+                f"the fast path needs a `GroundingDetector` with the usual `predict`; {type(model).__name__} is none"
+            )
+        self._predictor = Predictor(model, self.stages, cache_bytes)
 
     def _init_pipeline(self, cfg: Config) -> ImagePreprocessor:
         try:
@@ -160,18 +167,43 @@ class GroundingInferencer(Inferencer, BaseInferencer):
         except (AssertionError, AttributeError, LookupError, TypeError) as error:
             raise GroundingError(f"{cfg.filename or 'the config'}: cannot build the test pipeline: {error}") from error
 
-    def forward(self, inputs: list[Request]) -> list[DetDataSample]:
-        """A sample with `pred_instances` for each request of a batch."""
+    def forward(self, inputs: list[Request]) -> list[Result]:
+        """Run a batch of requests through `model.predict`."""
         if self.stages is not None:
             self._check_words(inputs)
         elif any("candidates" in request.metainfo for request in inputs):
             raise GroundingError(NO_CANDIDATES)
         try:
-            return self._predictor(inputs)
+            keys = [request.image_key() for request in inputs]
+            of_key = dict(zip(keys, inputs, strict=True))
+            images = self._predictor.encode(keys, lambda new: self._prepare([of_key[key] for key in new]))
+            samples = []
+            for request, image in zip(inputs, images, strict=True):
+                with request.named():
+                    request.photo.check_shape(*image.metainfo["ori_shape"][:2])
+                samples.append(make_sample(image.metainfo | request.sample_fields()))
+            return list(map(_result, inputs, self._predictor.predict(images, samples)))
         except Exception as error:  # each library has a kind of its own for this
             if not is_out_of_memory(error):
                 raise
-            raise GroundingError(f"{inputs[0].photo.name}: out of memory; try a smaller image or batch") from None
+            raise ImageError(f"{inputs[0].photo.name}: out of memory; try a smaller image or batch") from None
+
+    def _prepare(self, requests: list[Request]) -> list[PreparedImage]:
+        def begin(request: Request) -> Any:
+            with request.named():
+                return self.pipeline.begun(request.photo.rgb, request.photo.name)
+
+        pairs = zip(side_by_side(begin, requests), requests, strict=True)
+        return [self.pipeline.finished(begun, request.photo.name) for begun, request in pairs]
+
+    def postprocess(self, result: Result, return_datasample: bool = False) -> Any:
+        """A result as plain data, or as mmdet's `DetDataSample`."""
+        if not return_datasample:
+            return result.to_dict()
+        known = {"img_id": result.predictions.id, **({"tile": result.tile} if result.tile else {})}
+        sample = make_sample({**result.metainfo, **result.request.sample_fields(), **known})
+        sample.pred_instances = to_instances(result.predictions, result.request.text)
+        return sample
 
     @cached_property
     def input_side(self) -> int:  # type: ignore[override]
@@ -193,6 +225,14 @@ class GroundingInferencer(Inferencer, BaseInferencer):
     def clear_caches(self) -> None:
         """Forget every image and text."""
         self._predictor.clear()
+
+
+def _result(request: Request, sample: Any) -> Result:
+    instances, sample_id = sample.pred_instances.cpu(), sample.get("img_id", request.photo.name)
+    found = Predictions.from_instances(sample_id, instances, sample.get("uses_given_phrases", False))
+    found = replace(found, extras={name: values for name, values in instances.items() if name not in _DECODED})
+    found = found.with_spans(request.phrases or [[(0, len(request.text))]]).best_first()
+    return Result(request, found, dict(sample.metainfo_items()))
 
 
 def _read(examples: PathLike | Examples) -> Examples:

@@ -32,8 +32,8 @@ class LanguageCheck:
 
     def __call__(self, requests: Iterable[Request]) -> None:
         for request in requests:
-            if prompts := request.metainfo.get("class_prompts"):
-                self.check_classes(prompts)
+            if request.class_prompts:
+                self.check_classes(request.class_prompts)
             else:
                 self.check_texts([request.text])
 

@@ -27,11 +27,11 @@ class MaskingEvaluator(Evaluator):
         self.masker = Masker(**{"device": get_device(), **(masker or {})})
 
     def process(self, data_samples: Sequence[DetDataSample], data_batch: Any = None) -> None:
-        answered = [sample for sample in data_samples if len(sample.pred_instances)]
-        for path, rows in rows_by_key(sample.img_path for sample in answered).items():
-            answers = [answered[row].pred_instances for row in rows]
-            boxes = [own.bboxes[own.scores.argmax()].tolist() for own in answers]
-            for own, mask in zip(answers, self.masker(read_rgb(path), boxes), strict=True):
-                best = int(own.scores.argmax())
-                own.masks = [mask if row == best else None for row in range(len(own))]
+        boxed = [sample for sample in data_samples if len(sample.pred_instances)]
+        for path, rows in rows_by_key(sample.img_path for sample in boxed).items():
+            group = [boxed[row].pred_instances for row in rows]
+            boxes = [instances.bboxes[instances.scores.argmax()].tolist() for instances in group]
+            for instances, mask in zip(group, self.masker(read_rgb(path), boxes), strict=True):
+                best = int(instances.scores.argmax())
+                instances.masks = [mask if row == best else None for row in range(len(instances))]
         super().process(data_samples, data_batch)

@@ -1,8 +1,7 @@
 """A config's test-time preprocessing, for images that belong to no data set."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import cv2
@@ -10,42 +9,12 @@ import numpy as np
 from mmdet.structures import DetDataSample
 from mmengine.config import Config
 from mmengine.dataset import Compose
-from mmengine.registry import DefaultScope
-from torch import Tensor
 
-from mmground.errors import GroundingError, is_out_of_memory
+from mmground.engine.inference_cache import PreparedImage
+from mmground.errors import GroundingError, ImageError, is_out_of_memory
+from mmground.utils.configs import config_scope, image_transforms, step_name
 
-_LOADERS = ("LoadGroundingImage", "LoadImageFromFile", "LoadAnnotations")
 _LARGE = 1280
-
-
-@dataclass
-class PreparedImage:
-    """An image as the network takes it."""
-
-    pixels: Tensor  # (1, 3, H, W), normalised and unpadded, on the model's device
-    metainfo: dict[str, Any]  # `ori_shape`, `img_shape`, `scale_factor` and `pad_offset`: the way back
-
-
-def config_scope(cfg: Config) -> Any:
-    """A context in which the config's `type` names are looked up in its own scope."""
-    return DefaultScope.overwrite_default_scope(cfg.get("default_scope") or "mmdet")
-
-
-def innermost_dataset(cfg: Config, loader: str = "test_dataloader") -> Any:
-    """The config of a loader's data set, inside any wrappers; of several, the first."""
-    dataset = (cfg.get(loader) or {}).get("dataset") or {}
-    while "dataset" in dataset or "datasets" in dataset:
-        dataset = dataset["dataset"] if "dataset" in dataset else dataset["datasets"][0]
-    return dataset
-
-
-def image_transforms(cfg: Config) -> list[Any]:
-    """The steps of the test pipeline, without those that read files or annotations."""
-    pipeline = innermost_dataset(cfg).get("pipeline") or cfg.get("test_pipeline")
-    if not pipeline:
-        raise GroundingError(f"{cfg.filename or 'the config'}: inference needs a `test_dataloader` or `test_pipeline`")
-    return [step for step in pipeline if step_name(step) not in _LOADERS]
 
 
 def set_input_size(cfg: Config, size: int | None) -> None:
@@ -54,21 +23,15 @@ def set_input_size(cfg: Config, size: int | None) -> None:
         return
     name, steps = cfg.filename or "the config", image_transforms(cfg)
     resizes = [step for step in steps if step_name(step) in ("ResizeToGrid", "Resize")]
-    if len(resizes) != 1 or not (own := resizes[0].get("long_side") or np.max(resizes[0].get("scale") or 0)):
+    if len(resizes) != 1 or not (usual := resizes[0].get("long_side") or np.max(resizes[0].get("scale") or 0)):
         raise GroundingError(f"{name}: this model has one input size; only `Resize` and `ResizeToGrid` take another")
     resize, step = resizes[0], resizes[0].get("step", 32)
-    if not isinstance(size, int) or size % step or not 0 < size <= own:
-        raise GroundingError(f"the size must be a multiple of {step} up to this model's {own}, not {size!r}")
+    if not isinstance(size, int) or size % step or not 0 < size <= usual:
+        raise GroundingError(f"the size must be a multiple of {step} up to this model's {usual}, not {size!r}")
     if step_name(resize) == "Resize":
-        resize["scale"] = tuple(round(side * size / int(own)) for side in np.resize(resize["scale"], 2).tolist())
+        resize["scale"] = tuple(round(side * size / int(usual)) for side in np.resize(resize["scale"], 2).tolist())
     else:
-        resize.update(long_side=size, min_short_side=step * max(1, resize["min_short_side"] * size // own // step))
-
-
-def step_name(step: Any) -> str:
-    """The class name of a pipeline's step, without a scope."""
-    kind = step["type"] if isinstance(step, Mapping) else type(step)
-    return getattr(kind, "__name__", kind).rpartition(".")[2]
+        resize.update(long_side=size, min_short_side=step * max(1, resize["min_short_side"] * size // usual // step))
 
 
 @contextmanager
@@ -79,7 +42,7 @@ def _explained(name: str, shape: Sequence[int]) -> Iterator[None]:
         raise GroundingError(f"the test pipeline reads {error}, but in inference it gets only the image") from error
     except (ValueError, cv2.error) as error:  # such as a side that a resize rounds to nothing
         cause = "out of memory" if is_out_of_memory(error) else str(error).strip()
-        raise GroundingError(f"{name}: the test pipeline cannot take {shape[1]}x{shape[0]}: {cause}") from error
+        raise ImageError(f"{name}: the test pipeline cannot take {shape[1]}x{shape[0]}: {cause}") from error
 
 
 class ImagePreprocessor:

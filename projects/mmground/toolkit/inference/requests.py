@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import cycle
@@ -12,12 +13,13 @@ from typing import Any, TypeAlias
 import numpy as np
 from PIL import Image
 
-from mmground.errors import GroundingError, warn
+from mmground.errors import GroundingError, ImageError, counted, warn
 from mmground.formats.class_lists import Classes, class_caption, read_classes
+from mmground.formats.fields import located
 from mmground.formats.jsonl import read_phrase
 from mmground.formats.limits import MAX_CAPTION_CHARACTERS
 from mmground.pictures.videos import is_video
-from mmground.spans import Span
+from mmground.spans import Phrase, Span, phrase_text
 from mmground.utils.images import (
     IMAGE_SUFFIXES,
     check_size,
@@ -81,14 +83,14 @@ def _array_to_rgb(array: np.ndarray, channel_order: str) -> np.ndarray:
     if array.ndim == 2:
         array = array[..., None]
     if array.ndim != 3 or array.shape[2] not in (1, 3, 4):
-        raise GroundingError(f"an image array has the shape (H, W) or (H, W, 1, 3 or 4), not {array.shape}")
+        raise ImageError(f"an image array has the shape (H, W) or (H, W, 1, 3 or 4), not {array.shape}")
     check_size(array.shape[1], array.shape[0], "the array")
     if array.dtype == np.uint16:
         array = integers_to_bytes(array)
     elif array.dtype.kind in "fb":
         array = floats_to_bytes(array.astype(np.float32), "the array")
     elif array.dtype != np.uint8:
-        raise GroundingError(f"an image array holds uint8, uint16, or floats from 0 to 1, not {array.dtype}")
+        raise ImageError(f"an image array holds uint8, uint16, or floats from 0 to 1, not {array.dtype}")
     if array.shape[2] == 1:
         return array.repeat(3, 2)
     if channel_order == "bgr":
@@ -103,7 +105,7 @@ class Clip:
 
     path: str | None  # of the video, or of the frames' folder
     key: str  # a hash of the video, or of the first frame
-    rate: float  # of the frames that are answered, per second
+    rate: float  # of the frames that are run, per second
 
 
 @dataclass
@@ -112,9 +114,38 @@ class Request:
 
     photo: Photo
     text: str
-    phrases: Sequence[Sequence[Sequence[int]]] = ()
+    phrases: Sequence[Phrase] = ()
     metainfo: dict[str, Any] = field(default_factory=dict)  # more for the `DetDataSample`, such as `img_id`
     clip: Clip | None = None  # of a frame, whose `metainfo` has `frame` and `time`
+
+    @property
+    def names(self) -> list[str]:
+        """The words of its given phrases, or the names of its classes."""
+        return [phrase_text(self.text, spans) for spans in self.phrases]
+
+    @property
+    def class_prompts(self) -> Sequence[str]:
+        """The prompt of each class; none, unless it is a class list."""
+        return self.metainfo.get("class_prompts") or ()
+
+    @property
+    def image_path(self) -> str | None:
+        """The file of its image, or of the video that its image is a frame of."""
+        return self.photo.path or self.metainfo.get("img_path")
+
+    def named(self) -> AbstractContextManager[None]:
+        """A context whose errors name the sample, if it has an id."""
+        return located(f"sample {self.metainfo['img_id']!r}") if "img_id" in self.metainfo else nullcontext()
+
+    def image_key(self) -> str:
+        """The hash of its image."""
+        with self.named():
+            return self.photo.key
+
+    def sample_fields(self) -> dict[str, Any]:
+        """The metainfo of its `DetDataSample`."""
+        given = {"img_path": self.image_path, "tokens_positive": self.phrases}
+        return {**self.metainfo, "text": self.text, **{name: value for name, value in given.items() if value}}
 
 
 def check_text(text: object) -> str:
@@ -156,7 +187,8 @@ def is_image_file(path: Path) -> bool:
 def left_out(names: Sequence[str]) -> str:
     """The words that tell of files which are not read, with the first few names."""
     some = [*names[:5], "..."] if len(names) > 5 else names
-    return f"{len(names):,} subfolders and other files are left out: {', '.join(some)}"
+    subject = counted(len(names), "subfolder or other file is", "subfolders and other files are")
+    return f"{subject} left out: {', '.join(some)}"
 
 
 def list_images(inputs: Any) -> list[ImageLike]:
@@ -175,8 +207,8 @@ def list_images(inputs: Any) -> list[ImageLike]:
     return list(inputs) if several else [inputs]
 
 
-def class_query(photo: Photo, classes: Mapping[str, str]) -> Request:
-    """Ask a photograph for classes, given as `read_classes` returns them."""
+def class_request(photo: Photo, classes: Mapping[str, str]) -> Request:
+    """The request for classes, given as `read_classes` returns them."""
     return Request(photo, *class_caption(list(classes)), {"class_prompts": list(classes.values())})
 
 
@@ -187,7 +219,8 @@ def _texts_of_each(texts: Any, count: int) -> list[list[str]]:
         texts = [texts]
     if len(texts) != count:
         raise GroundingError(
-            f"{count} images came with {len(texts)} texts; give one text for all, or a text or a list for each image"
+            f"{counted(count, 'image')} came with {counted(len(texts), 'text')}; "
+            "give one text for all, or a text or a list for each image"
         )
     groups = [[check_text(text) for text in (entry if _is_list(entry) else [entry])] for entry in texts]
     if not all(groups):
@@ -200,8 +233,11 @@ def _phrases_of_each(phrases: Any, texts: list[str]) -> list[list[list[Span]]]:
     if not (given and all(entry is None or (_is_list(entry) and not _is_spans(entry)) for entry in given)):
         given = [given] * len(texts)
     if len(given) != len(texts):
-        raise GroundingError(f"{len(texts)} texts came with {len(given)} lists of phrases; give one list, or one each")
-    return [[phrase_spans(text, phrase) for phrase in own or ()] for text, own in zip(texts, given, strict=True)]
+        raise GroundingError(
+            f"{counted(len(texts), 'text')} came with {counted(len(given), 'list')} of phrases; "
+            "give one list, or one each"
+        )
+    return [[phrase_spans(text, phrase) for phrase in some or ()] for text, some in zip(texts, given, strict=True)]
 
 
 def make_requests(
@@ -209,7 +245,7 @@ def make_requests(
 ) -> Iterator[Request]:
     """Pair images with texts or classes as `GroundingInferencer` describes, checking every text and phrase at once.
 
-    The requests come one at a time, so that a decoded image is freed once its texts are answered. An iterator of
+    The requests come one at a time, so that a decoded image is freed once its texts have run. An iterator of
     images, such as a video's frames, is read no further than that, unless each image has its own texts.
     """
     if (texts is None) == (classes is None) or (classes is not None and phrases):
@@ -217,7 +253,7 @@ def make_requests(
     is_shared = not _is_list(texts) or classes is not None
     if isinstance(inputs, Iterator) and not is_shared:
         count = len(texts)
-        images: Iterable[ImageLike] = _counted(inputs, count)
+        images: Iterable[ImageLike] = _exactly(inputs, count)
     else:
         images = inputs if isinstance(inputs, Iterator) else list_images(inputs)
         count = len(images) if isinstance(images, list) else 1
@@ -225,13 +261,13 @@ def make_requests(
     with_videos = any(is_video(image) for image in listed if isinstance(image, (str, os.PathLike)))
     photos = (Photo(image, channel_order, with_videos=with_videos) for image in images)
     if classes is not None:
-        return map(partial(class_query, classes=read_classes(classes)), photos)
+        return map(partial(class_request, classes=read_classes(classes)), photos)
     groups = _texts_of_each(texts, count)
     given = cycle(_phrases_of_each(phrases, [text for group in groups for text in group]))
     return (Request(photo, text, next(given)) for photo, group in zip(photos, cycle(groups)) for text in group)
 
 
-def _counted(images: Iterator[Any], count: int) -> Iterator[Any]:
+def _exactly(images: Iterator[Any], count: int) -> Iterator[Any]:
     """The images of an iterator that came with a list of `count` texts, one for each."""
     number = 0
     for number, image in enumerate(images, 1):
@@ -239,5 +275,7 @@ def _counted(images: Iterator[Any], count: int) -> Iterator[Any]:
             break
         yield image
     if number != count:
-        amount = "more" if number > count else number
-        raise GroundingError(f"{amount} images came with {count} texts; give one text for all, or one for each image")
+        amount = "more images" if number > count else counted(number, "image")
+        raise GroundingError(
+            f"{amount} came with {counted(count, 'text')}; give one text for all, or one for each image"
+        )

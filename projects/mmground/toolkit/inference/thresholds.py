@@ -14,7 +14,7 @@ Threshold: TypeAlias = float | Mapping[str, float] | None  # as a caller gives i
 
 @dataclass(frozen=True)
 class Thresholds:
-    """Those of one answer. `named` has the phrases or classes that do not take the `default`."""
+    """Those of one result. `named` has the phrases or classes that do not take the `default`."""
 
     default: float
     named: Mapping[str, float] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""What the page shows for a question. The picture, the lines and the JSON hold the same boxes."""
+"""What the page shows for a request. The picture, the lines and the JSON hold the same boxes."""
 
 import re
 from dataclasses import dataclass
@@ -12,10 +12,7 @@ from mmground.spans import Span, find_all
 from mmground.toolkit.inference.options import PostProcessing
 from mmground.toolkit.inference.postprocessing.tile_merger import auto_side
 from mmground.toolkit.inference.requests import Request, make_requests
-from mmground.toolkit.inference.results import draw_answer
 from mmground.toolkit.inference.supervision import asked_names, shown_predictions
-from mmground.visualization.detections import rounds_of
-from mmground.visualization.rounds import draw_rounds
 
 SMALL_THINGS = "Small things"  # the page's name for tiles
 _ABOUT = (
@@ -27,7 +24,7 @@ _TOO_MANY_TOKENS = re.compile(r"has \d+ tokens, past the limit of \d+$")
 
 @dataclass
 class Shown:
-    """The parts of an answer on the page. `threshold` is the lowest that applied to anything that was asked."""
+    """The parts of a result on the page. `threshold` is the lowest that applied to anything that was asked."""
 
     picture: np.ndarray
     lines: list[str]
@@ -45,21 +42,21 @@ def show(
     threshold: float | None,
     steps: PostProcessing | None = None,
 ) -> Shown:
-    """Ask for the classes where there are some, and else the sentence, with one phrase a line or none.
+    """Run the classes where there are some, and else the sentence, with one phrase a line or none.
 
     Without a `threshold`, the model's own apply.
     """
     steps = steps or PostProcessing()
     try:
-        ((_, sample),) = inferencer.answers([_query(rgb, sentence, classes, phrases)], steps, threshold)
+        (predicted,) = inferencer.run([_request(rgb, sentence, classes, phrases)], steps, threshold)
     except GroundingError as error:
         if not _TOO_MANY_TOKENS.search(str(error)):
             raise
         raise GroundingError(f"{'a class' if classes else 'the sentence'} is too long for this model") from None
-    result = {"about": _ABOUT, **inferencer.postprocess(sample, threshold)}
+    result = {"about": _ABOUT, **predicted.to_dict()}
     asked, result["predictions"] = asked_names(result), shown_predictions(result)
     result.pop("phrases", None)  # the model's boxes for other words are not shown
-    thresholds, is_tiled = inferencer.thresholds_of(sample, threshold), bool(sample.get("tile"))
+    thresholds, is_tiled = predicted.thresholds, bool(predicted.tile)
 
     found = {item["phrase"] for item in result["predictions"]}
     missing = [f"Not found: {name}" for name in asked if name not in found]
@@ -73,12 +70,11 @@ def show(
         each = ", ".join(f"{name} {value:g}" for name, value in applied.items())
         lines.append(f"Thresholds: {each}. The slider shows the lowest, and moving it sets one for all.")
 
-    has_rounds = "word_attention" in sample.pred_instances and not is_tiled
-    rounds = draw_rounds(rgb, rounds_of(sample)) if has_rounds else None
-    return Shown(draw_answer(rgb, sample, thresholds), lines, result, rounds, min(applied.values()))
+    rounds = predicted.draw_rounds() if "word_attention" in predicted.predictions.extras else None
+    return Shown(predicted.draw(), lines, result, rounds, min(applied.values()))
 
 
-def _query(rgb: np.ndarray, sentence: str, classes: str, phrases: str) -> Request:
+def _request(rgb: np.ndarray, sentence: str, classes: str, phrases: str) -> Request:
     if classes:
         return next(make_requests(rgb, None, classes=parse_classes(classes)))
     given = [[span] for line in phrases.splitlines() if line.strip() for span in _places(sentence, line)]

@@ -13,7 +13,7 @@ from mmground.formats.class_lists import class_caption
 from mmground.formats.records import make_record
 from mmground.utils.images import image_size, read_rgb
 from mmground.visualization.crops import crop
-from mmground.visualization.panels import PALETTE, Finding, scaled
+from mmground.visualization.panels import PALETTE, scaled
 
 NAME = "example"  # a word that finds nothing by itself
 _LONGEST, _THUMBNAIL = 1024, 128  # sides of the picture that is clicked, and of an example's
@@ -37,7 +37,7 @@ def clicked(path: str, corner: Point | None, x: float, y: float) -> Mark | Point
     if corner is None or not np.ptp([corner, point], axis=0).all():
         return point
     box = np.sort([corner, point], 0).ravel().tolist()
-    part = crop(read_rgb(path), Finding([], box))
+    part = crop(read_rgb(path), box)
     scaled(part, _THUMBNAIL / max(part.shape[:2])).save(thumbnail := io.BytesIO(), "PNG")
     return Mark(path, tuple(box), thumbnail.getvalue())
 

@@ -11,7 +11,7 @@ import gradio as gr
 
 from mmground.errors import GroundingError
 from mmground.toolkit.serve.marks import Mark, Point, clicked, marked_picture
-from mmground.toolkit.serve.predictor import ALL_NAMED, EXPIRED, MASKS, TILES, Predictor, data_url
+from mmground.toolkit.serve.predictor import ALL_NAMED, EXPIRED, MASKS, TILES, PageHandler, data_url
 
 # scikit-image's photographs, which are in the public domain or under CC0, each with a sentence or with classes.
 EXAMPLES = {
@@ -86,7 +86,7 @@ def build_page(
     Gradio never opens the photograph, so that a bad file gets our message. What the user typed comes back only in text
     boxes, in pictures and escaped: Gradio reads its Markdown and toasts as HTML.
     """
-    predictor = Predictor(name, load, baselines)
+    predictor = PageHandler(name, load, baselines)
     first_threshold = predictor.load(name).score_threshold
 
     with gr.Blocks(title="mmground", analytics_enabled=False, delete_cache=(3600, _DAY)) as page:

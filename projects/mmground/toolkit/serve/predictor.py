@@ -43,7 +43,7 @@ def _outputs(notes: Sequence[str], picture: Any = None, shown: Shown | None = No
     return tuple(gr.update(value=part, visible=part is not None) for part in parts)
 
 
-class Predictor:
+class PageHandler:
     """Gives the page's outputs for the values of its fields. The arguments are those of `build_page`."""
 
     def __init__(self, name: str, load: Callable[[str], Any], baselines: Sequence[str]) -> None:

@@ -170,9 +170,8 @@ def build_service(
                 has_frames = isinstance(source, Path)
                 steps = steps if has_frames or track else replace(steps, track=False)  # that default is for videos
                 batch_size = min(len(texts) or 1, 8) if has_frames else 8  # so that a video can end at any frame
-                queries = make_requests(source, texts or None, classes=asked)
-                answers = inferencer.answers(queries, steps, least, batch_size)
-                results = [inferencer.postprocess(sample, least) | {"image": None} for _, sample in answers]
+                found = inferencer.run(make_requests(source, texts or None, classes=asked), steps, least, batch_size)
+                results = [result.to_dict() | {"image": None} for result in found]
         except GroundingError as error:
             raise HTTPException(400, str(error)) from None
         return Answer(predictions=results)

@@ -1,14 +1,16 @@
 import json
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from PIL import Image
 
 from mmground.errors import GroundingError
+from mmground.formats.predictions import Predictions
 from mmground.toolkit.cli import main
 from mmground.toolkit.finetune.model_selection import strictest_nms
-from mmground.toolkit.inference.postprocessing.merging import columns_of, joined, objects, set_columns, with_nms
+from mmground.toolkit.inference.postprocessing.merging import with_nms
 from mmground.toolkit.inference.postprocessing.tile_merger import auto_side, grid, side_for, sides_to_try, windows
 from support.colours import scene
 
@@ -135,13 +137,12 @@ def test_validation_chooses_among_none_and_ever_smaller_tiles():
 def test_a_tuned_class_gets_one_box_an_object(finder):
     """Each patch is also found shifted by half of its side, which is an IoU of a third."""
 
-    def twice(queries, real=finder.forward):
-        samples = real(queries)
-        for sample in samples:
-            columns = columns_of(sample)
-            shifted = {"bboxes": columns["bboxes"] + [10, 0, 10, 0], "scores": 0.9 * columns["scores"]}
-            set_columns(sample, joined(columns, columns | shifted))
-        return samples
+    def twice(requests, real=finder.forward):
+        (result,) = real(requests[:1])
+        found = result.predictions
+        shifted = replace(found, boxes=np.add(found.boxes, [10, 0, 10, 0]), scores=0.9 * found.scores)
+        doubled = replace(result, predictions=found.joined(shifted, best_first=True))
+        return [doubled, *(twice(requests[1:]) if requests[1:] else ())]
 
     finder.forward, rgb = twice, scene((300, 100), ((20, 20, 40, 40), RED), ((20, 60, 40, 80), BLUE))
     finder.classes, finder.class_thresholds = {"plane": "red"}, {"plane": 0.5}
@@ -162,7 +163,6 @@ def test_a_tuned_class_gets_one_box_an_object(finder):
 
 def test_a_part_of_an_object_is_its_duplicate_and_a_neighbour_is_none():
     found = np.array([[0, 0, 80, 30], [5, 5, 20, 25], [70, 0, 150, 30]], float)
-    columns = {"bboxes": found, "scores": np.array([0.9, 0.8, 0.7]), "spans": objects([[(0, 3)]] * 3)}
-    kept = with_nms(columns, lambda _: 0.4)
-    assert kept["scores"] == pytest.approx([0.9, 0.7, 0.008]) and (kept["bboxes"] == found[[0, 2, 1]]).all()
+    kept = with_nms(Predictions(0, found, np.array([0.9, 0.8, 0.7]), [[(0, 3)]] * 3), lambda _: 0.4)
+    assert kept.scores == pytest.approx([0.9, 0.7, 0.008]) and (kept.boxes == found[[0, 2, 1]]).all()
     assert strictest_nms({0.4: 80, 0.7: 89.8, 1: 90}) == 0.7

@@ -1,1 +1,1 @@
-"""PostProcessing that work on any model's answers. Only `masks` imports torch."""
+"""Post-processing that works on any model's predictions. Only `masks` imports torch."""

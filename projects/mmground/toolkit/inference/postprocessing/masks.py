@@ -60,7 +60,7 @@ class Masker:
     def __call__(self, rgb: np.ndarray, boxes: Any, window: tuple[int, int, int, int] | None = None) -> list[rle.Rle]:
         """The masks of (N, 4) xyxy boxes, in the pixels of an (H, W, 3) uint8 image.
 
-        With a `window`, as xyxy, only that part of the image is looked at, which gives small things finer masks.
+        With a `window`, as xyxy, only that part of the image is looked at, which gives small objects finer masks.
         """
         boxes, (height, width) = to_array(boxes).reshape(-1, 4), rgb.shape[:2]
         if not len(boxes):
@@ -87,9 +87,9 @@ class Masker:
         for row in range(len(boxes)):
             is_same = (box_iou(boxes[row, None], boxes[:row])[0] >= _SAME_BOX_IOU) & (first[:row] == np.arange(row))
             first[row] = is_same.argmax() if is_same.any() else row
-        own, masks = np.unique(first), dict[int, rle.Rle]()
-        for window, places in rows_by_key(window_of(box, parts) for box in boxes[own]).items():
-            masks.update(zip(own[places].tolist(), self(rgb, boxes[own[places]], window), strict=True))
+        unique, masks = np.unique(first), dict[int, rle.Rle]()
+        for window, places in rows_by_key(window_of(box, parts) for box in boxes[unique]).items():
+            masks.update(zip(unique[places].tolist(), self(rgb, boxes[unique[places]], window), strict=True))
         return [masks[row] for row in first.tolist()]
 
     def _encoded(self, pixels: torch.Tensor) -> list[torch.Tensor]:

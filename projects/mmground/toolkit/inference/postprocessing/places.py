@@ -1,14 +1,15 @@
-"""Words that are about the whole image: places, ordinals, comparisons of size, and counts. No tile can answer them."""
+"""Words that are about the whole image: places, ordinals, comparisons of size, and counts. No tile can tell them."""
 
 import re
 from collections.abc import Collection
 
 import numpy as np
 
-from mmground.decoding.wording import stated_count
+from mmground.english import stated_count
 from mmground.errors import warn
+from mmground.formats.predictions import Predictions
 from mmground.spans import Span, phrase_text, plain_text, text_parts
-from mmground.toolkit.inference.postprocessing.merging import Columns, chosen, phrase_ends, rescored, same_words
+from mmground.toolkit.inference.postprocessing.merging import phrase_ends, rescored, rows_of_phrases
 from mmground.toolkit.inference.requests import Request
 
 _COMPARED = r"(?:high|low|near|clos|f[au]rth|larg|bigg|small|tall|short|long|wid|narrow|tini|thinn|thick)"
@@ -31,11 +32,11 @@ def needs_whole_image(words: str, is_class: bool = False) -> bool:
 
 
 def tiled_parts(request: Request, tuned: Collection[str]) -> list[Span]:
-    """The classes of a request, or the sentences and list items of its text, that tiles may answer.
+    """The classes of a request, or the sentences and list items of its text, that may run in tiles.
 
     A `tuned` prompt means what its boxes showed, whatever its words.
     """
-    if prompts := request.metainfo.get("class_prompts"):
+    if prompts := request.class_prompts:
         parts = {(spans[0][0], spans[-1][1]): prompt for spans, prompt in zip(request.phrases, prompts, strict=True)}
     else:
         parts = {(start, end): request.text[start:end] for start, end in text_parts(request.text)}
@@ -45,17 +46,17 @@ def tiled_parts(request: Request, tuned: Collection[str]) -> list[Span]:
     return [span for span, words in parts.items() if words not in placed]
 
 
-def within(columns: Columns, parts: list[Span]) -> Columns:
+def within(predictions: Predictions, parts: list[Span]) -> Predictions:
     """The boxes whose phrases end in one of these parts of the text, or at the stop behind it."""
-    ends, (starts, stops) = np.array(phrase_ends(columns["spans"]), int), np.transpose(parts)
+    ends, (starts, stops) = np.array(phrase_ends(predictions), int), np.transpose(parts)
     before = np.searchsorted(starts, ends) - 1
-    return chosen(columns, (before >= 0) & (ends <= stops[before] + 1))
+    return predictions.take((before >= 0) & (ends <= stops[before] + 1))
 
 
-def with_counts(request: Request, columns: Columns) -> Columns:
+def with_counts(request: Request, predictions: Predictions) -> Predictions:
     """Merged tiles in which "two boats" keeps two boxes of the image, and not two of each tile."""
-    factors = np.ones(len(columns["scores"]))
-    for rows in () if request.metainfo.get("class_prompts") else same_words(columns):
-        if count := stated_count(phrase_text(request.text, columns["spans"][rows[0]])):
+    factors, spans = np.ones(len(predictions.scores)), predictions.spans or ()
+    for rows in () if request.class_prompts else rows_of_phrases(predictions):
+        if count := stated_count(phrase_text(request.text, spans[rows[0]])):
             factors[rows[count:]] = 0.1
-    return rescored(columns, factors)
+    return rescored(predictions, factors)

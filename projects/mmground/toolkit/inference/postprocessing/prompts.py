@@ -1,17 +1,18 @@
-"""Several prompts for one class, as in `tool=hammer|wrench`. Each is asked alone; a thing keeps its best score."""
+"""Several prompts for one class, as in `tool=hammer|wrench`. Each runs alone; an object keeps its best score."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from mmground.formats.class_lists import OR, class_caption, default_prompt
 from mmground.formats.limits import MAX_PHRASES, check_limit
-from mmground.spans import phrase_text
-from mmground.toolkit.inference.postprocessing.merging import columns_of, nms, objects, set_columns
+from mmground.toolkit.inference.postprocessing.merging import nms_across
 from mmground.toolkit.inference.requests import Request
+from mmground.toolkit.inference.results import Result
 
-_SAME_THING_IOU = 0.6
+Forward = Callable[[list[Request]], list[Result]]
+_SAME_OBJECT_IOU = 0.6
 
 
 def alternatives(name: str, prompt: str) -> list[str]:
@@ -20,32 +21,30 @@ def alternatives(name: str, prompt: str) -> list[str]:
     return list(dict.fromkeys(parts)) or [prompt]
 
 
-def _of_each_class(request: Request) -> list[list[str]]:
-    names = (phrase_text(request.text, spans) for spans in request.phrases)  # type: ignore[arg-type]
-    return list(map(alternatives, names, request.metainfo["class_prompts"]))
+def run_prompts(forward: Forward, requests: Sequence[Request]) -> list[Result]:
+    """`forward`, with each of a class's prompts as a class of its own, and those merged again."""
+    results = forward(list(map(_spread, requests)))
+    pairs = zip(requests, results, strict=True)
+    return [_gather(request, result) if _has_several(request) else result for request, result in pairs]
 
 
-def spread(request: Request) -> Request:
-    """The request with a class for each prompt; the request itself where no class has several."""
-    if not any(OR in prompt for prompt in request.metainfo.get("class_prompts") or ()):
+def _has_several(request: Request) -> bool:
+    return any(OR in prompt for prompt in request.class_prompts)
+
+
+def _spread(request: Request) -> Request:
+    if not _has_several(request):
         return request
-    prompts = [prompt for own in _of_each_class(request) for prompt in own]
+    prompts = [prompt for some in map(alternatives, request.names, request.class_prompts) for prompt in some]
     check_limit(len(prompts), MAX_PHRASES, "prompts")
     text, phrases = class_caption(prompts)
     return replace(request, text=text, phrases=phrases, metainfo={**request.metainfo, "class_prompts": prompts})
 
 
-def gather(request: Request, sample: Any) -> None:
-    """Turn the answer to a request that was `spread` into the answer to the request."""
-    owners = np.repeat(np.arange(len(request.phrases)), list(map(len, _of_each_class(request))))
-    columns = columns_of(sample)
-    columns.pop("phrase_scores", None)
-    columns["view"] = columns["labels"].astype(int)
-    columns["labels"] = labels = owners[columns["view"]]
-    columns["spans"] = objects(request.phrases[label] for label in labels)
-    if "label_names" in columns:
-        columns["label_names"] = objects(phrase_text(request.text, spans) for spans in columns["spans"])
-    set_columns(sample, nms(columns, _SAME_THING_IOU))
-    own = {"text": request.text, "tokens_positive": request.phrases, "class_prompts": request.metainfo["class_prompts"]}
-    for name, value in own.items():
-        sample.set_field(value, name, field_type="metainfo")
+def _gather(request: Request, result: Result) -> Result:
+    counts = [len(some) for some in map(alternatives, request.names, request.class_prompts)]
+    prompts = np.asarray(result.predictions.labels)
+    labels = np.repeat(np.arange(len(counts)), counts)[prompts]
+    spans = [request.phrases[label] for label in labels]
+    merged = replace(result.predictions, labels=labels, spans=spans, phrase_scores=None)
+    return replace(result, request=request, predictions=nms_across(merged, prompts, _SAME_OBJECT_IOU))

@@ -1,20 +1,22 @@
-"""Small things in a large image: ask overlapping tiles as well as the whole image, and merge the answers.
+"""Small objects in a large image: run overlapping tiles as well as the whole image, and merge the boxes.
 
 The idea is SAHI's (Akyon et al., 2022). Its merging, like that of supervision's slicer, does not know which boxes a
-seam has cut, so each part of a large thing can stay as a thing of its own.
+seam has cut, so each part of a large object can stay as an object of its own.
 """
 
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from numbers import Integral
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from mmground.errors import GroundingError
+from mmground.errors import GroundingError, ImageError
+from mmground.formats.predictions import Predictions
 from mmground.scoring.boxes import covered_share
-from mmground.toolkit.inference.postprocessing.merging import Columns, chosen, joined, nms, same_words
+from mmground.toolkit.inference.postprocessing.merging import nms_across, rows_of_phrases
 
 Tile: TypeAlias = int | Literal["auto"] | None  # a side in pixels; 0 is no tiles, and None the model's own choice
 Window: TypeAlias = tuple[int, int, int, int]  # xyxy
@@ -22,13 +24,13 @@ Sizes: TypeAlias = Sequence[tuple[float, int, int]]  # of each box: the root of 
 
 SMALLEST_TILE, MAX_TILES = 64, 1_000
 _MOST_AUTO_TILES, _MOST_LEARNED_TILES = 64, 24
-_OVERLAP = 0.2  # of a side, at least. A thing of this size lies whole in some tile
-_LEVEL = 4  # a thing that the overlap cannot hold is still large enough in a tile of so many sides
+_OVERLAP = 0.2  # of a side, at least. An object of this size lies whole in some tile
+_LEVEL = 4  # an object that the overlap cannot hold is still large enough in a tile of so many sides
 _WORTH_IT = 1.25  # an image up to so many sides is seen well enough whole
 _EDGE = 0.01  # of a side: a box this near to a seam is cut by it
-_SAME_THING_IOU = 0.5
+_SAME_OBJECT_IOU = 0.5
 TILED_NMS = 0.4  # the NMS threshold of a tuned class in tiles that no validation has tried
-_TOO_SMALL, _LARGE_ENOUGH, _LARGE = 1 / 32, 1 / 20, 1 / 10  # a thing's side, of its view's; OWL-ViT's patch is 1 / 24
+_TOO_SMALL, _LARGE_ENOUGH, _LARGE = 1 / 32, 1 / 20, 1 / 10  # an object's side, of its tile's; OWL-ViT's patch is 1 / 24
 
 
 def check_tile(tile: Any) -> None:
@@ -91,11 +93,11 @@ def grid(width: int, height: int, side: int) -> list[Window]:
 
 
 def windows(width: int, height: int, side: int, name: object = "the image") -> list[Window]:
-    """What is asked beside the whole image: tiles of this side, then larger ones for the sizes in between."""
+    """What is run beside the whole image: tiles of this side, then larger ones for the sizes in between."""
     if not 0 < side < max(width, height):
         return []
     if (count := _count(width, height, side)) > MAX_TILES:
-        raise GroundingError(f"{name}: {count:,} tiles of {side} pixels are past the limit of {MAX_TILES:,}")
+        raise ImageError(f"{name}: {count:,} tiles of {side} pixels are past the limit of {MAX_TILES:,}")
     is_far = max(width, height) > 2 * _LEVEL * side
     return grid(width, height, side) + (windows(width, height, _LEVEL * side) if is_far else [])
 
@@ -117,24 +119,24 @@ def is_cut(boxes: np.ndarray, window: Window, width: int, height: int) -> np.nda
 
 
 class TileMerger:
-    """The answer for a whole image, to which those of its tiles are added one by one."""
+    """The predictions for a whole image, to which those of its tiles are added one by one."""
 
-    def __init__(self, whole: Columns, width: int, height: int) -> None:
-        self._size, self._views = (width, height), itertools.count()
-        self._columns = self._numbered(whole)
+    def __init__(self, whole: Predictions, width: int, height: int) -> None:
+        self._size, self._numbers = (width, height), itertools.count()
+        self._all = self._numbered(whole)
 
-    def _numbered(self, columns: Columns) -> Columns:
-        return columns | {"view": np.full(len(columns["scores"]), next(self._views))}
+    def _numbered(self, predictions: Predictions) -> Predictions:
+        return replace(predictions, extras={"source": np.full(len(predictions.scores), next(self._numbers))})
 
-    def add(self, window: Window, columns: Columns) -> None:
-        """A box that a seam cuts is left out: a neighbouring tile or a larger view has its thing whole."""
-        columns = self._numbered(columns) | {"bboxes": columns["bboxes"] + window[:2] * 2}
-        self._columns = joined(self._columns, chosen(columns, ~is_cut(columns["bboxes"], window, *self._size)))
+    def add(self, window: Window, predictions: Predictions) -> None:
+        """A box that a seam cuts is left out: a neighbouring or a larger tile has its object whole."""
+        moved = replace(self._numbered(predictions), boxes=predictions.boxes + window[:2] * 2)
+        self._all = self._all.joined(moved.take(~is_cut(moved.boxes, window, *self._size)), best_first=True)
 
-    def merged(self, chooses_one: bool = False) -> Columns:
-        """For a model that chooses one thing, each phrase keeps only the view that it is surest of."""
-        columns = self._columns
-        is_kept = np.ones(len(columns["scores"]), bool)
-        for rows in same_words(columns) if chooses_one else ():
-            is_kept[rows] = columns["view"][rows] == columns["view"][rows[0]]
-        return nms(chosen(columns, is_kept), _SAME_THING_IOU)
+    def merged(self, chooses_one: bool = False) -> Predictions:
+        """For a model that chooses one object, each phrase keeps only the tile that has its best box."""
+        sources = self._all.extras["source"]
+        is_kept = np.ones(len(sources), bool)
+        for rows in rows_of_phrases(self._all) if chooses_one else ():
+            is_kept[rows] = sources[rows] == sources[rows[0]]
+        return nms_across(replace(self._all, extras={}).take(is_kept), sources[is_kept], _SAME_OBJECT_IOU)

@@ -1,61 +1,41 @@
-"""Asking a model each prompt and each tile of some requests, and merging what it answers."""
+"""Tiled inference: running a model on the whole image and on each of its tiles, and merging the predictions."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection
 from dataclasses import replace
-from typing import Any
+from itertools import product
 
 from mmground.errors import GroundingError
-from mmground.toolkit.inference.postprocessing import prompts
-from mmground.toolkit.inference.postprocessing.merging import columns_of, set_columns
 from mmground.toolkit.inference.postprocessing.places import tiled_parts, with_counts, within
+from mmground.toolkit.inference.postprocessing.prompts import Forward
 from mmground.toolkit.inference.postprocessing.tile_merger import TileMerger, windows
 from mmground.toolkit.inference.requests import Photo, Request
-
-Forward = Callable[[list[Request]], list[Any]]
-
-
-def ask_prompts(forward: Forward, requests: Sequence[Request]) -> list[Any]:
-    asked = list(map(prompts.spread, requests))
-    samples = forward(asked)
-    for request, spread, sample in zip(requests, asked, samples, strict=True):
-        if spread is not request:
-            prompts.gather(request, sample)
-    return samples
+from mmground.toolkit.inference.results import Result
 
 
-def ask_tiles(
-    forward: Forward,
-    requests: Sequence[Request],
-    side: int,
-    at_once: int,
-    chooses_one: bool,
-    tuned: Collection[str] = (),
-) -> list[Any]:
-    """Answer the requests of one image. Only a batch of `at_once` tiles is in memory beside it.
+def run_tiles(
+    forward: Forward, requests: list[Request], side: int, at_once: int, chooses_one: bool, tuned: Collection[str] = ()
+) -> list[Result]:
+    """The results of one image's requests. Only a batch of `at_once` tiles is in memory beside the image.
 
-    Words about the whole image are asked only of that, unless they are one of the model's `tuned` prompts.
+    Words about the whole image run without tiles, unless they are one of the model's `tuned` prompts.
     """
     photo = requests[0].photo
     height, width = photo.rgb.shape[:2]
     if not (parts := windows(width, height, side, photo.name)):
-        return forward(list(requests))
+        return forward(requests)
     if any("candidates" in request.metainfo for request in requests):
         raise GroundingError("candidates are chosen in the whole image, so they take no tiles")
-    wholes = forward(list(requests))
-    pairs = zip(requests, wholes, strict=True)
-    tiled = [(request, whole, spans) for request, whole in pairs if (spans := tiled_parts(request, tuned))]
-    mergers, step = (
-        [TileMerger(columns_of(whole), width, height) for _, whole, _ in tiled],
-        max(at_once // len(requests), 1),
-    )
-    for start in range(0, len(parts), step) if tiled else ():
+    results = forward(requests)
+    spans = {row: found for row, request in enumerate(requests) if (found := tiled_parts(request, tuned))}
+    mergers = {row: TileMerger(results[row].predictions, width, height) for row in spans}
+    step = max(at_once // len(requests), 1)
+    for start in range(0, len(parts), step) if mergers else ():
         batch = parts[start : start + step]
         tiles = [Photo(photo.rgb[top:bottom, left:right]) for left, top, right, bottom in batch]
-        samples = iter(forward([replace(request, photo=tile) for tile in tiles for request, _, _ in tiled]))
-        for window in batch:
-            for merger, (_, _, spans) in zip(mergers, tiled, strict=True):
-                merger.add(window, within(columns_of(next(samples)), spans))
-    for merger, (request, whole, _) in zip(mergers, tiled, strict=True):
-        set_columns(whole, with_counts(request, merger.merged(chooses_one)))
-        whole.set_field(side, "tile", field_type="metainfo")
-    return wholes
+        of_tiles = forward([replace(requests[row], photo=tile) for tile in tiles for row in mergers])
+        for (window, row), result in zip(product(batch, mergers), of_tiles, strict=True):
+            mergers[row].add(window, within(result.predictions, spans[row]))
+    for row, merger in mergers.items():
+        merged = with_counts(requests[row], merger.merged(chooses_one))
+        results[row] = replace(results[row], predictions=merged, tile=side)
+    return results

@@ -1,9 +1,10 @@
-"""The same number for a thing from frame to frame, by BoT-SORT (Aharon et al., 2022) from the `trackers` package."""
+"""The same number for an object from frame to frame, by BoT-SORT (Aharon et al., 2022) from the `trackers` package."""
 
 import itertools
 import logging
 from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 from unittest import mock
@@ -16,30 +17,29 @@ from trackers import CMC, BIoU, BoTSORTTracker, CMCConfig
 from mmground.errors import GroundingError
 from mmground.formats.records import rows_by_key
 from mmground.pictures.videos import is_video
-from mmground.spans import phrase_text
 from mmground.toolkit.inference.options import GOES_ON
-from mmground.toolkit.inference.postprocessing.merging import best_scores, columns_of, keep_rows, phrase_ends
+from mmground.toolkit.inference.postprocessing.merging import phrase_ends
 from mmground.toolkit.inference.requests import Request
-from mmground.toolkit.inference.thresholds import Thresholds
+from mmground.toolkit.inference.results import Result
 
 Item = TypeVar("Item")
 
 NO_TRACK = "that box is in no confirmed track"
-_SECONDS_LOST = 1.0  # for which a hidden thing keeps its number
-_BUFFER = 0.3  # of a box's sides: it is widened so for matching, which keeps small and fast things (Yang et al., 2023)
-_IOU, _FOLLOWED_IOU = 0.25, 0.45  # the least of a match; one thing is sought among boxes that may be of nothing
+_SECONDS_LOST = 1.0  # for which a hidden object keeps its number
+_BUFFER = 0.3  # of a box's sides: it is widened so for matching, which keeps small and fast objects (Yang et al., 2023)
+_IOU, _FOLLOWED_IOU = 0.25, 0.45  # the least of a match; one object is sought among boxes that may be of nothing
 _MOTION_SIDE = 480  # the camera's motion is estimated on frames of at most this size
 # Models score on scales of their own, so the tracker is told only how a score stands to the threshold.
 _STARTS, _SURE, _WEAK = 0.9, 0.8, 0.5
 
 
 class Tracker:
-    """The things of one clip.
+    """The objects of one clip.
 
     Args:
         rate: Of the frames that it is given, per second.
         numbers: The ids of new tracks, which `confirmed` numbers anew. Trackers may share them.
-        follows_one: Each phrase names one thing, which is followed even once the words fit another better.
+        follows_one: Each phrase names one object, which is followed even once the words fit another better.
     """
 
     def __init__(self, rate: float, numbers: Iterator[int], follows_one: bool = False) -> None:
@@ -52,7 +52,7 @@ class Tracker:
     ) -> np.ndarray:
         """The track of each box of the next frame, or 0. `least` has each box's threshold.
 
-        A thing that enters gets its track in the second of two frames in a row, so that a flicker gets none.
+        An object that enters gets its track in the second of two frames in a row, so that a flicker gets none.
         """
         ids, rows_of = np.zeros(len(scores), int), rows_by_key(phrases)
         motion = self._motion(rgb, boxes[self._levels(scores, least) > 0])
@@ -85,7 +85,7 @@ class Tracker:
         return ids if self.follows_one else ids * (scores >= least)
 
     def _levels(self, scores: np.ndarray, least: np.ndarray) -> np.ndarray:
-        """Where one thing is followed, its rivals are tracked too, or its track would pass to one that hides it."""
+        """Where one object is followed, its rivals are tracked too, or its track would pass to one that hides it."""
         is_shown = (scores >= least) | self.follows_one
         return np.where(is_shown, _STARTS + 0.1 * scores, _WEAK * (scores >= GOES_ON * least))
 
@@ -102,7 +102,7 @@ class Tracker:
         )
 
     def _motion(self, rgb: np.ndarray, boxes: np.ndarray) -> np.ndarray:
-        """The camera's (2, 3) affine motion since the last frame, from what lies outside the things' boxes."""
+        """The camera's (2, 3) affine motion since the last frame, from what lies outside the objects' boxes."""
         boxes = boxes[(boxes[:, 2:] - boxes[:, :2]).prod(1) < rgb.shape[0] * rgb.shape[1] / 2]
         factor = -(-max(rgb.shape) // _MOTION_SIDE)
         small = np.ascontiguousarray(np.asarray(Image.fromarray(rgb).reduce(factor))[..., ::-1])
@@ -159,38 +159,28 @@ def several_frames(requests: Iterable[Request]) -> Iterator[Request]:
     return remaining
 
 
-def tracked(
-    answers: Iterable[tuple[Request, Any]],
-    thresholds_of: Callable[[Any], Thresholds],
-    follows_one: bool,
-    is_live: bool = False,
-) -> Iterator[tuple[Request, Any]]:
-    """The answers of frames, each left with the boxes of `confirmed` tracks, and with their `track_ids`."""
+def tracked(results: Iterable[Result], follows_one: bool, is_live: bool = False) -> Iterator[Result]:
+    """The results of frames, each left with the boxes of `confirmed` tracks, and with their `track_ids`."""
 
-    def with_ids(of_clip: Iterable[tuple[Request, Any]], rate: float) -> Iterator[tuple[list[Any], list[int]]]:
+    def with_ids(of_clip: Iterable[Result], rate: float) -> Iterator[tuple[list[Any], list[int]]]:
         trackers: defaultdict[int, Tracker] = defaultdict(partial(Tracker, rate, itertools.count(1), follows_one))
-        # A live source has one text. To see where a frame's answers end would take the next frame.
-        frames = zip(of_clip) if is_live else (group for _, group in itertools.groupby(of_clip, lambda a: a[0].photo))
-        for of_frame in frames:
+        # A live source has one text. To see where a frame's results end would take the next frame.
+        by_photo = itertools.groupby(of_clip, lambda result: result.request.photo)
+        for of_frame in zip(of_clip) if is_live else (group for _, group in by_photo):
             frame = []
-            for place, (request, sample) in enumerate(of_frame):
-                columns, thresholds = columns_of(sample), thresholds_of(sample)
-                least = np.array([thresholds.of(phrase_text(request.text, spans)) for spans in columns["spans"]])
-                found = columns["bboxes"], columns["scores"], least, phrase_ends(columns["spans"])
-                best = best_scores(sample)
-                left_out = {name: NO_TRACK for name, score in best.items() if score >= thresholds.of(name)}
-                sample.set_field(best, "best_scores", field_type="metainfo")
-                sample.set_field(left_out, "left_out", field_type="metainfo")
-                frame.append((request, sample, trackers[place](request.photo.rgb, *found).tolist()))
-            yield frame, [key for *_, keys in frame for key in keys]
+            for place, result in enumerate(of_frame):
+                found, rgb = result.predictions, result.request.photo.rgb
+                keys = trackers[place](rgb, found.boxes, found.scores, result.box_thresholds(), phrase_ends(found))
+                frame.append((result, keys.tolist()))
+            yield frame, [key for _, keys in frame for key in keys]
 
     numbers = itertools.count(1)
-    for clip, of_clip in itertools.groupby(answers, lambda answer: answer[0].clip):
+    for clip, of_clip in itertools.groupby(results, lambda result: result.request.clip):
         assert clip is not None
         length = frames_to_confirm(clip.rate, follows_one)
         for frame, number_of in confirmed(with_ids(of_clip, clip.rate), length, numbers, is_live):
-            for request, sample, keys in frame:
+            for result, keys in frame:
                 ids = np.array([number_of.get(key, 0) for key in keys], int)
-                keep_rows(sample, rows := np.flatnonzero(ids))
-                sample.pred_instances.set_field(ids[rows], "track_ids")
-                yield request, sample
+                reached = result.predictions.reaching(result.box_thresholds()).phrases(result.request.text)
+                kept = result.keeping(replace(result.predictions, track_ids=ids).take(ids > 0))
+                yield replace(kept, left_out=dict.fromkeys(reached, NO_TRACK))

@@ -1,4 +1,7 @@
-"""Two things that a sentence says about its phrases, and that a detector of single things does not read."""
+"""Rules that correct scores by what an English sentence says: counts ("two cats") and belongings ("with a bag").
+
+The open model and tiled inference use them. They need no torch, since an export applies them too.
+"""
 
 import re
 from itertools import pairwise
@@ -33,15 +36,15 @@ def _counted(scores: np.ndarray, count: int) -> np.ndarray:
 
 
 def _owning(
-    boxes: np.ndarray, scores: np.ndarray, things: np.ndarray, strengths: np.ndarray, lacks: bool
+    boxes: np.ndarray, scores: np.ndarray, belongings: np.ndarray, strengths: np.ndarray, lacks: bool
 ) -> np.ndarray:
-    """Prefer the boxes that hold a likely one of the smaller `things`, or those that hold none."""
-    sides = np.minimum(boxes[:, None, 2:], things[:, 2:]) - np.maximum(boxes[:, None, :2], things[:, :2])
-    areas, thing_areas = ((each[:, 2:] - each[:, :2]).prod(1).clip(min=1e-9) for each in (boxes, things))
-    shares = sides.clip(min=0).prod(2) / thing_areas * (thing_areas < areas[:, None])
+    """Prefer the boxes that hold a likely one of the smaller `belongings`, or those that hold none."""
+    sides = np.minimum(boxes[:, None, 2:], belongings[:, 2:]) - np.maximum(boxes[:, None, :2], belongings[:, :2])
+    areas, belonging_areas = ((each[:, 2:] - each[:, :2]).prod(1).clip(min=1e-9) for each in (boxes, belongings))
+    shares = sides.clip(min=0).prod(2) / belonging_areas * (belonging_areas < areas[:, None])
     fits = (shares * strengths).max(1) / strengths.max()
     best = fits[scores >= _LIKELY * scores.max()].max()
-    if best < 0.3 or strengths.max() < 0.3:  # "a man in a boat", or a thing that was not found
+    if best < 0.3 or strengths.max() < 0.3:  # "a man in a boat", or an object that was not found
         return scores
     fits = (fits / best).clip(max=1)
     changed = scores * (0.05 + 0.95 * (1 - fits if lacks else fits) ** 2)
@@ -57,9 +60,9 @@ def score_factors(
     for end in np.unique(ends[(ends > 0) & (scores > 0)]):
         rows = np.flatnonzero((ends == end) & (scores > 0))
         phrases.append((offsets[in_phrase[rows[scores[rows].argmax()]], 0].min(), end, rows))
-    for (_, end, rows), (start, _, things) in pairwise(phrases):
+    for (_, end, rows), (start, _, belongings) in pairwise(phrases):
         if link := _LINK.fullmatch(_plain(text[end:start]).strip(" ,")):
-            changed[rows] = _owning(boxes[rows], scores[rows], boxes[things], scores[things], bool(link[1]))
+            changed[rows] = _owning(boxes[rows], scores[rows], boxes[belongings], scores[belongings], bool(link[1]))
     for start, end, rows in phrases:
         if count := stated_count(text[start:end]):
             changed[rows] = _counted(changed[rows], count)
