@@ -71,7 +71,7 @@ def picture(name):
 
 def open_model(name):
     from mmground import GroundingInferencer
-    from mmground.toolkit.inference.exported import ExportedInferencer
+    from mmground.apis.exported import ExportedInferencer
 
     return ExportedInferencer(name) if Path(name).name.startswith("export") else GroundingInferencer(name, device="cpu")
 
@@ -87,14 +87,14 @@ def answer(inferencer, image, question):
 
 
 def run(*words):
-    from mmground.toolkit.cli import main
+    from mmground.cli import main
 
     assert main([str(word) for word in words]) == 0
 
 
 def fine_tune():
     """`finetune` as it is, but for a narrow adapter and a fixed number of epochs."""
-    from mmground.toolkit.finetune import recipe
+    from mmground.apis.finetuning import recipe
 
     Path("data").mkdir()
     for number in range(6):
@@ -117,7 +117,7 @@ def store(name, out):
     from safetensors.torch import load_file, save_file
 
     import mmground
-    from mmground.utils.catalog import weights_path
+    from mmground.bundled.catalog import weights_path
 
     def elsewhere(text):
         package = str(Path(mmground.__file__).parents[1])

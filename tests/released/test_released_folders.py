@@ -1,4 +1,4 @@
-"""The bundled models, and what ed21100 stored, answer as they did then. `record_folders.py` made the records."""
+"""The bundled models, and what releases stored, predict as they did then. The `record*.py` files made the records."""
 
 import json
 import runpy
@@ -10,13 +10,16 @@ import numpy as np
 import pytest
 from scipy.optimize import linear_sum_assignment
 
+from mmground import ExportedInferencer, GroundingInferencer
 from mmground.formats import read_records
 from mmground.scoring.evaluation import evaluate
 
 HERE = Path(__file__).parent
 RELEASE = HERE / "ed21100"
 record = SimpleNamespace(**runpy.run_path(str(HERE / "record_folders.py")))
-ANSWERS = json.loads((RELEASE / "answers.json").read_text())
+later = SimpleNamespace(**runpy.run_path(str(HERE / "record_d40b246.py")))
+QUESTIONS = {"ed21100": record.QUESTIONS, "d40b246": later.QUESTIONS}
+ANSWERS = {release: json.loads((HERE / release / "answers.json").read_text()) for release in QUESTIONS}
 TOLERANCE = 1e-4
 LEAST_CLASS_SCORE = 1e-3  # under it, the release kept only each class's best box
 
@@ -36,16 +39,40 @@ def assert_same_answer(found, expected, is_class_list):
     assert np.delete(scores, partners).max(initial=0) <= floor + TOLERANCE
 
 
-@pytest.mark.parametrize("name", record.QUESTIONS)
-def test_a_model_answers_as_it_did(name, released_folder, request, monkeypatch):
+def assert_same_answers(inferencer, questions, release, name):
+    for title, (image, question) in questions.items():
+        found = record.answer(inferencer, image, question)
+        assert_same_answer(found, ANSWERS[release][name][title], release == "ed21100" and "texts" not in question)
+
+
+@pytest.mark.parametrize(("release", "name"), [(release, name) for release in QUESTIONS for name in QUESTIONS[release]])
+def test_a_model_answers_as_it_did(release, name, released_folder, request, monkeypatch):
     if name == "dq-detr-open":
         inferencer = request.getfixturevalue("open_model")
-        monkeypatch.setitem(inferencer.model.test_cfg, "follow_wording", False)  # the release had no such rules
+        if release == "ed21100":  # it had no such rules
+            monkeypatch.setitem(inferencer.model.test_cfg, "follow_wording", False)
     else:
-        inferencer = record.open_model(released_folder(name) if (RELEASE / name).is_dir() else name)
-    for title, (image, question) in record.QUESTIONS[name].items():
-        found = record.answer(inferencer, image, question)
-        assert_same_answer(found, ANSWERS[name][title], "texts" not in question)
+        model = released_folder(name, release) if (HERE / release / name).is_dir() else name
+        inferencer = (
+            ExportedInferencer(model) if name.startswith("export") else GroundingInferencer(model, device="cpu")
+        )
+    assert_same_answers(inferencer, QUESTIONS[release][name], release, name)
+
+
+def test_a_run_of_d40b246_resumes_inside_its_epoch_and_ends_as_it_did(tmp_path, monkeypatch):
+    from mmdet.registry import RUNNERS
+    from mmengine.config import Config
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("mmengine.runner.runner.collect_env", dict)  # it starts compilers
+    monkeypatch.setattr(Config, "pretty_text", "")
+    folder = shutil.copytree(HERE / "d40b246/run", tmp_path / "run")
+    cfg = Config.fromfile(folder / "config.py")
+    cfg.resume = True
+    RUNNERS.build(cfg).train()
+    assert not (folder / "epoch_1.pth").exists()  # which a run from the start would write
+    inferencer = GroundingInferencer(folder / "config.py", folder / "epoch_2.pth", "cpu")
+    assert_same_answers(inferencer, record.SCENE, "d40b246", "run")
 
 
 def test_annotations_and_predictions_score_as_they_did(tmp_path):

@@ -1,4 +1,4 @@
-"""The model folders and exports that ed21100 wrote."""
+"""The model folders and exports that releases wrote."""
 
 import shutil
 
@@ -13,8 +13,8 @@ def released_folder(repo, tmp_path):
 
     from mmground.utils.catalog import weights_path
 
-    def copy(name):
-        folder = shutil.copytree(repo / "tests/released/ed21100" / name, tmp_path / name)
+    def copy(name, release="ed21100"):
+        folder = shutil.copytree(repo / "tests/released" / release / name, tmp_path / name)
         if (changed := folder / "changed.safetensors").exists():
             start = {"tuned-open": "dq-detr-open", "packed-tiny": "dq-detr-tiny"}[name]
             with safe_open(changed, "np") as file:

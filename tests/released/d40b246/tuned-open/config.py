@@ -1,0 +1,113 @@
+custom_imports = dict(imports=['open_vocab'])
+model = dict(
+    type='OpenDQDETR',
+    data_preprocessor=dict(
+        type='DetDataPreprocessor',
+        mean=[122.771, 116.746, 104.094],
+        std=[68.5, 66.632, 70.323],
+        bgr_to_rgb=True,
+    ),
+    backbone=dict(
+        type='DescribedProposer',
+        proposer=dict(
+            type='OwlProposer',
+            name='google/owlvit-base-patch32',
+            revision='cbc355fb364588351c5d51c7f74465e8e7ec6f72',
+        ),
+        describer=dict(
+            type='HFBackbone',
+            name='facebook/dinov2-small',
+            frozen=True,
+            revision='ed25f3a31f01632728cabb09d1542f84ab7b0056',
+        ),
+    ),
+    neck=dict(
+        type='ProposalNeck',
+        in_channels=768,
+        out_channels=96,
+        dropout=0.1,
+        heads=dict(num_classes=2, in_channels=2956),
+    ),
+    language_model=dict(
+        type='RetokenisedTextEncoder',
+        name='sentence-transformers/all-MiniLM-L6-v2',
+        revision='1110a243fdf4706b3f48f1d95db1a4f5529b4d41',
+        tokenizer=dict(name='google/owlvit-base-patch32', revision='cbc355fb364588351c5d51c7f74465e8e7ec6f72'),
+        frozen=True,
+        last_layers=5,
+    ),
+    text_neck=dict(
+        type='PhraseFinder',
+        text_dims=384,
+        embed_dims=96,
+        phrase_encoder=dict(
+            type='OwlPhraseEncoder',
+            name='google/owlvit-base-patch32',
+            revision='cbc355fb364588351c5d51c7f74465e8e7ec6f72',
+        ),
+        place_words=[
+            'left',
+            'right',
+            'top',
+            'bottom',
+            'middle',
+            'center',
+            'centre',
+            'central',
+            'upper',
+            'lower',
+            'far',
+            'leftmost',
+            'rightmost',
+            'topmost',
+            'bottommost',
+            'uppermost',
+            'highest',
+            'lowest',
+            'most',
+            '-',
+            'largest',
+            'biggest',
+            'larger',
+            'bigger',
+            'smallest',
+            'smaller',
+        ],
+        link_words=['of', 'that', 'which', 'who', 'with', 'in', 'on', 'for', 'from'],
+    ),
+    encoder=dict(type='ProposalEncoder', num_proposals=100, num_trained=32, scale=1.5, shift=2.5),
+    general_words='owlvit-b32-1',
+    bbox_head=dict(
+        type='ProposalHead',
+        embed_dims=96,
+        num_queries=32,
+        num_layers=2,
+        num_heads=4,
+        feedforward_dims=192,
+        dropout=0.0,
+        temperature=0.1,
+        mask_ratio=0.05,
+        denoising=None,
+        start=dict(type='ProposalQueries', num_heads=4),
+        attention=dict(type='TextAttention'),
+        refine=dict(type='BoxSampler', channels=16),
+        criterion=dict(phrase_weight=1.0, bbox_weight=2.0, iou_weight=2.0),
+    ),
+    test_cfg=dict(split_lists=True, follow_wording=True),
+    classes=['kip', 'zorb'],
+)
+export_weights_apart = True
+weight_keys = dict(
+    missing=['backbone.', 'backbone.describer.', 'backbone.proposer.', 'language_model.', 'text_neck.phrase_encoder.'],
+)
+default_scope = 'mmdet'
+test_dataloader = dict(
+    dataset=dict(
+        pipeline=[
+            dict(type='LoadImageFromFile'),
+            dict(type='ResizeToGrid', long_side=768, min_short_side=512),
+            dict(type='LoadAnnotations'),
+            dict(type='PackGroundingInputs'),
+        ],
+    ),
+)
