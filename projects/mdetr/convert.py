@@ -12,7 +12,6 @@ from torch import Tensor
 from mmground.errors import GroundingError
 from mmground.models.layers import split_projections
 from mmground.models.weights import read_checkpoint
-from mmground.toolkit.model_zoo.converting import converted_folder, write_converted
 from mmground.utils.catalog import config_path
 from mmground.utils.files import PathLike
 
@@ -65,11 +64,10 @@ def convert_state(theirs: Mapping[str, Tensor], config: Config, source: object) 
     return state
 
 
-def convert_file(checkpoint: PathLike, dataset: str, folder: PathLike, overwrite: bool = False) -> None:
-    """Write `folder`/weights.pth, from the moving average where there is one, and `folder`/config.py."""
-    output = converted_folder(folder, checkpoint, overwrite)
+def convert_file(checkpoint: PathLike, dataset: str) -> tuple[Config, dict[str, Tensor]]:
+    """The config for a data set, and the file's weights: the moving average where it has one."""
     if dataset not in _CONFIGS:
         raise GroundingError(f"MDETR has configs for flickr30k, refcoco, refcoco+ and refcocog, not for {dataset}")
     config = Config.fromfile(config_path(f"mdetr_r101_{_CONFIGS[dataset]}"))
     state = convert_state(read_checkpoint(checkpoint, ("model_ema", "model"))["state_dict"], config, checkpoint)
-    write_converted(output, config, state)
+    return config, state

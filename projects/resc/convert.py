@@ -12,10 +12,7 @@ from mmengine.registry import DefaultScope
 from torch import Tensor
 
 from mmground.errors import GroundingError
-from mmground.models.weights import read_checkpoint
-from mmground.toolkit.model_zoo.converting import converted_folder, write_converted
 from mmground.utils.catalog import config_path
-from mmground.utils.files import PathLike
 
 _BATCH_NORM = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
 _YOLO_OUTPUTS = (81, 93, 105)  # plain convolutions, each after one more block that only it reads
@@ -144,11 +141,3 @@ def convert_state(state: Mapping[str, Tensor], dataset: str, source: object = "t
 
 def _some(keys: list[str]) -> str:
     return ", ".join(keys[:5]) + (", ..." if len(keys) > 5 else "")
-
-
-def convert_file(checkpoint: PathLike, dataset: str, folder: PathLike, overwrite: bool = False) -> Conversion:
-    """Write `folder`/weights.pth and a `folder`/config.py that needs no other config."""
-    output = converted_folder(folder, checkpoint, overwrite)
-    conversion = convert_state(read_checkpoint(checkpoint)["state_dict"], dataset, checkpoint)
-    write_converted(output, conversion.config, conversion.state)
-    return conversion

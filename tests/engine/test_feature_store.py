@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 from mmground import GroundingError
-from mmground.engine.feature_cache import eviction as bound
+from mmground.engine.feature_cache import eviction
 from mmground.engine.feature_cache.fill import fill
 from mmground.engine.feature_cache.store import FeatureStore
 
@@ -51,11 +51,11 @@ def test_a_read_only_cache_serves_what_it_has_and_names_the_way_out(tmp_path, mo
     folder = tmp_path / f"image-{'0' * 16}"
     filled(folder)
     os.utime(folder / f"{KEY}.safetensors", (0, 0))
-    release = bound.lease(tmp_path)
+    release = eviction.lease(tmp_path)
     with monkeypatch.context() as patch:  # permissions do not stop root
         for name in ("os.utime", "pathlib.Path.mkdir", "pathlib.Path.unlink"):
             patch.setattr(name, refuse)
-        bound.trim(tmp_path, 0)
+        eviction.trim(tmp_path, 0)
         assert not filled(folder)[1]
         with pytest.raises(GroundingError, match=r"cannot write the feature cache: Read-only.*MMGROUND_CACHE"):
             filled(tmp_path / "other")

@@ -76,6 +76,12 @@ def test_each_model_takes_long_descriptions(model, run, tmp_path):
     assert_equal(scores, row.outside(results_of(row, tmp_path / "all.pkl")))
 
 
+def test_a_copy_of_d40b246s_config_runs_as_mim_reads_it(run, model_folder, tmp_path):
+    """Its `tested` had no `type`, and mmdet's script hands it to the runner without an upgrade."""
+    row, scores = run("coco", model_folder, tested=dict(_delete_=True, model=None, trust=False))
+    assert_equal(scores, row.outside(results_of(row, tmp_path / "all.pkl")))
+
+
 def test_a_bare_checkpoint_needs_its_config(run, tmp_path):
     (tmp_path / "epoch_1.pth").touch()
     with pytest.raises(GroundingError, match="a benchmark needs a model"):

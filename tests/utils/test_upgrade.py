@@ -6,6 +6,7 @@ from mmengine.config import Config
 from mmground.toolkit.model_zoo.loading import load_config
 from mmground.utils.catalog import CONFIG_ROOT, config_names
 from mmground.utils.config_upgrade import upgrade_config
+from mmground.utils.configs import import_parts
 
 SWITCHES = {"text_queries", "gaussian_attention", "box_sampling"}
 
@@ -43,7 +44,7 @@ def test_a_shipped_config_needs_no_upgrade():
 
 def test_the_open_model_gets_its_own_class_and_keeps_its_classes(released_folder):
     cfg = load_config(released_folder("tuned-open"))
-    assert (cfg.model.type, cfg.custom_imports.imports) == ("OpenDQDETR", ["open_vocab"])
+    assert (cfg.model.type, cfg.custom_imports.imports) == ("OpenDQDETR", ["dq_detr", "open_vocab"])
     assert cfg.model.classes == list(cfg.class_prompts.values())
     assert cfg.export_weights_apart and "export_weights_apart" not in cfg.model.test_cfg
 
@@ -52,3 +53,10 @@ def test_the_open_model_gets_its_own_class_and_keeps_its_classes(released_folder
 def test_rescs_neck_is_named_by_whether_it_has_attention(layers, kind):
     upgrade_config(cfg := {"model": {"neck": {"type": "ReSCNeck", "attention_layers": layers, "num_heads": 3}}})
     assert cfg["model"]["neck"] == {"type": kind, **({"attention_layers": 2, "num_heads": 3} if layers else {})}
+
+
+def test_a_third_party_detector_and_the_mask_hook_are_imported_from_where_they_are():
+    imports = {"imports": ["mmground.register", "mmground.apis.masking"]}
+    upgrade_config(cfg := {"custom_imports": imports, "model": {"type": "ZeroShotPeer"}})
+    assert "open_vocab" in cfg["custom_imports"]["imports"]
+    import_parts(cfg, "the config")  # which refuses a module that does not exist

@@ -14,11 +14,10 @@ from mmdet.registry import DATASETS
 from mmengine.dataset import force_full_init
 from mmengine.logging import print_log
 
-from mmground.errors import GroundingError
+from mmground.errors import GroundingError, counted
 from mmground.formats import Record, Records, read_records
 from mmground.formats.class_lists import class_prompts as prompts_of
-from mmground.formats.exclusion import ImageList
-from mmground.formats.records import ImageFolders, Source, group_by_image
+from mmground.formats.records import ImageFolders, ImageList, Source, group_by_image
 from mmground.utils.files import PathLike
 from mmground.utils.images import check_stated_size, image_size
 
@@ -27,6 +26,8 @@ from mmground.utils.images import check_stated_size, image_size
 class GroundingDataset(BaseDetDataset):
     """One image and one caption a sample, from any file or folder that `read_records` recognises.
 
+    A sample is a record of `read_records`, passed through the pipeline.
+
     Args:
         ann_file: The annotation file or folder; `data_root` itself when empty.
         data_root: Goes before `ann_file` and `images` where they are relative. Paths in `exclude_images` are looked
@@ -34,8 +35,8 @@ class GroundingDataset(BaseDetDataset):
         images: The image folder, or one for each `data_source`. mmdet's `data_prefix=dict(img=...)` works too.
         split, view, boxes, whole_caption, exclude_images, dataset_name, skip_bad_samples, shuffle_images, masks:
             See `mmground.formats.read_records`.
-        class_prompts: For data whose phrases are class names: ask each class by itself. True asks for its name; a
-            mapping gives some classes other words.
+        class_prompts: For data whose phrases are class names: give each class a prompt of its own. True uses its
+            name; a mapping gives some classes other words.
         keep_record: Hand each whole record to the metrics, as `BenchmarkMetric` and `RefMaskMetric` need.
         kwargs: mmdet's own, such as `pipeline`, `test_mode` and `indices`. Samples without boxes are kept, unless
             `filter_cfg=dict(filter_empty_gt=True)`.
@@ -73,7 +74,7 @@ class GroundingDataset(BaseDetDataset):
         self.read_options.update(exclude_images=_under_root(exclude_images, root), skip_bad_samples=skip_bad_samples)
         self.class_prompts, self.keep_record, self.skipped = class_prompts, keep_record, set[str]()
         self.source: Source | None = None
-        kwargs["pipeline"] = with_own_loader(kwargs.get("pipeline", []))
+        kwargs["pipeline"] = with_grounding_loader(kwargs.get("pipeline", []))
         self._image_numbers = np.zeros(0, np.int64)
         super().__init__(ann_file=os.fspath(ann_file or ""), data_root=root, data_prefix={}, **kwargs)
 
@@ -101,7 +102,8 @@ class GroundingDataset(BaseDetDataset):
         records = loaded if isinstance(loaded, Records) else Records.pack(loaded)
         if self.filter_cfg and not self.test_mode:
             kept = Records.pack(filter(self._passes_filter, records))
-            print_log(f"filter_cfg left out {len(records) - len(kept):,} of {len(records):,} samples", "current")
+            total = counted(len(records), "sample")
+            print_log(f"filter_cfg left out {len(records) - len(kept):,} of {total}", "current")
             records = kept
         if self._indices is not None:
             records = Records.pack(records[row] for row in _rows(self._indices, len(records)))
@@ -162,7 +164,7 @@ class GroundingDataset(BaseDetDataset):
         return subset
 
 
-def with_own_loader(pipeline: Sequence[Any]) -> list[Any]:
+def with_grounding_loader(pipeline: Sequence[Any]) -> list[Any]:
     """A bare `LoadImageFromFile`, which mmdet's inferencer needs in a test pipeline, means our own loader."""
     return [
         {"type": "mmdet.LoadGroundingImage"} if step == {"type": "LoadImageFromFile"} else step for step in pipeline
@@ -170,7 +172,7 @@ def with_own_loader(pipeline: Sequence[Any]) -> list[Any]:
 
 
 def _with_sound_images(records: Records) -> Records:
-    """The records whose image exists and has the stated size, judged by its header."""
+    """The records whose image exists and has the stated size, according to its header."""
     size_of, faults = lru_cache(maxsize=4096)(image_size), []
 
     def is_sound(record: Record) -> bool:
@@ -185,7 +187,8 @@ def _with_sound_images(records: Records) -> Records:
     if not kept:
         raise GroundingError(f"no sample has a sound image: {faults[0]}")
     if faults:
-        print_log(f"Skipped {len(faults):,} samples for their image, such as: {faults[0]}", "current", logging.WARNING)
+        skipped = counted(len(faults), "sample for its image", "samples for their image")
+        print_log(f"Skipped {skipped}, such as: {faults[0]}", "current", logging.WARNING)
     return kept
 
 

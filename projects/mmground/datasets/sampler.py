@@ -11,7 +11,7 @@ from mmengine.dataset import RepeatDataset
 from mmengine.dist import get_dist_info, sync_random_seed
 from torch.utils.data import ConcatDataset, Sampler
 
-from mmground.errors import GroundingError
+from mmground.errors import GroundingError, counted
 
 
 def image_groups(dataset: Any) -> list[list[int]]:
@@ -67,7 +67,8 @@ class ImageGroupSampler(Sampler[int]):
         loads = np.bincount(np.array(deal(sizes, self.world_size), dtype=int), sizes, self.world_size)
         round_up = shuffle if round_up is None else round_up
         if round_up and not loads.min():
-            raise GroundingError(f"the data set has {len(sizes)} images, too few to train {self.world_size} ranks")
+            images = counted(len(sizes), "image")
+            raise GroundingError(f"the data set has {images}, too few to train {self.world_size} ranks")
         self.num_samples = int(loads.max() if round_up else loads[self.rank])
 
     def __iter__(self) -> Iterator[int]:

@@ -7,14 +7,13 @@ from mmdet.registry import DATASETS
 
 from mmground.datasets.grounding import GroundingDataset
 from mmground.errors import GroundingError
-from mmground.pictures import scenes
 
 _SEEDS = {"train": 0, "val": 1, "test": 2}
 
 
 @DATASETS.register_module()
 class ShapesDataset(GroundingDataset):
-    """The scenes of `mmground.pictures.scenes`, written on first use to a folder under `data_root`.
+    """Synthetic scenes of coloured shapes with captions, generated on first use in a folder under `data_root`.
 
     Ranks that start together write the same bytes, each file in one step, so they need no lock.
 
@@ -34,6 +33,8 @@ class ShapesDataset(GroundingDataset):
         data_root: str = "data/shapes",
         **kwargs: Any,
     ) -> None:
+        from mmground.pictures import scenes
+
         if split not in _SEEDS:
             raise GroundingError(f"ShapesDataset: the split is one of {', '.join(_SEEDS)}, not {split!r}")
         folder = Path(data_root, f"{kind}_{split}_{num_images}x{size}px")

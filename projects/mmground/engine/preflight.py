@@ -1,4 +1,4 @@
-"""What a run should be told before its first step."""
+"""The checks before a run's first step."""
 
 import os
 import re
@@ -12,7 +12,7 @@ from mmengine.logging import MMLogger
 from torch import nn
 
 from mmground.datasets import GroundingDataset
-from mmground.errors import GroundingError
+from mmground.errors import GroundingError, counted
 from mmground.formats.records import Source
 from mmground.models import GroundingDetector
 from mmground.spans import list_items
@@ -31,12 +31,10 @@ def describe_parts(model: nn.Module) -> str:
     """Which of a model's parts train and which are frozen, with their millions of weights."""
     counts: dict[bool, dict[str, int]] = {True: {}, False: {}}
     for name, parameter in model.named_parameters():
-        own, part = counts[parameter.requires_grad], name.partition(".")[0]
-        own[part] = own.get(part, 0) + parameter.numel()
-    trained, frozen = (
-        ", ".join(f"{part} {count / 1e6:.3g}M" for part, count in own.items()) or "nothing" for own in counts.values()
-    )
-    return f"Trained: {trained}. Frozen: {frozen}."
+        sizes, part = counts[parameter.requires_grad], name.partition(".")[0]
+        sizes[part] = sizes.get(part, 0) + parameter.numel()
+    trained, frozen = (", ".join(f"{part} {n / 1e6:.3g}M" for part, n in sizes.items()) for sizes in counts.values())
+    return f"Trained: {trained or 'nothing'}. Frozen: {frozen or 'nothing'}."
 
 
 def unused_stages(model: Any) -> list[str]:
@@ -80,8 +78,9 @@ def _refuse_shared_images(train: Any, val: Any) -> None:
             continue
         if any(other.source and _place(other.source) == _place(part.source) for other in trained):
             continue
-        own = set(map(os.path.realpath, part.image_paths()))
-        if shared := own.intersection(os.path.realpath(path) for other in trained for path in other.image_paths()):
+        val_images = set(map(os.path.realpath, part.image_paths()))
+        train_images = (os.path.realpath(path) for other in trained for path in other.image_paths())
+        if shared := val_images.intersection(train_images):
             raise GroundingError(
                 f"{part.source.path}: {len(shared):,} validation images are in the training data too, such as "
                 f"{min(shared)}; keep each image in one split, as `mmground split` does, or set `exclude_images`"
@@ -110,7 +109,7 @@ def check_run(model: Any, train: Any, val: Any, rates: Any, logger: MMLogger) ->
         raise GroundingError("the training data has no box, so the model could not learn to find anything")
     if is_ours and (limit := model.max_boxes) and (crowded := [count for count in counts if count > limit]):
         raise GroundingError(
-            f"{len(crowded):,} samples have more boxes than the {limit} queries, up to {max(crowded)}; raise "
-            "model.bbox_head.num_queries, or set model.bbox_head.matcher.drop_extra_boxes=True to train on only "
-            f"{limit} boxes of each"
+            f"{counted(len(crowded), 'sample has', 'samples have')} more boxes than the {limit} queries, up to "
+            f"{max(crowded)}; raise model.bbox_head.num_queries, or set "
+            f"model.bbox_head.matcher.drop_extra_boxes=True to train on only {limit} boxes of each"
         )

@@ -1,5 +1,6 @@
 """The runner that every config names, so that what must hold in every run also holds under mmdet's own scripts."""
 
+import copy
 import functools
 import os
 import re
@@ -10,16 +11,17 @@ from pathlib import Path
 from typing import Any
 
 from mmdet.registry import RUNNERS
+from mmengine.config import Config
 from mmengine.device import get_device
 from mmengine.dist import barrier, broadcast_object_list, master_only
 from mmengine.model import is_model_wrapper
 from mmengine.optim import AmpOptimWrapper, OptimWrapper
+from mmengine.registry import FUNCTIONS
 from mmengine.runner import BaseLoop, EpochBasedTrainLoop, Runner
 from torch import nn
 from torch.utils.checkpoint import checkpoint as recompute
 
 from mmground.compat import allocator, cpu_ranks, interrupts
-from mmground.engine import feature_cache
 from mmground.engine.optimizer import AutocastOptimWrapper, name_groups
 from mmground.engine.overflow import OverflowHook
 from mmground.engine.preflight import check_run, unused_stages
@@ -30,15 +32,27 @@ from mmground.engine.work_folder import WorkFolder
 from mmground.errors import GroundingError, report_errors_briefly
 from mmground.models import hub
 from mmground.models.weights import load_state, load_weights, read_checkpoint, unwrapped
-from mmground.toolkit.model_zoo.configs import for_run, read_config
-from mmground.toolkit.model_zoo.tested_model import with_tested_model
 from mmground.utils.catalog import NO_WEIGHTS, weights_path
+from mmground.utils.config_upgrade import upgrade_config
+from mmground.utils.configs import PlainConfig, config_in_file, import_parts
 from mmground.utils.files import atomic_path
 
 
 def _owns_process(env_cfg: dict[str, Any]) -> bool:
     script = Path(getattr(sys.modules["__main__"], "__file__", "")).absolute()
     return env_cfg.get("owns_process", script.match("tools/train.py") or script.match("tools/test.py"))
+
+
+def _config_to_run(cfg: Any) -> Any:
+    """An upgraded copy, since mmdet's scripts read stored configs as they are. Its dump keeps users' class names."""
+    cfg = copy.deepcopy(cfg)
+    upgrade_config(cfg)
+    import_parts(cfg, getattr(cfg, "filename", None) or "the config")
+    if "tested" in cfg:
+        cfg = FUNCTIONS.get(cfg["tested"]["type"])(cfg)
+    if not cfg.get("class_prompts"):
+        return cfg
+    return PlainConfig(cfg.to_dict(), cfg.text, cfg.filename) if isinstance(cfg, Config) else PlainConfig(cfg)
 
 
 @RUNNERS.register_module()
@@ -54,7 +68,7 @@ class GroundingRunner(Runner):
     - A run changes only its own checkpoints, in its own folder, and only a whole file is one: see `WorkFolder`.
     - The log says what is frozen, and data that cannot be trained on or scored is refused before the first step.
     - Several ranks also train a backbone with stages that nothing reads.
-    - A benchmark's config has no model, and takes that of the checkpoint: see `with_tested_model`.
+    - A benchmark's config has no model. The function that its `tested.type` names adds that of the checkpoint.
     - In mixed precision, a step that overflows is skipped and counted.
     - A resumed run goes on at the same sample, and repeats an uninterrupted one: see `ResumableTrainLoop`.
     - Under mmdet's scripts or ours, bad input ends the run with one message and status 2, and a CPU run tunes the
@@ -76,7 +90,7 @@ class GroundingRunner(Runner):
             tempfile.TemporaryFile(dir=cfg["work_dir"]).close()
         except OSError as error:
             raise GroundingError(f"{cfg['work_dir']}: cannot write to the work folder: {error.strerror}") from None
-        return super().from_cfg(for_run(with_tested_model(cfg)))
+        return super().from_cfg(_config_to_run(cfg))
 
     @property
     def bare_model(self) -> Any:
@@ -172,9 +186,9 @@ class GroundingRunner(Runner):
     @master_only
     def dump_config(self) -> None:
         """Record the settings in the work folder, but never over the file that they were read from."""
-        copy = Path(self.work_dir, os.path.basename(self.cfg.filename or f"{self.timestamp}.py"))
-        if not (self.cfg.filename and copy.resolve() == Path(self.cfg.filename).resolve()):
-            with atomic_path(copy) as path:
+        dump = Path(self.work_dir, os.path.basename(self.cfg.filename or f"{self.timestamp}.py"))
+        if not (self.cfg.filename and dump.resolve() == Path(self.cfg.filename).resolve()):
+            with atomic_path(dump) as path:
                 self.cfg.dump(str(path))
 
     @master_only
@@ -199,7 +213,7 @@ class GroundingRunner(Runner):
         if self._load_from is None:
             self._resume = False
             if self.cfg.filename and Path(self.cfg.filename).is_file():  # `--resume` has erased `load_from`
-                self._load_from = read_config(self.cfg.filename, trust=True, for_training=True).get("load_from")
+                self._load_from = config_in_file(self.cfg.filename).get("load_from")
             start = self._load_from or "the config's initial weights"
             self.logger.warning(f"{self.work_dir} holds no checkpoint to resume; training starts from {start}")
 
@@ -237,11 +251,13 @@ class GroundingRunner(Runner):
     def _with_feature_cache(self, dataloader: Any) -> Any:
         if not self.cfg.get("feature_cache") or not isinstance(dataloader, dict):
             return dataloader
+        from mmground.engine.feature_cache import with_feature_cache
+
         if not self._has_initial_weights:  # the cache is filled before mmengine would come to the weights
             self._init_model_weights()
             if self._load_from is not None and not self._has_loaded:
                 load_weights(self.bare_model, weights_path(self._load_from), **self._weight_keys())
-        return feature_cache.with_feature_cache(dataloader, self.bare_model, self.cfg)
+        return with_feature_cache(dataloader, self.bare_model, self.cfg)
 
     def build_optim_wrapper(self, optim_wrapper: Any) -> OptimWrapper:
         if isinstance(optim_wrapper, dict) and optim_wrapper.get("type") == "AmpOptimWrapper" and cpu_ranks.is_needed():

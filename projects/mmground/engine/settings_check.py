@@ -1,6 +1,7 @@
 """Refusing weights that meet other settings or other encoders than those that they were trained with."""
 
 import inspect
+import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,12 +12,10 @@ from mmengine.config import Config
 from mmground.errors import GroundingError, warn
 from mmground.models import hub
 from mmground.models.pretrained import HFEncoder
-from mmground.toolkit.inference.preprocessing import image_transforms
-from mmground.toolkit.model_zoo.configs import read_config
-from mmground.toolkit.model_zoo.folders import folder_of, read_manifest
-from mmground.toolkit.model_zoo.validation import registered
+from mmground.utils.catalog import MANIFEST, folder_of
 from mmground.utils.config_text import plain_config
 from mmground.utils.config_upgrade import upgrade_config
+from mmground.utils.configs import config_in_file, image_transforms, registered
 
 _SWITCH = "allow_other_settings"
 # These change how a model trains, where it starts, which input it refuses or the rules around its trained weights.
@@ -50,8 +49,8 @@ def _flat(value: Any, path: str) -> dict[str, Any]:
     return {name: leaf for key, item in items for name, leaf in _flat(item, f"{path}.{key}").items()}
 
 
-def answering_settings(cfg: Config) -> dict[str, Any]:
-    """What decides a model's answers beside its weights, by dotted name."""
+def prediction_settings(cfg: Config) -> dict[str, Any]:
+    """What decides a model's predictions beside its weights, by dotted name."""
     try:
         steps = image_transforms(cfg)
     except (GroundingError, AttributeError, LookupError, TypeError):  # using the pipeline says what is wrong with it
@@ -72,27 +71,27 @@ def _differs(key: str, theirs: Any, ours: Any) -> bool:
 def check_settings(checkpoint: Mapping[str, Any], cfg: Config, source: object) -> None:
     """Refuse a config whose model is not the one in the checkpoint's stored config, where it has one of plain values.
 
-    A change that was asked for on top of the config's file, and one to how the model is tested, gets a warning.
+    A change that was made on top of the config's file, and one to how the model is tested, gets a warning.
     """
     try:
         stored = Config(plain_config(checkpoint["meta"]["cfg"], source))
         upgrade_config(stored)
-        theirs = answering_settings(stored)
+        theirs = prediction_settings(stored)
     except (AttributeError, LookupError, TypeError, ValueError):
         return
-    ours = answering_settings(cfg)
+    ours = prediction_settings(cfg)
     keys = sorted(key for key in theirs.keys() | ours.keys() if _differs(key, theirs.get(key), ours.get(key)))
     if "model.type" not in theirs or not keys:
         return
-    unasked = [key for key in keys if not key.startswith(_CHOSEN_FOR_A_TEST) and not cfg.get(_SWITCH)]
-    if unasked and cfg.filename and Path(cfg.filename).is_file():
-        in_file = answering_settings(read_config(cfg.filename, trust=True))  # it has been vetted, or run, before
-        unasked = [key for key in unasked if in_file.get(key) == ours.get(key)]
-    keys = unasked or keys
+    in_the_file = [key for key in keys if not key.startswith(_CHOSEN_FOR_A_TEST) and not cfg.get(_SWITCH)]
+    if in_the_file and cfg.filename and Path(cfg.filename).is_file():
+        in_file = prediction_settings(config_in_file(cfg.filename))
+        in_the_file = [key for key in in_the_file if in_file.get(key) == ours.get(key)]
+    keys = in_the_file or keys
     shown = "; ".join(f"{key} was {theirs.get(key, 'unset')} and is {ours.get(key, 'unset')}" for key in keys[:4])
-    more = f"; and {len(keys) - 4} more" * (len(keys) > 4)
+    more = f"; and {len(keys) - 4} more" if len(keys) > 4 else ""
     message = f"{source}: these weights were trained with other settings: {shown}{more}"
-    if unasked:
+    if in_the_file:
         raise GroundingError(f"{message}. Use the config that they were trained with, or set `{_SWITCH}=True`")
     warn(message)
 
@@ -102,9 +101,14 @@ def check_encoders(model: Any, weights: Path) -> None:
     if not (folder := folder_of(weights)):
         return
     found = {part.checksum() for part in model.modules() if isinstance(part, HFEncoder)}
-    for place, encoder in read_manifest(folder).encoders.items():
-        if encoder.checksum not in found:
-            name = "@".join(filter(None, (encoder.name, encoder.revision)))
+    try:
+        encoders = json.loads((folder / MANIFEST).read_bytes()).get("encoders", {})
+        checksums = {place: str(encoder["checksum"]) for place, encoder in encoders.items()}
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise GroundingError(f"{folder / MANIFEST}: not the manifest of a model folder: {error!r}") from None
+    for place, encoder in encoders.items():
+        if checksums[place] not in found:
+            name = "@".join(str(encoder[key]) for key in ("name", "revision") if encoder.get(key))
             raise GroundingError(
                 f"{weights}: `{place}` is not the encoder that these weights were trained with, {name}; "
                 "name that one in the config, or download it again"

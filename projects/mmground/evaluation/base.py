@@ -25,8 +25,8 @@ from mmground.spans import given_phrases
 
 
 @dataclass(frozen=True, eq=False)
-class Row:
-    """One scored sample. `checksum` tells a sampler's repeat from another sample under the same id."""
+class ScoredSample:
+    """One scored sample. `checksum` tells a sampler's duplicate from another sample under the same id."""
 
     dataset_name: str
     id: int | str
@@ -58,11 +58,25 @@ class GroundingMetric(BaseMetric):
 
     @abstractmethod
     def reduce(self, sample: Sample) -> Any:
-        """The little that the metric keeps of one sample."""
+        """Score one sample.
+
+        Args:
+            sample: The ground truth and the predictions, in the image's original pixels.
+
+        Returns:
+            What `summarise` needs of the sample. It is pickled between the ranks, so keep it small.
+        """
 
     @abstractmethod
     def summarise(self, results: list[Any]) -> dict[str, float]:
-        """The scores of results that are in the order of their ids."""
+        """Combine the samples' results.
+
+        Args:
+            results: What `reduce` returned, once for each sample, in the order of the ids.
+
+        Returns:
+            The scores in percent, by name. Empty where they are undefined, as without a ground-truth box.
+        """
 
     def process(self, data_batch: Any, data_samples: Sequence[Any]) -> None:
         for data_sample in data_samples:
@@ -73,7 +87,9 @@ class GroundingMetric(BaseMetric):
                 result = self.reduce(sample)
             checksum = zlib.crc32(pickle.dumps(f"{fields.get('img_path')}{truth.text}") + truth.boxes.tobytes())
             to_write = (_with_spans(sample), truth.text) if self.outfile else None
-            self.results.append(Row(str(fields.get("dataset_name") or ""), truth.id, checksum, result, to_write))
+            self.results.append(
+                ScoredSample(str(fields.get("dataset_name") or ""), truth.id, checksum, result, to_write)
+            )
 
     def evaluate(self, size: int) -> dict[str, float]:
         """Every rank scores everything, so that all of them return, or all of them raise."""
@@ -88,7 +104,7 @@ class GroundingMetric(BaseMetric):
         prefix = (f"{self.prefix}/" if self.prefix else "") + ("partial/" if is_partial else "")
         return {prefix + name: value for name, value in self.compute_metrics(rows).items()}
 
-    def compute_metrics(self, results: list[Row]) -> dict[str, float]:
+    def compute_metrics(self, results: list[ScoredSample]) -> dict[str, float]:
         rows = _distinct(results)
         by_name = defaultdict(list)
         for row in rows:
@@ -101,14 +117,14 @@ class GroundingMetric(BaseMetric):
                 f"{type(self).__name__} is undefined: none of the {len(rows):,} samples has a ground-truth box"
             )
         for name in sorted(by_name) if len(by_name) > 1 else ():
-            own = self.summarise([row.result for row in by_name[name]])
-            scores.update({f"{name or 'unnamed'}/{key}": value for key, value in own.items()})
+            of_name = self.summarise([row.result for row in by_name[name]])
+            scores.update({f"{name or 'unnamed'}/{key}": value for key, value in of_name.items()})
         return scores
 
 
-def _distinct(rows: Sequence[Row]) -> list[Row]:
-    """Each sample once, by id. Samplers pad the ranks with repeats."""
-    first: dict[tuple[str, int | str], Row] = {}
+def _distinct(rows: Sequence[ScoredSample]) -> list[ScoredSample]:
+    """Each sample once, by id. Samplers pad the ranks with duplicates."""
+    first: dict[tuple[str, int | str], ScoredSample] = {}
     for row in rows:
         if first.setdefault((row.dataset_name, row.id), row).checksum != row.checksum:
             raise GroundingError(
@@ -158,8 +174,8 @@ def _with_spans(sample: Sample) -> Predictions:
     return replace(predictions, spans=spans, uses_given_phrases=True)
 
 
-def _write(path: Path, by_name: Mapping[str, list[Row]]) -> None:
+def _write(path: Path, by_name: Mapping[str, list[ScoredSample]]) -> None:
     for name, rows in by_name.items():
         part = re.sub(r"[^\w+-]", "_", name or "unnamed")
-        own = path if len(by_name) == 1 else path.with_name(f"{path.stem}.{part}{path.suffix}")
-        write_predictions(own, (to_line(*row.to_write) for row in rows if row.to_write))
+        target = path if len(by_name) == 1 else path.with_name(f"{path.stem}.{part}{path.suffix}")
+        write_predictions(target, (to_line(*row.to_write) for row in rows if row.to_write))

@@ -7,15 +7,16 @@ from mmdet.registry import METRICS
 
 from mmground.errors import GroundingError
 from mmground.evaluation.base import GroundingMetric
-from mmground.scoring import benchmarks, box_ap, cmap, masks, recall, referring
+from mmground.scoring import benchmarks, box_ap, cmap, recall, referring
 from mmground.scoring.samples import Sample
 
 
 @METRICS.register_module()
 class CMAPMetric(GroundingMetric):
-    """`CMAP50`, `CMAP75`, `CMAP` and `phrase_AP50`, from `bboxes`, `scores` and `spans`.
+    """Cross-modal AP, in which a prediction must find both a phrase and its box.
 
-    Predictions with `labels` and no `spans`, as mmdet's Grounding DINO gives them, are scored under `given_phrases/`.
+    It reads `bboxes`, `scores` and `spans`, and returns `CMAP50`, `CMAP75`, `CMAP` and `phrase_AP50`. Predictions with
+    `labels` and no `spans`, as mmdet's Grounding DINO gives them, are scored under `given_phrases/`.
 
     Args:
         max_detections: How many of a sample's best predictions count.
@@ -46,7 +47,9 @@ class CMAPMetric(GroundingMetric):
 
 @METRICS.register_module()
 class PhraseRecallMetric(GroundingMetric):
-    """`any_box/R@1`, `merged_box/R@10`, `any_box/R@5/people` and so on.
+    """Recall@k of each given phrase, as on Flickr30k Entities.
+
+    It returns `any_box/R@1`, `merged_box/R@10`, `any_box/R@5/people` and so on.
 
     Args:
         topk: The values of k. `R@all`, the upper bound, is always given.
@@ -81,9 +84,10 @@ class PhraseRecallMetric(GroundingMetric):
 
 @METRICS.register_module()
 class RefAccuracyMetric(GroundingMetric):
-    """`Acc@0.5`, `Acc@0.5/top5`, `Acc@0.5/words_1-2` and so on.
+    """Accuracy on referring expressions, as on RefCOCO.
 
-    Each phrase that has a box is an expression, whose target is the hull of its boxes.
+    Each phrase that has a box is an expression, whose target is the hull of its boxes. It returns `Acc@0.5`,
+    `Acc@0.5/top5`, `Acc@0.5/words_1-2` and so on.
 
     Args:
         iou_type: "iou", or "giou" for MDETR's stricter test, whose names start with `giou/`.
@@ -117,7 +121,10 @@ class RefAccuracyMetric(GroundingMetric):
 
 @METRICS.register_module()
 class BoxAPMetric(GroundingMetric):
-    """`bbox/AP`, `bbox/AP50`, `bbox/AP75` and each class's, for data in any format whose phrases are class names."""
+    """COCO's box AP, for data in any format whose phrases are class names.
+
+    It returns `bbox/AP`, `bbox/AP50`, `bbox/AP75` and each class's AP, and takes the arguments of `GroundingMetric`.
+    """
 
     def reduce(self, sample: Sample) -> box_ap.ClassMatches:
         return box_ap.box_ap_result(sample)
@@ -128,8 +135,9 @@ class BoxAPMetric(GroundingMetric):
 
 @METRICS.register_module()
 class BenchmarkMetric(GroundingMetric):
-    """The scores of the data's own benchmark: gRefCOCO, D³, OmniLabel or LVIS. Any other class data gets COCO's AP,
-    and several sets the mean of theirs. The data set needs `keep_record=True`.
+    """The scores of the data's own benchmark: gRefCOCO, D³, OmniLabel or LVIS.
+
+    Any other class data gets COCO's AP, and several sets the mean of theirs. The data set needs `keep_record=True`.
 
     Args:
         score_threshold: From which a box counts in gRefCOCO.
@@ -156,9 +164,14 @@ class BenchmarkMetric(GroundingMetric):
 
 @METRICS.register_module()
 class RefMaskMetric(GroundingMetric):
-    """`mIoU` and `oIoU` of the best prediction's mask. `pred_instances.masks` is a list of compressed RLEs."""
+    """Mean and overall IoU of the best prediction's mask.
+
+    It reads `pred_instances.masks`, a list of compressed RLEs, and returns `mIoU` and `oIoU`.
+    """
 
     def reduce(self, sample: Sample) -> tuple[int, int]:
+        from mmground.scoring import masks
+
         if not (record := sample.truth.record) or not masks.has_masks(record):
             raise GroundingError("RefMaskMetric needs data with masks, read with `masks=True` and `keep_record=True`")
         if sample.predictions.masks is None and len(sample.scores):
@@ -166,6 +179,8 @@ class RefMaskMetric(GroundingMetric):
         return masks.mask_overlap(masks.Masked.of(sample, False), record)
 
     def summarise(self, results: list[Any]) -> dict[str, float]:
+        from mmground.scoring import masks
+
         return masks.MaskIoUTable(results).scores()
 
 

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from mmground.errors import GroundingError
 from mmground.formats import flickr, frames, pickles, refer
-from mmground.formats.exclusion import ImageList, ImageSet
+from mmground.formats.exclusion import ImageSet
 from mmground.formats.problems import Problem, entry_problems
 from mmground.formats.reading import paused_collector
 from mmground.formats.recognise import read_entries
-from mmground.formats.records import Entry, Record, Source
+from mmground.formats.records import Entry, ImageList, Record, Source
 from mmground.pictures.videos import is_video
 from mmground.utils.images import image_size
 
@@ -48,7 +48,7 @@ def audit(source: Source, others: Mapping[str, ImageList] | None = None, check_i
     report = Audit()
     seen_ids: set[str] = set()
     sizes: dict[str, tuple[int, int] | None] = {}
-    judge = frames.Frames()
+    orientation = frames.Frames()
     with paused_collector():
         entries = read_entries(source)
         other_splits = _sibling_splits(source) | {name: ImageSet(item) for name, item in (others or {}).items()}
@@ -61,8 +61,8 @@ def audit(source: Source, others: Mapping[str, ImageList] | None = None, check_i
                 shared = [name for name, images in other_splits.items() if record in images]
                 faults += [("shared_image", f"{path} is also in {name}") for name in shared]
             if size := sizes[path]:
-                if judge.of(record) in (frames.STORED, frames.EITHER):
-                    faults.append(("turned_image", judge.fault(record)))
+                if orientation.of(record) in (frames.STORED, frames.EITHER):
+                    faults.append(("turned_image", orientation.fault(record)))
                 faults += _settle_size(record, size)
             report.problems += entry_problems(entry, seen_ids)
             report.problems += [Problem(kind, entry.where, record["img_id"], cause) for kind, cause in faults]
@@ -125,8 +125,8 @@ def _sibling_splits(source: Source) -> dict[str, ImageSet]:
         names = ["train"] if source.split != "train" and "train" in names else names
         others = {f"the split {name}": name for name in names if name != source.split}
         return {label: ImageSet({"ann_file": source.path, "split": name}) for label, name in others.items()}
-    own: Path | None = flickr.split_list(source) if source.format == "flickr30k-entities" else source.path
-    if own is None or own.stem not in flickr.SPLITS or source.format not in ("flickr30k-entities", "jsonl"):
+    listing: Path | None = flickr.split_list(source) if source.format == "flickr30k-entities" else source.path
+    if listing is None or listing.stem not in flickr.SPLITS or source.format not in ("flickr30k-entities", "jsonl"):
         return {}
-    siblings = [own.with_stem(name) for name in flickr.SPLITS if name != own.stem]
+    siblings = [listing.with_stem(name) for name in flickr.SPLITS if name != listing.stem]
     return {str(path): ImageSet(path) for path in siblings if path.is_file()}

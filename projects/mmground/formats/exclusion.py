@@ -2,19 +2,17 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from mmground.errors import GroundingError
-from mmground.formats import flickr, pickles
-from mmground.formats.recognise import head_of, read_entries
-from mmground.formats.records import Record, Source
+from mmground.formats import pickles
+from mmground.formats.recognise import head_of, is_flickr, read_entries
+from mmground.formats.records import ImageList, Record, Source
 from mmground.formats.text_files import text_lines
 from mmground.utils.files import PathLike, text_to_os
 from mmground.utils.images import IMAGE_SUFFIXES
-
-ImageList = PathLike | int | Mapping[str, Any] | Iterable[PathLike | int | Mapping[str, Any]]
 
 _COCO_NAME = re.compile(r"(?:COCO_[a-z]+\d{4}_)?(\d{12})")
 
@@ -63,7 +61,9 @@ class ImageSet:
             self._identities.add(f"coco:{int(match[1])}")
 
     def _add_annotations(self, source: Source) -> None:
-        if source.path.is_dir() and flickr.is_flickr(source.path) and (listing := flickr.split_list(source)):
+        from mmground.formats.flickr import split_list
+
+        if source.path.is_dir() and is_flickr(source.path) and (listing := split_list(source)):
             self._add(listing)
             return
         for entry in read_entries(source):

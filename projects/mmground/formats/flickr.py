@@ -18,10 +18,6 @@ _MENTION = re.compile(r"\[/EN#(\d+)/(\S+)\s([^\[\]]*)\]")
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
 
-def is_flickr(folder: Path) -> bool:
-    return (folder / "Sentences").is_dir() and (folder / "Annotations").is_dir()
-
-
 def read(source: Source) -> Iterator[Entry]:
     """One record for each caption that has a box. Phrases without a box go to `unboxed_phrases`."""
     root = source.path if source.path.is_dir() else source.path.parent
@@ -77,7 +73,7 @@ def split_list(source: Source) -> Path | None:
     source.splits = tuple(name for name in SPLITS if (source.path / f"{name}.txt").is_file())
     if source.split is None:
         return source.path / f"{name}.txt" if (name := source.choose_split(source.splits)) else None
-    shipped = [bundled_file(f"{source.split}.txt")] * (source.split in SUBSETS)
+    shipped = [bundled_file(f"{source.split}.txt")] if source.split in SUBSETS else []
     for path in (source.path / f"{source.split}.txt", source.path / source.split, *shipped):
         if path.is_file():
             return path

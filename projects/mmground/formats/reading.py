@@ -6,12 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from mmground.errors import GroundingError
+from mmground.errors import GroundingError, counted
 from mmground.formats import frames, views
-from mmground.formats.exclusion import ImageList, ImageSet
 from mmground.formats.problems import TOLERATED, Problem, entry_problems
-from mmground.formats.recognise import read_entries
-from mmground.formats.records import ImageFolders, Record, Records, Source
+from mmground.formats.records import ImageFolders, ImageList, Record, Records, Source
 from mmground.utils.files import PathLike
 
 
@@ -43,11 +41,6 @@ def read_records(
 ) -> Records:
     """Read a data set, recognising its format by content.
 
-    Each record has `img_id`, `img_path`, `width` and `height` (None where the file gives none), `text`,
-    `tokens_positive` (the phrases) and `instances` (`bbox` as xyxy, `bbox_label` as the phrase's index, and
-    `ignore_flag`). Where the format has them, it also has `phrase_types`, `unboxed_phrases`, `source_image_id`,
-    `sentence_id` and `dataset_name`, and the fields of `mmground.formats.benchmarks`.
-
     Args:
         path: An annotation file or folder.
         split: Which split to read, where the data has several.
@@ -61,6 +54,12 @@ def read_records(
         skip_bad_samples: Leave out, and count in `notes`, the samples that would be an error.
         shuffle_images: A seed. Pairs each caption with a wrong image, as a control.
         masks: Give each instance of COCO's and the refer toolkit's files its `mask`, as a compressed RLE or None.
+
+    Returns:
+        A record for each sample, with `img_id`, `img_path`, `width` and `height` (None where the file gives none),
+        `text`, `tokens_positive` (the phrases) and `instances` (`bbox` as xyxy, `bbox_label` as the phrase's index, and
+        `ignore_flag`). Where the format has them, it also has `phrase_types`, `unboxed_phrases`, `source_image_id`,
+        `sentence_id` and `dataset_name`, and the fields of `mmground.formats.benchmarks`.
     """
     if view not in ("caption", "phrase"):
         raise GroundingError(f'view must be "caption" or "phrase", not {view!r}')
@@ -69,8 +68,7 @@ def read_records(
     source = Source(Path(path), split, images, masks)
     notes: list[str] = []
     with paused_collector():
-        excluded = None if exclude_images is None else ImageSet(exclude_images)
-        stream = _checked(source, excluded, skip_bad_samples, notes)
+        stream = _checked(source, exclude_images, skip_bad_samples, notes)
         if dataset_name is not None:
             stream = ({**record, "dataset_name": dataset_name} for record in stream)
         if whole_caption:
@@ -89,17 +87,23 @@ def read_records(
     return records
 
 
-def _checked(source: Source, excluded: ImageSet | None, skip_bad: bool, notes: list[str]) -> Iterator[Record]:
+def _checked(source: Source, exclude: ImageList | None, skip_bad: bool, notes: list[str]) -> Iterator[Record]:
+    from mmground.formats.exclusion import ImageSet
+    from mmground.formats.recognise import read_entries
+
+    excluded = None if exclude is None else ImageSet(exclude)
     seen_ids: set[str] = set()
     counts: Counter[str] = Counter()
-    judge = frames.Frames()
+    orientation = frames.Frames()
     for entry in read_entries(source):
         if excluded is not None and entry.record in excluded:
             counts["excluded"] += 1
             continue
         problems = entry_problems(entry, seen_ids)
-        if source.format != "resc-split" and judge.of(entry.record) == frames.STORED:  # public data is as published
-            problems.append(Problem("turned_image", entry.where, entry.record["img_id"], judge.fault(entry.record)))
+        # Public data is read as it was published.
+        if source.format != "resc-split" and orientation.of(entry.record) == frames.STORED:
+            fault = orientation.fault(entry.record)
+            problems.append(Problem("turned_image", entry.where, entry.record["img_id"], fault))
         errors = [problem for problem in problems if problem.kind not in TOLERATED]
         if errors and not skip_bad:
             raise GroundingError(str(errors[0]))
@@ -110,9 +114,10 @@ def _checked(source: Source, excluded: ImageSet | None, skip_bad: bool, notes: l
         yield entry.record
     notes += [*source.notes, *(f"{where}: {cause}" for _, where, cause in source.doubts)]
     if excluded is not None:
-        notes.append(f"{source.path}: left out {counts['excluded']:,} samples of excluded images")
+        notes.append(f"{source.path}: left out {counted(counts['excluded'], 'sample')} of excluded images")
     if counts["skipped"]:
-        notes.append(f"{source.path}: skipped {counts['skipped']:,} bad samples; `mmground check-data` lists them")
+        skipped = counted(counts["skipped"], "bad sample")
+        notes.append(f"{source.path}: skipped {skipped}; `mmground check-data` lists them")
     if counts["doubtful"]:
         kept = f"kept {counts['doubtful']:,} boxes that are empty or reach outside their image"
         notes.append(f"{source.path}: {kept}; `mmground check-data` lists them")

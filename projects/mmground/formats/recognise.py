@@ -1,23 +1,36 @@
-"""Choosing the reader from a file's content."""
+"""Choosing the reader from a file's content. A reader is imported when its format is met."""
 
+import importlib
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from mmground.errors import GroundingError
-from mmground.formats import coco, coco_json, flickr, jsonl, mdetr, odvg, pickles, refer, resc_split
-from mmground.formats.benchmarks import d3, grefcoco, lvis, omnilabel, sets
-from mmground.formats.labelling.recognise import READERS, file_format, folder_format
+from mmground.formats import pickles
+from mmground.formats.labelling.recognise import file_format, folder_format
 from mmground.formats.records import Entry, Source
 from mmground.formats.split_names import split_kind
 from mmground.formats.text_files import json_lines
 
+Recognised = tuple[str, Iterator[Entry]]  # a format's name, and its entries
+
+_MODULES = {  # of the formats whose `read` takes the source alone
+    "jsonl": "jsonl",
+    "flickr30k-entities": "flickr",
+    "grefcoco": "benchmarks.grefcoco",
+    "voc": "labelling.voc",
+    "yolo": "labelling.yolo",
+    "cvat": "labelling.cvat",
+    "labelme": "labelling.labelme",
+    "label-studio": "labelling.label_studio",
+}
 _HEAD_BYTES = 2**16
 _WITH_SPLITS = (
     *("flickr30k-entities", "refer", "voc", "yolo", "cvat", "labelme"),
     *("d3", "grefcoco", "odinw-13", "roboflow-100"),
 )
 _DOCUMENT_KEY = re.compile(rb'(?<!\\)"(images|annotations|categories|descriptions|licenses|info)"\s*:\s*[\[{]')
+_GREFS_KEYS = (re.compile(rb'"ann_id"\s*:'), re.compile(rb'"sentences"\s*:'))
 _LINE_KEYS = (re.compile(rb'"(image|filename)"\s*:\s*"'), re.compile(rb'"(text|grounding|detection)"\s*:'))
 
 
@@ -29,6 +42,10 @@ def head_of(path: Path) -> bytes:
         raise GroundingError(f"{path}: this is not a regular file")
     with path.open("rb") as file:
         return file.read(_HEAD_BYTES).removeprefix(b"\xef\xbb\xbf").lstrip()
+
+
+def is_flickr(folder: Path) -> bool:
+    return (folder / "Sentences").is_dir() and (folder / "Annotations").is_dir()
 
 
 def is_document(head: bytes) -> bool:
@@ -47,57 +64,86 @@ def read_entries(source: Source) -> Iterator[Entry]:
     return entries
 
 
-def _reader(source: Source) -> tuple[str, Iterator[Entry]]:
-    if source.path.is_dir():
-        if flickr.is_flickr(source.path):
-            return "flickr30k-entities", flickr.read(source)
-        if d3.is_d3(source.path):
-            return "d3", d3.read(source)
-        if found := sets.find(source.path):
-            return found[0], sets.read(source, found[1])
-        if not _refs_files(source.path) and (kind := folder_format(source)):
-            return kind, READERS[kind](source)
-        if source.path.is_dir():
-            source.path = _file_in_folder(source)
+def _reader(source: Source) -> Recognised:
+    if source.path.is_dir() and (found := _folder_reader(source)):
+        return found
     path, head = source.path, head_of(source.path)
     if pickles.is_pickle(head):
-        rows = pickles.load(path)
-        if not isinstance(rows, (list, tuple)):
-            raise GroundingError(f"{path}: the pickle holds {type(rows).__name__}, not a list of refs or of rows")
-        if rows and isinstance(rows[0], dict):
-            return "refer", refer.read(source, rows)
-        return "resc-split", resc_split.read(source, rows)
-    if head[:1].isalnum() and flickr.is_flickr(path.parent):
+        return _pickle_reader(source)
+    if head[:1].isalnum() and is_flickr(path.parent):
         if source.split not in (None, path.stem):
             raise GroundingError(f"{path}: this list is a split already; give its folder to choose {source.split!r}")
-        return "flickr30k-entities", flickr.read(source)
-    if grefcoco.is_grefs(head):
-        return "grefcoco", grefcoco.read(source)
+        return _by_name("flickr30k-entities", source)
+    if head.startswith(b"[") and all(key.search(head) for key in _GREFS_KEYS):
+        return _by_name("grefcoco", source)
     if kind := file_format(path):
-        return kind, READERS[kind](source)
+        return _by_name(kind, source)
     if head.startswith(b"["):
         raise GroundingError(f"{path}: this is a JSON list; a data set has one object a line, with no list around them")
     if is_document(head):
-        document = coco_json.load(path, source.with_masks)
-        if document.is_grounding():
-            return "mdetr", mdetr.read(source, document)
-        if document.descriptions:
-            return "omnilabel", omnilabel.read(source, document)
-        if lvis.is_lvis(document):
-            return "lvis", lvis.read(source, document)
-        return "coco", coco.read(source, document)
+        return _document_reader(source)
     _, first = next(json_lines(path), ("", {}))
-    if "detection" in first and "grounding" not in first:
-        return "odvg", odvg.read_detection(source)
-    if "grounding" in first:
-        return "odvg", odvg.read(source)
+    if "detection" in first or "grounding" in first:
+        from mmground.formats import odvg
+
+        return "odvg", odvg.read(source) if "grounding" in first else odvg.read_detection(source)
     if "predictions" in first and "text" not in first:
         raise GroundingError(f"{path}: this is a predictions file; the data set comes first")
-    return "jsonl", jsonl.read(source)
+    return _by_name("jsonl", source)
+
+
+def _by_name(kind: str, source: Source) -> Recognised:
+    return kind, importlib.import_module(f"mmground.formats.{_MODULES[kind]}").read(source)
+
+
+def _folder_reader(source: Source) -> Recognised | None:
+    """The reader of a folder. Where one file holds the data, this points `source` at it and returns None."""
+    if is_flickr(source.path):
+        return _by_name("flickr30k-entities", source)
+    from mmground.formats.benchmarks import d3, sets
+
+    if d3.is_d3(source.path):
+        return "d3", d3.read(source)
+    if found := sets.find(source.path):
+        return found[0], sets.read(source, found[1])
+    if not _refs_files(source.path) and (kind := folder_format(source)):
+        return _by_name(kind, source)
+    if source.path.is_dir():
+        source.path = _file_in_folder(source)
+    return None
+
+
+def _pickle_reader(source: Source) -> Recognised:
+    from mmground.formats import refer, resc_split
+
+    rows = pickles.load(source.path)
+    if not isinstance(rows, (list, tuple)):
+        raise GroundingError(f"{source.path}: the pickle holds {type(rows).__name__}, not a list of refs or of rows")
+    if rows and isinstance(rows[0], dict):
+        return "refer", refer.read(source, rows)
+    return "resc-split", resc_split.read(source, rows)
+
+
+def _document_reader(source: Source) -> Recognised:
+    """COCO's format, and those that are made from it."""
+    from mmground.formats import coco, coco_json, mdetr
+    from mmground.formats.benchmarks import lvis, omnilabel
+
+    document = coco_json.load(source.path, source.with_masks)
+    if document.is_grounding():
+        return "mdetr", mdetr.read(source, document)
+    if document.descriptions:
+        return "omnilabel", omnilabel.read(source, document)
+    if lvis.is_lvis(document):
+        return "lvis", lvis.read(source, document)
+    return "coco", coco.read(source, document)
 
 
 def _refs_files(folder: Path) -> list[Path]:
-    return grefcoco.refs_files(folder) or refer.refs_files(folder)
+    """The expressions of gRefCOCO, or else of the refer toolkit."""
+    from mmground.formats import refer
+
+    return sorted(folder.glob("grefs(*).json")) or refer.refs_files(folder)
 
 
 def _file_in_folder(source: Source) -> Path:

@@ -17,6 +17,7 @@ from mmground.utils.files import PathLike, text_to_os
 
 Record = dict[str, Any]
 ImageFolders = PathLike | Mapping[str, PathLike] | None
+ImageList = PathLike | int | Mapping[str, Any] | Iterable[PathLike | int | Mapping[str, Any]]
 
 
 @dataclass

@@ -4,7 +4,6 @@ import random
 from collections.abc import Iterator
 
 from mmground.errors import GroundingError
-from mmground.formats.benchmarks import grefcoco
 from mmground.formats.records import Record, Records, boxes_by_phrase, hull, instance, whole_phrase
 from mmground.spans import phrase_text
 from mmground.utils.images import image_size
@@ -15,7 +14,8 @@ _OF_LISTS = ("benchmark", "category_ids", "class_prompts")  # these hold only fo
 def as_whole_caption(record: Record) -> Record:
     """The whole caption as the one phrase, with every box: a referring expression."""
     distinct = {(*item["bbox"], item["ignore_flag"]): item for item in record["instances"]}
-    spare = ("phrase_types", "unboxed_phrases", *(() if record.get("benchmark") == grefcoco.BENCHMARK else _OF_LISTS))
+    is_grefcoco = record.get("benchmark") == {"name": "grefcoco"}
+    spare = ("phrase_types", "unboxed_phrases", *(() if is_grefcoco else _OF_LISTS))
     viewed = {key: value for key, value in record.items() if key not in spare}
     viewed["tokens_positive"] = [whole_phrase(record["text"])]
     viewed["instances"] = [{**item, "bbox_label": 0} for item in distinct.values()]

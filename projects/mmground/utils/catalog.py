@@ -1,17 +1,18 @@
-"""The configs and the models that ship with the package."""
+"""The configs and the models that ship with the package, and where a model keeps its weights."""
 
 import difflib
 import os
 from pathlib import Path
 
 from mmground.errors import GroundingError
-from mmground.toolkit.model_zoo.folders import CONFIG, MANIFEST, WEIGHTS, is_export, is_model_folder, read_manifest
+from mmground.utils.files import PathLike
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 _SHIPPED = _PACKAGE / ".mim" if (_PACKAGE / ".mim").is_dir() else _PACKAGE.parents[1]  # a wheel, or the checkout
 CONFIG_ROOT = _SHIPPED / "configs"
 TOOLS_ROOT = _SHIPPED / "tools"
 
+MANIFEST, CONFIG, WEIGHTS = "model.json", "config.py", "weights.safetensors"  # the files of a model folder
 DEFAULT_MODEL = "dq-detr-open"
 REFERRING_MODEL = "resc-open"
 NO_WEIGHTS = "none"  # the checkpoint that a test script is given for a model which brings its weights
@@ -48,40 +49,27 @@ def config_path(name: str) -> Path:
     return CONFIG_ROOT / matches[0]
 
 
-def _located(name: str | os.PathLike[str]) -> Path:
+def is_model_folder(model: object) -> bool:
+    return isinstance(model, (str, os.PathLike)) and os.path.isfile(os.path.join(os.path.expanduser(model), MANIFEST))
+
+
+def folder_of(path: PathLike) -> Path | None:
+    """The model folder whose config or weights this file is."""
+    path = Path(path)
+    return path.parent if path.name.lower() in (CONFIG, WEIGHTS) and is_model_folder(path.parent) else None
+
+
+def model_path(name: PathLike) -> Path:
+    """The folder of a bundled model, or else the path as it is given."""
     return bundled_file(str(name)) if name in BUNDLED else Path(name).expanduser()
 
 
-def weights_path(weights: str | os.PathLike[str]) -> Path:
+def weights_path(weights: PathLike) -> Path:
     """An existing weights file, given its path, its model folder or the name of a bundled model."""
-    path = _located(weights)
+    path = model_path(weights)
     if "://" in str(weights):
         raise GroundingError(f"{weights}: weights are read from a local file; download this one first")
     path = path / WEIGHTS if is_model_folder(path) else path
     if not path.is_file():
         raise GroundingError(f"{path}: the weights file does not exist")
     return path
-
-
-def resolve_model(
-    model: str | os.PathLike[str], weights: str | os.PathLike[str] | None = None
-) -> tuple[Path, Path | None]:
-    """The config and the weights of a bundled model, a model folder, a config file or a shipped config's name.
-
-    The first two bring weights of their own; `weights` replaces them.
-    """
-    config = _located(model)
-    if is_model_folder(config):
-        read_manifest(config)
-        return config / CONFIG, weights_path(config / WEIGHTS if weights is None else weights)
-    if is_export(config):
-        raise GroundingError(
-            f"{model}: an export runs in `infer`, `label` and `serve`; give the model that it came from"
-        )
-    if config.is_dir():
-        raise GroundingError(f"{model}: a model folder has a {MANIFEST}; `mmground pack` makes one from a checkpoint")
-    if config.suffix in (".pth", ".pt", ".safetensors"):
-        raise GroundingError(f"{model}: these are weights; the model is a config file or one of {', '.join(BUNDLED)}")
-    if not config.is_file():
-        config = config_path(str(model))
-    return config, None if weights is None else weights_path(weights)

@@ -33,7 +33,7 @@ def _source(before: str, value: Any, indent: str | None) -> str:
         items = [("", item) for item in value]
     else:
         return before + repr(value)
-    comma = "," * (isinstance(value, tuple) and len(value) == 1)
+    comma = "," if isinstance(value, tuple) and len(value) == 1 else ""
     line = f"{before}{start}{', '.join(_source(*item, None) for item in items)}{comma}{end}"
     if indent is None or len(indent + line) < _WIDTH:
         return line

@@ -75,10 +75,17 @@ def _import_the_parts_that_moved(cfg: Any) -> None:
         cfg["custom_imports"] = {**(cfg.get("custom_imports") or {}), "imports": imports}
 
 
+def _name_what_loads_the_tested_model(cfg: Any) -> None:
+    """A benchmark's config did not name the function that adds its model."""
+    if "tested" in cfg:
+        cfg["tested"].setdefault("type", "mmground.toolkit.model_zoo.tested_model.with_tested_model")
+
+
 _STEPS: tuple[Callable[[Any], None], ...] = (  # the oldest first
     _name_the_heads_parts,
     _give_the_open_model_its_class,
     _name_rescs_attention_neck,
     _move_the_exports_setting,
     _import_the_parts_that_moved,
+    _name_what_loads_the_tested_model,
 )

@@ -75,9 +75,3 @@ def text_to_os(path: str) -> str:
     """A path that was read from a file, in the form that `open` takes under an ASCII locale too."""
     is_ascii = sys.getfilesystemencoding() == "ascii"
     return os.fsdecode(path.encode("utf-8", "surrogateescape")) if is_ascii else path
-
-
-def cache_folder(name: str) -> Path:
-    """A folder under $MMGROUND_CACHE, or else under the user's cache folder."""
-    root = os.environ.get("MMGROUND_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "mmground")
-    return Path(root, name).expanduser().absolute()

@@ -45,15 +45,15 @@ def has_vnni() -> bool:
 
 def thread_limit() -> int:
     """The threads that OMP_NUM_THREADS or the process's affinity allow, or 0. ONNX Runtime heeds neither by itself."""
-    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    if asked.isdecimal() and int(asked):
-        return int(asked)
+    requested = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    if requested.isdecimal() and int(requested):
+        return int(requested)
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 0
     return allowed if allowed < (os.cpu_count() or 0) else 0
 
 
 def describe_cpu() -> str:
     found = [flag.upper() for flag in ("avx2", "avx512f") if flag in cpu_flags()]
-    found += ["VNNI"] * has_vnni() + ["bf16"] * has_bf16()
+    found += [name for name, is_there in (("VNNI", has_vnni()), ("bf16", has_bf16())) if is_there]
     name = _cpu_info().get("model name") or platform.processor() or platform.machine()
     return f"{name} ({', '.join(found)})" if found else name

@@ -14,7 +14,7 @@ import skimage.data
 from PIL import Image
 
 from mmground.errors import GroundingWarning
-from mmground.toolkit.cli import cold_start_cache as cold_start_cache
+from mmground.toolkit.cli import cold_start_cache
 
 PROGRAM = """
 import sys
@@ -102,7 +102,9 @@ def test_a_failed_export_is_not_repeated_and_old_ones_go(folder, monkeypatch):
     inferencer = SimpleNamespace(model=SimpleNamespace(cpu=lambda: None), cfg=None)
     for age, name in enumerate(["mine", "a" * 32, "b" * 32]):
         folder.with_name(name).mkdir(parents=True)
+        (folder.with_name(name) / "model.onnx").write_bytes(bytes(700))
         os.utime(folder.with_name(name), (age, age))
+    monkeypatch.setattr(cold_start_cache, "_CAPACITY", 1000)
     with pytest.raises(KeyboardInterrupt):
         cold_start_cache.prepare(inferencer)
     with pytest.warns(GroundingWarning, match="No space left"):

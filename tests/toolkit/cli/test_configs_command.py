@@ -8,6 +8,7 @@ from mmengine.config import Config
 from mmground.errors import GroundingError
 from mmground.toolkit.cli import main
 from mmground.toolkit.cli.configs import with_bases
+from mmground.toolkit.model_zoo.folders import resolve_model
 from mmground.utils import catalog
 
 
@@ -65,7 +66,7 @@ def test_an_edited_copy_is_kept_unless_forced(tmp_path, capsys):
 )
 def test_a_wrong_model_or_weights_name_is_explained(model, weights, message):
     with pytest.raises(GroundingError, match=message):
-        catalog.resolve_model(model, weights)
+        resolve_model(model, weights)
 
 
 def test_the_model_index_points_at_real_files(repo):

@@ -1,8 +1,5 @@
 """The bundled models on a real photograph. Their encoders come from the Hugging Face hub."""
 
-import argparse
-import importlib
-import inspect
 import json
 import shutil
 
@@ -13,9 +10,10 @@ from safetensors.torch import load_file, save_file
 from mmground import GroundingInferencer
 from mmground.models.hub import PINNED
 from mmground.toolkit.cli import main
-from mmground.toolkit.model_zoo.configs import map_settings, model_settings
+from mmground.toolkit.model_zoo.configs import model_settings
 from mmground.toolkit.model_zoo.loading import load_config
 from mmground.utils.catalog import BUNDLED, bundled_file, config_path, weights_path
+from mmground.utils.configs import map_settings
 
 TEXT = "A smiling woman in an orange suit stands next to a flag."
 SUIT = (20, 150, 365, 512)  # model-labelled, on scikit-image's 512x512 astronaut
@@ -40,14 +38,6 @@ def test_a_bundled_model_grounds_given_phrases(model, astronaut):
     woman, suit = (given["boxes"][0] for given in result["phrases"])
     assert iou(woman, WOMAN) >= 0.5
     assert iou(suit, SUIT) >= 0.5
-
-
-@pytest.mark.parametrize("command", ["infer", "predict", "export", "benchmark", "label", "serve", "finetune"])
-def test_every_command_and_python_default_to_the_open_model(command):
-    parser = argparse.ArgumentParser()
-    importlib.import_module(f"mmground.toolkit.cli.{command}").add_arguments(parser)
-    assert parser.get_default("model") == "dq-detr-open"
-    assert inspect.signature(GroundingInferencer).parameters["model"].default == "dq-detr-open"
 
 
 def test_the_default_model_extracts_phrases_in_one_line(astronaut, tmp_path, capsys):

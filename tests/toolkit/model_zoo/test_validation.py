@@ -26,9 +26,9 @@ from mmground.toolkit.inference.exported import ExportedInferencer
 from mmground.toolkit.model_zoo import schema as allowed
 from mmground.toolkit.model_zoo.configs import model_settings, read_config
 from mmground.toolkit.model_zoo.loading import load_config
-from mmground.toolkit.model_zoo.validation import registered
 from mmground.utils.catalog import BUNDLED, bundled_file, config_names, config_path
 from mmground.utils.config_text import config_text, plain_config
+from mmground.utils.configs import registered
 
 COMMITS = {  # the last two are the hub's latest since February 2024
     **hub.PINNED,

@@ -13,7 +13,7 @@ from mmengine.config import Config
 from mmengine.logging import print_log
 from torch import nn
 
-from mmground.engine.feature_cache import eviction as bound
+from mmground.engine.feature_cache import eviction
 from mmground.engine.feature_cache.fill import ImageJob, encode_images, encode_phrases, encode_texts, fill
 from mmground.engine.feature_cache.pipeline import (
     StoredImage,
@@ -28,7 +28,7 @@ from mmground.engine.preflight import dataset_parts
 from mmground.errors import GroundingError
 from mmground.formats.fields import located
 from mmground.models import GroundingDetector
-from mmground.models.samples import sample_name, texts_of, training_rows
+from mmground.models.samples import prompt_sample, sample_name
 from mmground.utils.hardware import has_native_bf16
 from mmground.utils.images import decoder_version, image_size
 
@@ -36,11 +36,16 @@ _STAGES = {"backbone": ("extract_feat", "apply_neck"), "language_model": ("encod
 
 
 def with_feature_cache(dataloader: dict[str, Any], model: GroundingDetector, cfg: Config) -> dict[str, Any]:
-    """A copy of a data loader's config whose data set carries the outputs of the model's frozen encoders.
+    """Fill the feature cache for a data set, and make the data set read it.
 
-    The cache lies under `cfg.feature_cache["root"]`, and is filled first where it has gaps. With `amp=True`, a
-    device that has bfloat16 instructions uses them to encode the images. Past `max_gb`, the entries that were used
-    longest ago are removed, unless a live data set reads them.
+    Args:
+        dataloader: A data loader's config.
+        model: The detector whose frozen encoders are cached.
+        cfg: Its `feature_cache` has the folder as `root`. With `amp=True`, a device that has bfloat16 instructions
+            uses them for the images. Past `max_gb`, the least recently used entries that no run reads are evicted.
+
+    Returns:
+        A copy of `dataloader` whose data set is built, and attaches the encoders' outputs to each sample.
     """
     settings = dict(cfg.feature_cache)
     if set(settings) - {"amp", "max_gb"} != {"root"}:
@@ -52,10 +57,10 @@ def with_feature_cache(dataloader: dict[str, Any], model: GroundingDetector, cfg
         frozen = _cached_parts(model, any(part.test_mode for part in dataset_parts(dataset)))
         model.eval()
         print_log(f"Using the feature cache in {root} for: {', '.join(frozen) or 'nothing'}", "current")
-        weakref.finalize(dataset, bound.lease(root))
+        weakref.finalize(dataset, eviction.lease(root))
         for part in dataset_parts(dataset):
             _attach(part, model, cfg, frozen, root)
-        bound.trim(root, settings.get("max_gb", bound.MAX_GB))
+        eviction.trim(root, settings.get("max_gb", eviction.MAX_GB))
     finally:
         model.train(was_training)
     return {**dataloader, "dataset": dataset}
@@ -98,10 +103,11 @@ def _attach(dataset: Any, model: GroundingDetector, cfg: Config, frozen: list[st
         first_sample.setdefault(record["img_path"], record["img_id"])
         if "language_model" in frozen:
             sample = DetDataSample(metainfo={key: value for key, value in record.items() if key != "instances"})
-            stored.queries[record["img_id"]] = texts = texts_of(model, sample)
+            prompts = model.prompts(sample)
+            stored.texts[record["img_id"]] = texts = model.prompt_texts(sample, prompts)
             names |= dict.fromkeys(texts, sample_name(sample))
             if vectors is not None:
-                rows = training_rows(model, [sample])
+                rows = [prompt_sample(sample, prompt) for prompt in prompts]
                 stored.phrases[record["img_id"]] = [text for row in rows for text in vectors.true_phrases(row)]
 
     if "language_model" in frozen:

@@ -1,7 +1,6 @@
 """Keeping the cache within a size, without taking an entry from a run that still reads it.
 
-An entry's time of change is that of its last use. A data set takes a lease before it uses any, so the entries that
-are older than every live lease belong to nobody.
+A data set takes a lease before it uses any entry, so those last used before every live lease belong to nobody.
 """
 
 import contextlib
@@ -12,6 +11,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 from mmengine.logging import print_log
+
+from mmground.utils.cache import evict
 
 MAX_GB = 20
 
@@ -42,18 +43,8 @@ def _earliest_lease(root: Path) -> float:
 
 
 def trim(root: Path, max_gb: float) -> None:
-    """Remove the entries that were used longest ago, until the rest fit."""
-    entries = []
-    for kind in ("image", "text", "phrase"):
-        for path in root.glob(f"{kind}-{'[0-9a-f]' * 16}*/{'[0-9a-f]' * 32}.safetensors"):
-            with contextlib.suppress(FileNotFoundError):  # another run is trimming too
-                entries.append(((status := path.stat()).st_mtime, status.st_size, path))
-    excess, in_use_since = sum(size for _, size, _ in entries) - max_gb * 1e9, _earliest_lease(root)
-    for used, size, path in sorted(entries) if excess > 0 else ():
-        if excess <= 0 or used >= in_use_since:
-            break
-        with contextlib.suppress(OSError):  # another run has removed it, or the cache is read-only
-            path.unlink()
-        excess -= size
-    if excess > 0:
+    """Evict the least recently used entries that no lease protects, until the rest fit."""
+    name = f"{'[0-9a-f]' * 16}*/{'[0-9a-f]' * 32}.safetensors"
+    entries = (path for kind in ("image", "text", "phrase") for path in root.glob(f"{kind}-{name}"))
+    if excess := evict(entries, max_gb * 1e9, _earliest_lease(root)):
         print_log(f"{root}: the entries in use pass max_gb by {excess / 1e9:.1f} GB; a later run trims them", "current")

@@ -15,7 +15,6 @@ from mmground.datasets.transforms import LoadGroundingImage, PackGroundingInputs
 from mmground.engine.feature_cache.pipeline import Transform
 from mmground.engine.feature_cache.store import FeatureStore
 from mmground.models import GroundingDetector
-from mmground.models.batches import run_language_model
 from mmground.models.detector import PhraseVectors
 
 Job = TypeVar("Job")
@@ -74,7 +73,7 @@ def encode_texts(model: GroundingDetector, store: FeatureStore, jobs: list[tuple
     """Store the features of each (text, name of its sample), without padding."""
     texts, names = zip(*(job for _, job in jobs), strict=True)
     tokens = model.tokenizer(texts, names)
-    features = run_language_model(model, tokens).cpu()
+    features = model.run_language_model(tokens).cpu()
     for (key, _), name, row, is_token in zip(jobs, names, features, tokens.is_token, strict=True):
         store.write(key, [row[is_token]], name)
 

@@ -81,10 +81,10 @@ class StoredPipeline:
     image_store: FeatureStore | None = None
     images: dict[str, StoredImage] = field(default_factory=dict)  # by path
     text_store: FeatureStore | None = None
-    queries: dict[Any, list[str]] = field(default_factory=dict)  # by sample id
+    texts: dict[Any, list[str]] = field(default_factory=dict)  # by sample id
     phrase_store: FeatureStore | None = None
     phrases: dict[Any, list[str]] = field(default_factory=dict)  # by sample id
-    _vectors: dict[str, torch.Tensor] = field(default_factory=dict)  # a kilobyte each, and often asked for
+    _vectors: dict[str, torch.Tensor] = field(default_factory=dict)  # a kilobyte each, and often read
     _last: tuple[str, tuple[torch.Tensor, ...]] = ("", ())  # an image's captions come one after another
 
     def use_images(self, store: FeatureStore, images: dict[str, StoredImage]) -> None:
@@ -94,7 +94,7 @@ class StoredPipeline:
     def __call__(self, results: dict[str, Any]) -> dict[str, Any] | None:
         stored = StoredFeatures()
         if self.text_store is not None:
-            stored.texts = {text: _read_text(self.text_store, text) for text in self.queries[results["img_id"]]}
+            stored.texts = {text: _read_text(self.text_store, text) for text in self.texts[results["img_id"]]}
         if self.phrase_store is not None:
             for text in self.phrases[results["img_id"]]:
                 if text not in self._vectors:

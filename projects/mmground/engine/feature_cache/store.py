@@ -1,10 +1,8 @@
 """A folder of half-precision tensors, one file for each key."""
 
-import contextlib
 import hashlib
 import json
 import os
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +14,7 @@ from torch import Tensor, nn
 
 from mmground.errors import GroundingError
 from mmground.models.weights import weights_digest
+from mmground.utils.cache import checksum, mark_used
 from mmground.utils.files import atomic_path
 
 LAYOUT_VERSION = 1
@@ -32,7 +31,7 @@ def encoder_key(encoder: nn.Module, settings: Any) -> str:
 
 
 def _checksum(tensors: Sequence[Tensor]) -> str:
-    return " ".join(f"{zlib.crc32(tensor.detach().numpy().tobytes()):08x}" for tensor in tensors)
+    return " ".join(checksum([tensor.detach().numpy().tobytes()]) for tensor in tensors)
 
 
 class FeatureStore:
@@ -47,8 +46,7 @@ class FeatureStore:
 
     def claim(self, key: str) -> bool:
         """Mark an entry as used, and say if it is whole. One without a checksum need only have all of its bytes."""
-        with contextlib.suppress(OSError):  # a read-only cache still serves
-            os.utime(f"{self.folder}/{key}.safetensors")
+        mark_used(f"{self.folder}/{key}.safetensors")
         try:
             with safe_open(f"{self.folder}/{key}.safetensors", "np") as file:
                 stored = (file.metadata() or {}).get("crc32")

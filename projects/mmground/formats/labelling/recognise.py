@@ -1,24 +1,13 @@
 """Telling a labelling tool's files and folders by their content, and finding their splits."""
 
 import re
-from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from mmground.errors import GroundingError
-from mmground.formats.labelling import cvat, label_studio, labelme, voc, yolo, yolo_layout
-from mmground.formats.labelling.common import files_in
-from mmground.formats.records import Entry, Source
+from mmground.formats.records import Source
 from mmground.formats.split_names import split_kind
 from mmground.formats.text_files import start_of
 
-Reader = Callable[[Source], Iterator[Entry]]
-READERS: dict[str, Reader] = {
-    "voc": voc.read,
-    "yolo": yolo.read,
-    "cvat": cvat.read,
-    "labelme": labelme.read,
-    "label-studio": label_studio.read,
-}
 _START = rb"(?:<\?xml.*?\?>\s*|<!--.*?-->\s*|<!DOCTYPE[^>]*>\s*)*"
 _READ = {
     "voc": _START + rb"<annotation[\s>]",
@@ -43,7 +32,7 @@ _NOT_READ = {
 
 
 def file_format(path: Path) -> str | None:
-    """The format of a file that one of `READERS` takes. One that is known but not read is refused by its name."""
+    """The format of a labelling tool's file, or None. One that is known but not read is refused by its name."""
     if path.suffix.lower() in (".yaml", ".yml", ".names", ".labels", ".data") or path.name == "classes.txt":
         return "yolo"
     head = start_of(path)
@@ -74,6 +63,9 @@ def _split_places(folder: Path) -> dict[str, Path]:
 
 def folder_format(source: Source) -> str | None:
     """The format of a folder. Where one subfolder or file holds the data, `source` is pointed at that."""
+    from mmground.formats.labelling import yolo_layout
+    from mmground.formats.labelling.common import files_in
+
     folder = source.path
     if (listing := yolo_layout.names_file(folder)) and yolo_layout.split_places(listing):
         return "yolo"
@@ -84,10 +76,10 @@ def folder_format(source: Source) -> str | None:
     if places := _split_places(folder):
         source.path, source.split = places[str(source.choose_split(list(places)))], None
         return folder_format(source) if source.path.is_dir() else None
-    own = [path for path in sorted(folder.glob("[!.]*")) if path.suffix.lower() in (".xml", ".json")]
+    at_top = [path for path in sorted(folder.glob("[!.]*")) if path.suffix.lower() in (".xml", ".json")]
     kinds = {
         path: file_format(path)
-        for path in (own or files_in(folder, ".xml", ".json"))[:3]
+        for path in (at_top or files_in(folder, ".xml", ".json"))[:3]
         if path.name != "notes.json" and ".config." not in path.name
     }
     if len(found := set(kinds.values())) == 1 and (kind := found.pop()):

@@ -1,13 +1,12 @@
-"""An export of the default model in the cache, which answers for a photograph sooner than PyTorch is imported."""
+"""An export of the default model in the cache, which predicts for one image sooner than PyTorch is imported."""
 
 import argparse
 import hashlib
 import os
 import shutil
 import sys
-import zlib
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -16,15 +15,16 @@ from mmground.compat import allocator
 from mmground.errors import GroundingError, warn
 from mmground.toolkit.cli.model_options import rules_out_export
 from mmground.toolkit.deploy import missing_onnx
+from mmground.utils.cache import cache_folder, checksum, evict, mark_used
 from mmground.utils.catalog import DEFAULT_MODEL, bundled_file
-from mmground.utils.files import atomic_path, cache_folder
+from mmground.utils.files import atomic_path
 
 _IDENTITY = "identity.txt"  # the model's own, so that its pictures keep their names
 _CHECKSUM = ".checksum"  # of the other files; it is written last
 _BLOCK_BYTES = 2**23
-_KEPT = 2  # exports, for installs that share a cache
+_CAPACITY = 2**30  # beside a new export; this holds one more, for another install that shares the cache
 _PACKAGES = ("mmground", "dq_detr", "open_vocab")
-_OWN_FOLDER = "[0-9a-f]" * 32
+_EXPORT_FOLDER = "[0-9a-f]" * 32
 
 
 def suits(args: argparse.Namespace) -> bool:
@@ -35,7 +35,7 @@ def suits(args: argparse.Namespace) -> bool:
 
 @cache
 def _folder() -> Path:
-    """Named by a hash of the model's files and of all code that computes its answers."""
+    """Named by a hash of the model's files and of all code that computes its predictions."""
     root, digest = bundled_file("").parents[1], hashlib.sha256()
     sources = [path for package in _PACKAGES for path in (root / package).rglob("*.py") if ".mim" not in path.parts]
     for path in sorted([*sources, *filter(Path.is_file, bundled_file(DEFAULT_MODEL).iterdir())]):
@@ -43,14 +43,12 @@ def _folder() -> Path:
     return cache_folder("start") / digest.hexdigest()[:32]
 
 
-def _checksum() -> str:
-    """The CRC-32 of the export's files. Damaged weights load like any others, and then find nothing."""
-    crc = 0
+def _blocks() -> Iterator[bytes]:
+    """The content of the export's files."""
     for path in sorted(_folder().glob("[!.]*")):
         with path.open("rb") as file:
             while block := file.read(_BLOCK_BYTES):
-                crc = zlib.crc32(block, crc)
-    return f"{crc:08x}"
+                yield block
 
 
 def load() -> Any:
@@ -60,18 +58,17 @@ def load() -> Any:
     allocator.keep_large_blocks()
     try:
         with ThreadPoolExecutor(1) as pool:
-            checksum = pool.submit(_checksum)  # while ONNX Runtime is imported and reads the model
+            found = pool.submit(checksum, _blocks())  # while ONNX Runtime is imported and reads the model
             from mmground.toolkit.inference.exported import ExportedInferencer
 
             inferencer = ExportedInferencer(_folder(), trust=True, brief=True)
-        if checksum.result() != (_folder() / _CHECKSUM).read_text("ascii"):
+        if found.result() != (_folder() / _CHECKSUM).read_text("ascii"):
             raise ValueError("the files are not those that were written")
         inferencer.identity = (_folder() / _IDENTITY).read_text("ascii")
     except (GroundingError, OSError, ValueError):
         shutil.rmtree(_folder(), ignore_errors=True)
         return None
-    with suppress(OSError):  # a read-only cache still serves
-        os.utime(_folder())
+    mark_used(_folder())
     return inferencer
 
 
@@ -85,14 +82,13 @@ def prepare(inferencer: Any) -> None:
 
     print(f"Preparing a quicker start for the next photographs, once, in {_folder().parent}", file=sys.stderr)
     try:
-        for old in sorted(_folder().parent.glob(_OWN_FOLDER), key=os.path.getmtime, reverse=True)[_KEPT:]:
-            shutil.rmtree(old, ignore_errors=True)
+        evict(_folder().parent.glob(_EXPORT_FOLDER), _CAPACITY, os.path.getmtime(_folder()))
         export_model(inferencer.model.cpu(), inferencer.cfg, _folder())
         (_folder() / _IDENTITY).write_text(inferencer.identity, "ascii")
         with atomic_path(_folder() / _CHECKSUM) as path:
-            path.write_text(_checksum(), "ascii")
+            path.write_text(checksum(_blocks()), "ascii")
     except KeyboardInterrupt:
         shutil.rmtree(_folder(), ignore_errors=True)
         raise
-    except (GroundingError, OSError, MemoryError, RuntimeError) as error:  # the answer has been given all the same
+    except (GroundingError, OSError, MemoryError, RuntimeError) as error:  # the result has been printed all the same
         warn(f"the start stays slow ({error}); to try again, delete {_folder()}")

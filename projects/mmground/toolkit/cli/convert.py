@@ -5,8 +5,12 @@ import importlib
 from pathlib import Path
 
 from mmground.errors import GroundingError
+from mmground.toolkit.cli.data_options import option_group
 from mmground.toolkit.cli.output_options import add_overwrite
+from mmground.toolkit.outputs import Output
+from mmground.utils.catalog import CONFIG, MANIFEST, WEIGHTS
 
+_CHECKPOINT = "weights.pth"
 DATASETS = ("refcoco", "refcoco+", "refcocog-google", "refcocog-umd", "referit", "flickr30k")
 # What the authors' files and the papers call them.
 _OTHER_NAMES = {
@@ -34,7 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=DATASETS,
         help="what it was trained on, which ReSC needs; for MDETR, the config's test data (default: flickr30k)",
     )
-    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="gets config.py and weights.pth")
+    output = option_group(parser, "output")
+    output.add_argument("--out", type=Path, required=True, metavar="DIR", help="gets config.py and weights.pth")
     add_overwrite(parser)
 
 
@@ -44,14 +49,29 @@ def run(args: argparse.Namespace) -> int:
             "ReSC's boxes depend on the anchors of its data set, which the checkpoint does not name; "
             f"give --dataset, one of {', '.join(DATASETS)}"
         )
-    dataset, files = args.dataset or "flickr30k", f"{args.out / 'config.py'}, {args.out / 'weights.pth'}"
+    # A model folder's files are in the way too, since they would be read with the new config.
+    names = [CONFIG, _CHECKPOINT, MANIFEST, WEIGHTS]
+    output = Output.folder(args.out, "convert", args.overwrite, [args.checkpoint], names)
     converter = importlib.import_module(f"{args.paper}.convert")
-    conversion = converter.convert_file(args.checkpoint, dataset, args.out, args.overwrite)
+    import torch
+
+    from mmground.models.weights import read_checkpoint
+
+    dataset, files = args.dataset or "flickr30k", f"{args.out / CONFIG}, {args.out / _CHECKPOINT}"
     if args.paper == "mdetr":
-        print(f"MDETR with the test data of {dataset}: {files}")
+        config, state = converter.convert_file(args.checkpoint, dataset)
+        summary = f"MDETR with the test data of {dataset}: {files}"
     else:
-        print(f"ReSC-{conversion.size.capitalize()} for {dataset}: {files}")
-        print(
-            f"{len(conversion.state)} keys used; {len(conversion.unused)} unused (YOLOv3 past the tap, BERT's pooler)."
+        found = converter.convert_state(read_checkpoint(args.checkpoint)["state_dict"], dataset, args.checkpoint)
+        config, state = found.config, found.state
+        summary = (
+            f"ReSC-{found.size.capitalize()} for {dataset}: {files}\n"
+            f"{len(state)} keys used; {len(found.unused)} unused (YOLOv3 past the tap, BERT's pooler)."
         )
+    config.load_from = (output.path.resolve() / _CHECKPOINT).as_posix()
+    with output.replacing() as folder:
+        (folder / CONFIG).write_text(config.pretty_text, encoding="utf-8")
+        with (folder / _CHECKPOINT).open("wb") as stream:
+            torch.save({"state_dict": state, "meta": {}}, stream)
+    print(summary)
     return 0

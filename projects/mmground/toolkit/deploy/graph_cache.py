@@ -1,10 +1,7 @@
 """Traced and calibrated models on disk, in a folder of bounded size."""
 
-import contextlib
 import inspect
-import os
 import re
-import zlib
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +11,12 @@ from torch import nn
 
 from mmground import __version__
 from mmground.models.weights import weights_digest
-from mmground.utils.files import atomic_path, cache_folder
+from mmground.utils.cache import cache_folder, checksum, evict, mark_used
+from mmground.utils.files import atomic_path
 
 CAPACITY = 4 * 2**30
-_CHECKSUM_BYTES = 4
-_OWN_FILE = re.compile(r"([0-9a-f]{32}-[a-z0-9-]+|\.[0-9a-f]{32})\.onnx")  # with those that a kill left half written
+_CHECKSUM_BYTES = 8
+_GRAPH_FILE = re.compile(r"([0-9a-f]{32}-[a-z0-9-]+|\.[0-9a-f]{32})\.onnx")  # with those that a kill left half written
 
 
 def default_folder() -> Path:
@@ -53,14 +51,10 @@ def _source(kind: type) -> bytes:
         return b""
 
 
-def _checksum(content: bytes) -> bytes:
-    return zlib.crc32(content, 1).to_bytes(_CHECKSUM_BYTES, "little")  # from 1, so that a file of zeros fails
-
-
 class GraphFolder:
     """The ONNX graphs of one model, each in a file that starts with its checksum.
 
-    Past `capacity` bytes, the folder loses the files that were used longest ago.
+    Past `capacity` bytes, the folder loses its least recently used files.
     """
 
     def __init__(self, key: str, folder: Path | None = None, capacity: int = CAPACITY) -> None:
@@ -78,23 +72,12 @@ class GraphFolder:
                 stored, content = file.read(_CHECKSUM_BYTES), file.read()
         except OSError:
             return None
-        if stored != _checksum(content):
+        if stored != checksum([content]).encode():
             return None
-        with contextlib.suppress(OSError):  # a read-only cache still serves
-            os.utime(self.path(name))
+        mark_used(self.path(name))
         return content
 
     def put(self, name: str, content: bytes) -> None:
         with atomic_path(self.path(name)) as temporary, temporary.open("wb") as file:
-            file.writelines((_checksum(content), content))
-        files = []
-        for path in self.folder.iterdir():
-            with contextlib.suppress(FileNotFoundError):  # another process may be at the same work
-                if _OWN_FILE.fullmatch(path.name):
-                    status = path.stat()
-                    files.append((status.st_mtime_ns, status.st_size, path))
-        total = 0
-        for _, size, path in sorted(files, reverse=True):
-            total += size
-            if total > self.capacity:
-                path.unlink(missing_ok=True)
+            file.writelines((checksum([content]).encode(), content))
+        evict((path for path in self.folder.iterdir() if _GRAPH_FILE.fullmatch(path.name)), self.capacity)

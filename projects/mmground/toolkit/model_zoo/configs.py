@@ -1,23 +1,23 @@
 """Reading a config. A config file is a program and is run; the config of a model folder is only parsed."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from mmengine.config import Config
-from mmengine.utils import import_modules_from_strings
 
 from mmground.errors import GroundingError
 from mmground.formats.class_lists import by_asked_name, with_known_prompts
-from mmground.toolkit.inference.preprocessing import innermost_dataset
-from mmground.toolkit.model_zoo import schema as allowed
-from mmground.toolkit.model_zoo.folders import CONFIG, MANIFEST, WEIGHTS, folder_of, read_manifest, refuse_links_out
-from mmground.toolkit.model_zoo.validation import vet_settings
-from mmground.utils.catalog import bundled_file
-from mmground.utils.config_text import OWN_FOLDER, config_text, plain_config
+from mmground.toolkit.model_zoo import schema
+from mmground.toolkit.model_zoo.folders import read_manifest, refuse_links_out
+from mmground.toolkit.model_zoo.validation import validate_settings
+from mmground.utils.cache import cache_folder
+from mmground.utils.catalog import CONFIG, MANIFEST, WEIGHTS, bundled_file, folder_of
+from mmground.utils.config_text import plain_config
 from mmground.utils.config_upgrade import upgrade_config
-from mmground.utils.files import PathLike, cache_folder
+from mmground.utils.configs import PlainConfig, config_in_file, import_parts, innermost_dataset, with_folder_paths
+from mmground.utils.files import PathLike
 
 RUNTIME = {
     "runner_type": "mmdet.GroundingRunner",
@@ -33,14 +33,6 @@ _OF_THE_MODEL = (
 )
 
 
-class PlainConfig(Config):
-    """A config of plain values, whose dump keeps every text as it is."""
-
-    @property
-    def pretty_text(self) -> str:
-        return config_text(self.to_dict())
-
-
 def read_config(path: PathLike, trust: bool = False, for_training: bool = False) -> Config:
     """The upgraded config in a file. Its `custom_imports` are left to `import_parts`.
 
@@ -50,12 +42,7 @@ def read_config(path: PathLike, trust: bool = False, for_training: bool = False)
     """
     if folder := folder_of(path):
         return _folder_config(folder, trust, for_training)
-    try:
-        cfg = Config.fromfile(path, import_custom_modules=False)
-    except Exception as error:  # a config is a program, and fails in any way
-        raise GroundingError(f"{path}: cannot read the config: {type(error).__name__}: {error}") from None
-    upgrade_config(cfg)
-    return cfg
+    return config_in_file(path)
 
 
 def _folder_config(folder: Path, trust: bool, for_training: bool) -> Config:
@@ -77,13 +64,8 @@ def _folder_config(folder: Path, trust: bool, for_training: bool) -> Config:
     except (AttributeError, KeyError, IndexError, TypeError) as error:
         raise GroundingError(f"{path}: not the config of a model: {type(error).__name__}: {error}") from None
     if not trust:
-        settings = _vetted(settings, allowed.TRAINING if for_training else allowed.MODEL, folder)
-
-    def located(key: object, value: Any) -> Any:
-        is_own = key != "class_template" and isinstance(value, str) and value.startswith(OWN_FOLDER)
-        return str(folder.absolute() / value.removeprefix(OWN_FOLDER)) if is_own else value
-
-    settings = copy.deepcopy(RUNTIME) | map_settings(settings, located)
+        settings = _validated(settings, schema.TRAINING if for_training else schema.MODEL, folder)
+    settings = copy.deepcopy(RUNTIME) | with_folder_paths(settings, folder)
     settings |= {"class_prompts": manifest.classes, "score_threshold": manifest.threshold}
     settings |= {key: value for key, value in manifest.model_dump(include=set(MANIFEST_SETTINGS)).items() if value}
     try:
@@ -92,38 +74,21 @@ def _folder_config(folder: Path, trust: bool, for_training: bool) -> Config:
         raise GroundingError(f"{path}: cannot read the config: {error}") from None
 
 
-def _vetted(settings: Mapping[str, Any], kinds: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+def _validated(settings: Mapping[str, Any], kinds: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """The settings of a folder that is not trusted. Each one is checked, or else left out."""
     kept = {key: value for key, value in settings.items() if key not in (*_NOT_ITS_CHOICE, *MANIFEST_SETTINGS)}
     kept["model"] = without_start(kept["model"])
-    vet_settings({"custom_imports": kept.get("custom_imports")}, kinds, folder)
+    validate_settings({"custom_imports": kept.get("custom_imports")}, kinds, folder)
     import_parts(kept, folder / CONFIG)
-    vet_settings(kept, kinds, folder)
+    validate_settings(kept, kinds, folder)
     kept["default_scope"] = "mmdet"  # in any other, a listed part is not found, and its name is imported as a module
     if settings.get("feature_cache"):
         kept["feature_cache"] = {"root": str(cache_folder("features")), "amp": True}
     return kept
 
 
-def import_parts(cfg: Any, name: object) -> None:
-    """Do a config's `custom_imports`."""
-    try:
-        import_modules_from_strings(**(cfg.get("custom_imports") or {"imports": []}))
-    except (ImportError, TypeError) as error:
-        raise GroundingError(f"{name}: `custom_imports` failed: {error.__context__ or error}") from None
-
-
-def for_run(cfg: Any) -> Any:
-    """The config that a runner is given, upgraded, and safe to dump where it holds users' class names."""
-    cfg = copy.deepcopy(cfg)
-    upgrade_config(cfg)
-    if not cfg.get("class_prompts"):
-        return cfg
-    return PlainConfig(cfg.to_dict(), cfg.text, cfg.filename) if isinstance(cfg, Config) else PlainConfig(cfg)
-
-
 def model_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """What a trained model needs to answer: no data, no schedule, and nothing about where its training started."""
+    """What a trained model needs to predict: no data, no schedule, and nothing about where its training started."""
     kept = {key: value for key, value in settings.items() if key in _OF_THE_MODEL}
     if pipeline := innermost_dataset(settings).get("pipeline") or settings.get("test_pipeline"):
         kept["test_dataloader"] = {"dataset": {"pipeline": pipeline}}
@@ -136,9 +101,10 @@ def class_settings(cfg: Config, classes: Mapping[str, str] | None) -> dict[str, 
     tuned = {key: dict(cfg.get(key) or {}) for key in ("class_thresholds", "nms_thresholds")}
     if not classes:
         return {"class_prompts": known, **tuned}
-    asked = with_known_prompts(classes, known)
-    known = asked | known  # a threshold of a class without a prompt goes by its name
-    return {"class_prompts": asked, **{key: by_asked_name(values, known, asked) for key, values in tuned.items()}}
+    requested = with_known_prompts(classes, known)
+    known = requested | known  # a threshold of a class without a prompt goes by its name
+    tuned = {key: by_asked_name(values, known, requested) for key, values in tuned.items()}
+    return {"class_prompts": requested, **tuned}
 
 
 def without_start(model: Any) -> Any:
@@ -150,13 +116,3 @@ def without_start(model: Any) -> Any:
             if key not in ("init_cfg", "warm_start") and not (key == "pretrained" and not isinstance(value, bool))
         }
     return type(model)(map(without_start, model)) if isinstance(model, (list, tuple)) else model
-
-
-def map_settings(value: Any, change: Callable[[Any, Any], Any]) -> Any:
-    """A copy with `change(key, value)` for each setting, the inner ones first. Class prompts are no settings."""
-    if isinstance(value, Mapping):
-        return {
-            key: item if key == "class_prompts" else change(key, map_settings(item, change))
-            for key, item in value.items()
-        }
-    return type(value)(map_settings(item, change) for item in value) if isinstance(value, (list, tuple)) else value

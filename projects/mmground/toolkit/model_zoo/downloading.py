@@ -7,8 +7,10 @@ from typing import Any
 from mmground.models import hub
 from mmground.toolkit.finetune.few_shot import learner_of
 from mmground.toolkit.inference.postprocessing.masks import Masker
-from mmground.toolkit.inference.preprocessing import ImagePreprocessor, config_scope
-from mmground.toolkit.model_zoo.loading import PathLike, build_model, load_config
+from mmground.toolkit.inference.preprocessing import ImagePreprocessor
+from mmground.toolkit.model_zoo.loading import build_model, load_config
+from mmground.utils.configs import config_scope
+from mmground.utils.files import PathLike
 
 
 def download(model: PathLike, cfg_options: Mapping[str, Any] | None = None, trust: bool = False) -> set[Path]:
@@ -20,7 +22,7 @@ def download(model: PathLike, cfg_options: Mapping[str, Any] | None = None, trus
     cfg = load_config(model, cfg_options, trust)
     network: Any = build_model(cfg)
     ImagePreprocessor(cfg, network)
-    learner_of(network, cfg, {"thing": "thing"})  # which has an encoder of its own
+    learner_of(network, cfg, {"object": "object"})  # which has an encoder of its own
     if cfg.get("train_cfg"):
         hub.fetch_start_weights(network)
         if getattr(network, "warm_start", None):

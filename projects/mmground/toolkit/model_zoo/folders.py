@@ -9,21 +9,25 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
 from mmground.errors import GroundingError
+from mmground.utils.catalog import (
+    BUNDLED,
+    CONFIG,
+    MANIFEST,
+    WEIGHTS,
+    config_path,
+    is_model_folder,
+    model_path,
+    weights_path,
+)
 from mmground.utils.files import PathLike
 
 FORMAT_VERSION = 1
-MANIFEST, CONFIG, WEIGHTS, CARD, PLOT = "model.json", "config.py", "weights.safetensors", "README.md", "curve.png"
+CARD, PLOT = "README.md", "curve.png"
 ENCODERS = "encoders"  # the subfolder for encoders that are not on the hub
 RUN, LOG = "run", "log.txt"  # the subfolder for the record of a run of `finetune`, and its log
+_RUN_FILES = [f"{RUN}/{name}.jsonl" for name in ("train", "val", "before", "after")]
 # What would be read as a part of a model folder, whoever wrote it.
-PARTS = (
-    MANIFEST,
-    CONFIG,
-    WEIGHTS,
-    CARD,
-    PLOT,
-    *(f"{RUN}/{name}.jsonl" for name in ("train", "val", "before", "after")),
-)
+PARTS = (MANIFEST, CONFIG, WEIGHTS, CARD, PLOT, *_RUN_FILES)
 ONNX_WEIGHTS = "weights.bin"  # in an export whose large tensors lie apart
 READER = "reader.json"  # in an export: the tokenizer of a text encoder that has its own
 IF_TRUSTED = "If you trust its author, pass --trust (`trust=True` in Python)"
@@ -51,7 +55,7 @@ class FittedClasses(_Stored):
 
 
 class History(_Stored):
-    """The images that a model was trained on, with the classes that they taught, and those that were held out.
+    """The images that a model was trained on, with the classes fitted on each, and those that were held out.
 
     Images are marks with spaces between them. A mark is the start of the hash of the image's file.
     """
@@ -64,30 +68,31 @@ class History(_Stored):
         return digest[:12]
 
     def images_of(self, name: str) -> set[str]:
-        return {mark for lesson in self.train if name in lesson.classes for mark in lesson.images.split()}
+        return {mark for fitted in self.train if name in fitted.classes for mark in fitted.images.split()}
 
     def sides(self) -> dict[str, str]:
-        trained = (mark for lesson in self.train for mark in lesson.images.split())
+        trained = (mark for fitted in self.train for mark in fitted.images.split())
         return dict.fromkeys(self.val.split(), "val") | dict.fromkeys(trained, "train")
 
     def after(self, train: Iterable[tuple[str, Iterable[str]]] = (), val: Iterable[str] = ()) -> "History":
-        """With more images, by their digests: those of `train` each with the classes that it taught."""
-        taught: dict[str, set[str]] = {}
-        earlier = ((mark, lesson.classes) for lesson in self.train for mark in lesson.images.split())
+        """With more images, by their digests: those of `train` each with the classes that were fitted on it."""
+        classes_of: dict[str, set[str]] = {}
+        earlier = ((mark, fitted.classes) for fitted in self.train for mark in fitted.images.split())
         for digest, classes in (*earlier, *train):
-            taught.setdefault(self.mark(digest), set()).update(classes)
+            classes_of.setdefault(self.mark(digest), set()).update(classes)
         images: dict[tuple[str, ...], list[str]] = {}
-        for mark, names in sorted(taught.items()):
+        for mark, names in sorted(classes_of.items()):
             images.setdefault(tuple(sorted(names)), []).append(mark)
-        lessons = [FittedClasses(classes=list(names), images=" ".join(marks)) for names, marks in images.items()]
-        return History(train=lessons, val=" ".join(sorted({*self.val.split(), *map(self.mark, val)} - set(taught))))
+        groups = [FittedClasses(classes=list(names), images=" ".join(marks)) for names, marks in images.items()]
+        held_out = {*self.val.split(), *map(self.mark, val)} - set(classes_of)
+        return History(train=groups, val=" ".join(sorted(held_out)))
 
 
 class Manifest(_Stored):
     """A model folder's model.json. `classes` maps each name to its prompt.
 
     `threshold` is for every word but the classes that have one of their own. `tile` is the side of the tiles in
-    which classes are asked, or 0. `nms_thresholds` has the overlap from which a tuned class's boxes are one object.
+    which classes are detected, or 0. `nms_thresholds` has the overlap from which a tuned class's boxes are one object.
     """
 
     format_version: int = FORMAT_VERSION
@@ -127,10 +132,6 @@ class _ExportSettings(_Stored, extra="allow"):
 _Kind = TypeVar("_Kind", bound=_Stored)
 
 
-def is_model_folder(model: object) -> bool:
-    return isinstance(model, (str, os.PathLike)) and os.path.isfile(os.path.join(os.path.expanduser(model), MANIFEST))
-
-
 def is_export(model: object) -> bool:
     """Whether this is the folder of `mmground export`."""
     return (
@@ -138,12 +139,6 @@ def is_export(model: object) -> bool:
         and Path(model, "model.onnx").expanduser().is_file()
         and not is_model_folder(model)
     )
-
-
-def folder_of(path: PathLike) -> Path | None:
-    """The model folder whose config or weights this file is."""
-    path = Path(path)
-    return path.parent if path.name.lower() in (CONFIG, WEIGHTS) and is_model_folder(path.parent) else None
 
 
 def read_manifest(folder: PathLike) -> Manifest:
@@ -174,3 +169,25 @@ def refuse_links_out(folder: Path, *names: str) -> None:
     for name in names:
         if not Path(os.path.realpath(folder / name)).is_relative_to(os.path.realpath(folder)):
             raise GroundingError(f"{folder / name}: this leads to a file outside the folder. {IF_TRUSTED}")
+
+
+def resolve_model(model: PathLike, weights: PathLike | None = None) -> tuple[Path, Path | None]:
+    """The config and the weights of a bundled model, a model folder, a config file or a shipped config's name.
+
+    The first two bring weights of their own; `weights` replaces them.
+    """
+    config = model_path(model)
+    if is_model_folder(config):
+        read_manifest(config)
+        return config / CONFIG, weights_path(config / WEIGHTS if weights is None else weights)
+    if is_export(config):
+        raise GroundingError(
+            f"{model}: an export runs in `infer`, `label` and `serve`; give the model that it came from"
+        )
+    if config.is_dir():
+        raise GroundingError(f"{model}: a model folder has a {MANIFEST}; `mmground pack` makes one from a checkpoint")
+    if config.suffix in (".pth", ".pt", ".safetensors"):
+        raise GroundingError(f"{model}: these are weights; the model is a config file or one of {', '.join(BUNDLED)}")
+    if not config.is_file():
+        config = config_path(str(model))
+    return config, None if weights is None else weights_path(weights)

@@ -15,11 +15,10 @@ from mmground.engine.settings_check import check_encoders, check_settings
 from mmground.errors import GroundingError
 from mmground.models.pretrained import HFEncoder
 from mmground.models.weights import load_state, read_checkpoint
-from mmground.toolkit.inference.preprocessing import config_scope
-from mmground.toolkit.model_zoo.configs import import_parts, read_config
-from mmground.toolkit.model_zoo.folders import folder_of
-from mmground.utils.catalog import BUNDLED, config_path, resolve_model, weights_path
-from mmground.utils.config_upgrade import upgrade_config
+from mmground.toolkit.model_zoo.configs import read_config
+from mmground.toolkit.model_zoo.folders import resolve_model
+from mmground.utils.catalog import BUNDLED, config_path, folder_of, weights_path
+from mmground.utils.configs import config_scope, import_parts
 from mmground.utils.files import PathLike
 
 
@@ -36,7 +35,6 @@ def load_config(
     """
     if isinstance(model, Config):
         cfg = copy.deepcopy(model)
-        upgrade_config(cfg)
     elif model in BUNDLED and for_training:
         cfg = read_config(config_path(str(model)))
     else:
@@ -47,7 +45,6 @@ def load_config(
     name = cfg.filename or "the config"
     try:
         cfg.merge_from_dict(dict(cfg_options or {}))
-        upgrade_config(cfg)
     except (AttributeError, KeyError, TypeError) as error:
         raise GroundingError(f"{name}: cannot apply the options {dict(cfg_options or {})}: {error}") from None
     import_parts(cfg, name)
@@ -85,7 +82,7 @@ def load_model(
     cfg_options: Mapping[str, Any] | None = None,
     trust: bool = False,
 ) -> tuple[Any, Config]:
-    """A network in evaluation mode on its device, and its config.
+    """Build a model and load its weights.
 
     No weight is left random: the file may lack only a pretrained encoder that the config's `weight_keys` names.
     The config always comes from `model`; one that is stored in the checkpoint is only compared with it.
@@ -96,6 +93,9 @@ def load_model(
         device: The default is the GPU where there is one.
         cfg_options: Changes to the config, such as `{"model.test_cfg.boxes_per_query": 10}`.
         trust: Let a model folder run code of its own, and name files outside itself.
+
+    Returns:
+        The network, in evaluation mode on its device, and its config.
     """
     if isinstance(model, Config):
         name, path = model.filename or "the config", None if weights is None else weights_path(weights)

@@ -12,12 +12,14 @@ from safetensors.torch import save
 
 from mmground import __version__
 from mmground.errors import GroundingError
+from mmground.formats.limits import DEFAULT_THRESHOLD
 from mmground.models import hub
 from mmground.models.pretrained import HFEncoder, frozen_encoders
-from mmground.toolkit.model_zoo.configs import MANIFEST_SETTINGS, map_settings, model_settings, read_config
-from mmground.toolkit.model_zoo.folders import CARD, CONFIG, ENCODERS, MANIFEST, WEIGHTS, Encoder, Manifest
+from mmground.toolkit.model_zoo.configs import MANIFEST_SETTINGS, model_settings, read_config
+from mmground.toolkit.model_zoo.folders import CARD, ENCODERS, Encoder, Manifest
+from mmground.utils.catalog import CONFIG, MANIFEST, WEIGHTS
 from mmground.utils.config_text import OWN_FOLDER, OwnFile, config_text, plain_config
-from mmground.visualization.panels import DEFAULT_THRESHOLD
+from mmground.utils.configs import map_settings
 
 _ENCODER_FILES = (  # beside its weights
     *("config.json", "tokenizer_config.json", "preprocessor_config.json", "processor_config.json"),
@@ -88,7 +90,7 @@ def write_model_folder(
     (folder / CONFIG).write_bytes(text.encode())
     (folder / MANIFEST).write_bytes(f"{json.dumps(manifest.model_dump(), indent=2)}\n".encode())
     needs_trust = _needs_trust(folder)
-    card += "\n## Use\n\n```bash\n" + _USE[bool(classes)].format(" --trust" * needs_trust) + "```\n\n"
+    card += "\n## Use\n\n```bash\n" + _USE[bool(classes)].format(" --trust" if needs_trust else "") + "```\n\n"
     card += f"`{MANIFEST}` holds the default threshold, {threshold:g}, and any classes, prompts and class thresholds.\n"
     card += "".join(
         f"\n- `{place}` comes from `{each.name}` on the Hugging Face hub, at `{each.revision}`."

@@ -1,4 +1,4 @@
-"""All that the config of a model folder may say when its author is not trusted. `vetting` refuses the rest.
+"""All that the config of a model folder may say when its author is not trusted. `validation` refuses the rest.
 
 A kind is a type for pydantic, a dict of the kinds of some settings, a list of one kind, or `Parts`.
 
@@ -120,7 +120,7 @@ _STEPS = Parts(
 PACKAGES = ("mmground.register", "dq_detr", "dq_detr.extensions", "resc", "resc.extensions", "mdetr", "open_vocab")
 _PACKAGE: Any = Literal[PACKAGES]
 
-# What a trained model needs to answer.
+# What a trained model needs to predict.
 MODEL = {
     "custom_imports": {"imports": _PACKAGE | Sequence[_PACKAGE], "allow_failed_imports": bool},
     "default_scope": Literal["mmdet"],

@@ -1,45 +1,32 @@
-"""Checking a model folder's settings against the closed lists in `allowed`, before anything is built.
+"""Checking a model folder's settings against the closed lists in `schema`, before anything is built.
 
 mmengine imports and calls whatever a `type` names, and many parts open the files and addresses in their settings. So
 each value must be of the kind that is listed for its place, and a place that is not listed is refused.
 """
 
 import inspect
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-import mmdet.registry  # noqa: F401
-import mmengine.registry
-from mmengine.registry import Registry
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from mmground.errors import GroundingError
-from mmground.toolkit.model_zoo.folders import CONFIG, IF_TRUSTED, refuse_links_out
+from mmground.toolkit.model_zoo.folders import IF_TRUSTED, refuse_links_out
 from mmground.toolkit.model_zoo.schema import NAMED, PACKAGES, Parts
+from mmground.utils.catalog import CONFIG
 from mmground.utils.config_text import OWN_FOLDER
+from mmground.utils.configs import registered
 
 _OUR_PACKAGES = {name.partition(".")[0] for name in PACKAGES}
 
 
-def vet_settings(settings: Mapping[str, Any], allowed: Mapping[str, Any], folder: Path) -> None:
+def validate_settings(settings: Mapping[str, Any], allowed: Mapping[str, Any], folder: Path) -> None:
     """Refuse the settings of a folder unless `allowed` lists all of them. The parts must have been imported."""
     for place, value, fault in _faults(settings, allowed, "", folder):
         raise GroundingError(f"{folder / CONFIG}: `{place.lstrip('.')}` is {value!r:.80}: {fault}. {IF_TRUSTED}")
-
-
-def registered(name: str) -> list[Any]:
-    """The parts that a `type` stands for, by name or by path. Unlike `Registry.get`, this imports nothing."""
-    module, _, last = name.rpartition(".")
-    if module.partition(".")[0] in _OUR_PACKAGES:
-        return [part] if (part := getattr(sys.modules.get(module), last, None)) else []
-    roots = [value for value in vars(mmengine.registry).values() if isinstance(value, Registry)]
-    registries = [*roots, *(root.children["mmdet"] for root in roots if "mmdet" in root.children)]
-    name = name.removeprefix("mmdet.").removeprefix("mmengine.")
-    return [registry.module_dict[name] for registry in registries if name in registry.module_dict]
 
 
 def _faults(value: Any, kind: Any, place: str, folder: Path) -> Iterator[tuple[str, Any, str]]:
