@@ -7,7 +7,7 @@ import pytest
 
 from mmground.errors import GroundingError
 from mmground.toolkit.labeling.image_groups import image_groups
-from mmground.toolkit.labeling.stratification import divide
+from mmground.toolkit.labeling.stratification import stratified_split
 
 
 def photographs(count, seed):
@@ -20,24 +20,24 @@ def photographs(count, seed):
 @pytest.mark.parametrize("seed", range(20))
 def test_each_class_has_its_share_of_each_split(seed):
     shown = photographs(50, seed)
-    sides = divide(shown, {"val": 0.2, "test": 0.2}, seed)
+    sides = stratified_split(shown, {"val": 0.2, "test": 0.2}, seed)
     assert Counter(sides.values()) == {"train": 30, "val": 10, "test": 10}
     for name in ("dog", "lynx"):
         own = Counter(side for path, side in sides.items() if name in shown[path])
         assert all(abs(own[side] - 0.2 * own.total()) <= 1 <= own[side] for side in ("val", "test"))
-    assert divide(dict(reversed(shown.items())), {"val": 0.2, "test": 0.2}, seed) == sides
+    assert stratified_split(dict(reversed(shown.items())), {"val": 0.2, "test": 0.2}, seed) == sides
 
 
 def test_images_keep_their_sides_as_the_data_grows():
     moved = 0
     for seed in range(20):
-        first, later = (divide(photographs(n, seed), {"val": 0.2}, seed, exact=False) for n in (100, 300))
+        first, later = (stratified_split(photographs(n, seed), {"val": 0.2}, seed, exact=False) for n in (100, 300))
         moved += sum(later[path] != side for path, side in first.items())
         assert {side for path, side in later.items() if "lynx" in photographs(40, seed).get(path, ())} == {
             "train",
             "val",
         }
-        pinned = divide(photographs(300, seed), {"val": 0.2}, seed + 1, first)
+        pinned = stratified_split(photographs(300, seed), {"val": 0.2}, seed + 1, first)
         assert pinned.items() >= first.items() and Counter(pinned.values())["val"] == 60
     assert moved <= 4  # of 2,000
 
@@ -57,12 +57,12 @@ def test_images_keep_their_sides_as_the_data_grows():
 )
 def test_the_frames_of_a_video_stay_on_one_side(name):
     videos = {name.format(video=video, frame=frame): video for video in range(5) for frame in range(0, 60, 10)}
-    sides = divide(dict.fromkeys(videos, ()), {"val": 0.2})
+    sides = stratified_split(dict.fromkeys(videos, ()), {"val": 0.2})
     assert len({(videos[path], side) for path, side in sides.items()}) == 5 and Counter(sides.values())["val"] == 6
 
 
 def test_a_lone_video_is_cut_into_stretches_and_numbered_photographs_are_no_video():
-    sides = divide({f"clip_mp4_{n:06}.jpg": () for n in range(50)}, {"val": 0.2})
+    sides = stratified_split({f"clip_mp4_{n:06}.jpg": () for n in range(50)}, {"val": 0.2})
     held = [n for n, side in enumerate(sides.values()) if side == "val"]
     assert held == list(range(held[0], held[0] + 10))
     names = [f"{folder}/{stem}{n}.jpg" for folder in "ab" for stem in ("IMG_", "00000", "airframe_") for n in range(3)]
@@ -71,4 +71,4 @@ def test_a_lone_video_is_cut_into_stretches_and_numbered_photographs_are_no_vide
 
 def test_one_image_cannot_be_divided():
     with pytest.raises(GroundingError, match="too few"):
-        divide({"a.jpg": ()}, {"val": 0.2})
+        stratified_split({"a.jpg": ()}, {"val": 0.2})

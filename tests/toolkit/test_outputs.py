@@ -8,7 +8,7 @@ import shutil
 import pytest
 
 from mmground.errors import GroundingError
-from mmground.toolkit.outputs import Output, own_files
+from mmground.toolkit.outputs import Output, written_files
 
 
 def write(folder, files, command="c", **options):
@@ -27,7 +27,7 @@ def test_a_second_run_replaces_its_own_files_and_leaves_the_users(tmp_path):
     write(tmp_path / "first", {"a": "1", "sub/é b": "1"})
     out = (tmp_path / "first").rename(tmp_path / "moved")
     (out / "notes").write_text("mine")
-    assert own_files(out) == {out / "a", out / "sub/é b"} and "first" not in (out / ".mmground-c").read_text()
+    assert written_files(out) == {out / "a", out / "sub/é b"} and "first" not in (out / ".mmground-c").read_text()
     write(out, {"a": "2"})
     assert content(out) == {"a": "2", "notes": "mine"} and sorted(os.listdir(out)) == [".mmground-c", "a", "notes"]
 

@@ -166,7 +166,7 @@ def _group_phrases(items: list[Item]) -> list[Phrase]:
     for item in items:
         for name in (f"{item.colour} {item.shape}", item.shape, f"{item.colour} one"):
             groups.setdefault(name, []).append(item)
-    phrases = [(f"the {name}{'s' * (len(group) > 1)}", group) for name, group in groups.items()]
+    phrases = [(f"the {name}s" if len(group) > 1 else f"the {name}", group) for name, group in groups.items()]
     for name, group in groups.items():
         for target, side in itertools.product(group if len(group) > 1 else (), ("left", "right")):
             if all(target.is_beside(side, other) for other in group if other != target):
@@ -210,7 +210,7 @@ def generate(folder: str | os.PathLike[str], count: int, seed: int, kind: str = 
 
     Args:
         kind: "phrases" for sentences with several phrases and plurals, "referring" for one expression and one box,
-            "alike" for like things and longer phrases.
+            "alike" for similar objects and longer phrases.
         size: The side of a picture in pixels.
     """
     if kind not in KINDS:

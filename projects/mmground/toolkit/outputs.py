@@ -14,6 +14,7 @@ import os
 import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
@@ -25,24 +26,21 @@ from mmground.utils.files import PathLike, atomic_path, only_writer
 REMEDY = "choose another place for the output, or pass --overwrite to give up what is there"
 
 
+@dataclass(eq=False)
 class Output:
-    """A file or a folder that a command writes. Make one with `file` or `folder`, before the slow work."""
+    """A file or a folder that a command writes. Make one with `file`, `folder` or `collection` before slow work."""
 
-    def __init__(
-        self,
-        path: Path,
-        record: Path,
-        overwrite: bool,
-        inputs: Iterable[PathLike | None],
-        parts: Sequence[str] = (),
-        beside: Sequence[str] = (),
-        handed_out: Sequence[str] = (),
-        grows: bool = False,
-    ) -> None:
-        self.path, self.root, self._record = path, record.parent, record
-        self.overwrite, self._inputs, self._parts, self._beside = overwrite, inputs, parts, beside
-        self._handed_out, self._grows = handed_out, grows
-        self._stage = record.with_name(f"{record.name}.new")
+    path: Path
+    record: Path
+    overwrite: bool
+    inputs: Iterable[PathLike | None]
+    parts: Sequence[str] = ()
+    beside: Sequence[str] = ()
+    handed_out: Sequence[str] = ()
+    grows: bool = False
+
+    def __post_init__(self) -> None:
+        self.root, self._stage = self.record.parent, self.record.with_name(f"{self.record.name}.new")
         self._known: dict[str, list[str]] = {}  # the record, as it was last read
         if blocking := [folder for folder in (self.root, *self.root.parents) if folder.is_file()]:
             raise GroundingError(f"{blocking[0]}: the output needs a folder here, and this is a file")
@@ -114,12 +112,12 @@ class Output:
             path = self.root / name
             if new and name in new and _are_equal(path, new[name]):
                 continue
-            if not self._is_own(name):
+            if not self._is_unchanged(name):
                 cause = (
                     "was changed after this command wrote it" if name in self._known else "is not this command's own"
                 )
                 raise GroundingError(f"{path}: this file {cause}; {REMEDY}")
-            if new is not None and any(fnmatchcase(name, pattern) for pattern in self._handed_out):
+            if new is not None and any(fnmatchcase(name, pattern) for pattern in self.handed_out):
                 fate = "replaced" if name in new else "deleted"
                 raise GroundingError(
                     f"{path}: corrected labels may point at this image, which would be {fate}; {REMEDY}"
@@ -134,7 +132,7 @@ class Output:
 
     def recorded(self) -> set[Path]:
         """The files that the command has written here, changed since or not."""
-        return {self.root / name for name in _read(self._record)}
+        return {self.root / name for name in _read(self.record)}
 
     @contextmanager
     def replacing(self) -> Iterator[Path]:
@@ -170,43 +168,43 @@ class Output:
     def _publish(self, stage: Path) -> None:
         new = {path.relative_to(stage).as_posix(): path for path in stage.rglob("*") if path.is_file()}
         old = set(self._present()) - set(new)
-        stale, staying = (set[str](), old) if self._grows else (old, set[str]())
+        stale, staying = (set[str](), old) if self.grows else (old, set[str]())
         self.check(sorted({*stale, *new}), new)  # again, for someone may have edited a file during the run
         digests = {name: _digest(path) for name, path in new.items()}
         self._remember(digests)
         self._remove(stale)
-        digests |= {name: _digest(self.root / name) for name in sorted(staying) if self._is_own(name)}
+        digests |= {name: _digest(self.root / name) for name in sorted(staying) if self._is_unchanged(name)}
         for name, path in new.items():
             (self.root / name).parent.mkdir(parents=True, exist_ok=True)
             os.replace(path, self.root / name)
         if digests:
-            (stage / self._record.name).write_bytes(_lines(digests))
-            os.replace(stage / self._record.name, self._record)
+            (stage / self.record.name).write_bytes(_lines(digests))
+            os.replace(stage / self.record.name, self.record)
         else:
-            self._record.unlink()
+            self.record.unlink()
 
     def _present(self) -> list[str]:
-        """The files that are there and belong to the output. Of a record, only names inside the output count."""
-        names = {name for pattern in self._parts for name in _files(self.root, pattern)}
-        own = (name for name in _read(self._record) if self.path == self.root or name in self._beside)
-        return sorted(names | {name for name in own if self._is_inside(name) and (self.root / name).is_file()})
+        """The existing files of the output. A name in the record is ignored if it leads outside the output."""
+        names = {name for pattern in self.parts for name in _files(self.root, pattern)}
+        recorded = (name for name in _read(self.record) if self.path == self.root or name in self.beside)
+        return sorted(names | {name for name in recorded if self._is_inside(name) and (self.root / name).is_file()})
 
-    def _is_own(self, name: str) -> bool:
+    def _is_unchanged(self, name: str) -> bool:
         if _is_one_of(self.root / name, self._known.get(name, ())):
             return True
-        self._known = _read(self._record)  # another process may have added to it
+        self._known = _read(self.record)  # another process may have added to it
         return _is_one_of(self.root / name, self._known.get(name, ()))
 
     def _is_inside(self, name: str) -> bool:
         return ".." not in Path(name).parts and (self.root / name).parent.resolve().is_relative_to(self.root.resolve())
 
     def _remember(self, digests: Mapping[str, str]) -> None:
-        with self._record.open("ab") as file:
+        with self.record.open("ab") as file:
             file.write(_lines(digests))
 
     def _remove(self, names: Iterable[str]) -> None:
         """Delete files, unless another output in this folder has them too, and the subfolders that this empties."""
-        others = {} if self._parts else _read(*(set(self.root.glob(".mmground-*")) - {self._record}))
+        others = {} if self.parts else _read(*(set(self.root.glob(".mmground-*")) - {self.record}))
         for name in names:
             if not _is_one_of(self.root / name, others.get(name, ())):
                 (self.root / name).unlink(missing_ok=True)
@@ -216,10 +214,10 @@ class Output:
 
     @cached_property
     def _input_identities(self) -> set[tuple[int, int] | None]:
-        return {_identity(Path(path)) for path in self._inputs if path is not None} - {None}
+        return {_identity(Path(path)) for path in self.inputs if path is not None} - {None}
 
 
-def own_files(folder: Path) -> set[Path]:
+def written_files(folder: Path) -> set[Path]:
     """The files that any command wrote as this folder's content, and that are still as it left them."""
     known = _read(*folder.glob(".mmground-*"))
     return {folder / name for name, digests in known.items() if _is_one_of(folder / name, digests)}
@@ -262,7 +260,7 @@ def _are_equal(path: Path, other: Path) -> bool:
 
 
 def _identity(path: Path) -> tuple[int, int] | None:
-    """What two paths to one file have in common."""
+    """The device and the inode, which are the same for every path to one file."""
     try:
         status = path.stat()
     except (OSError, ValueError):

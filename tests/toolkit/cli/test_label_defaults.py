@@ -14,10 +14,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from mmground.errors import GroundingError, ImageError
 from mmground.formats import read_records
+from mmground.formats.predictions import Predictions
 from mmground.toolkit.cli import main
 from mmground.toolkit.inference.base import Inferencer
-from mmground.toolkit.inference.exported import Fields
+from mmground.toolkit.inference.results import Result
 from mmground.toolkit.labeling.image_groups import video_frame
 from mmground.utils.images import read_rgb
 
@@ -35,21 +37,13 @@ class KnownBoxes(Inferencer):
     def key(self):
         return "known"
 
-    def forward(self, queries):
+    def forward(self, requests):
         if self.is_interrupted and self.asked:
             raise KeyboardInterrupt
-        self.asked += len(queries)
+        self.asked += len(requests)
         labels, scores, boxes = map(np.array, zip(*self.boxes, strict=True))
-        return [
-            Fields(
-                query.metainfo,
-                text=query.text,
-                tokens_positive=query.phrases,
-                ori_shape=query.photo.rgb.shape[:2],
-                pred_instances=Fields(bboxes=boxes, scores=scores, spans=[query.phrases[n] for n in labels]),
-            )
-            for query in queries
-        ]
+        found = Predictions(0, boxes.astype(float), scores, [requests[0].phrases[n] for n in labels])
+        return [Result(request, found, {"ori_shape": request.photo.rgb.shape[:2]}) for request in requests]
 
 
 @pytest.fixture(autouse=True)
@@ -232,14 +226,51 @@ def test_overwriting_deletes_no_photograph_of_the_users(blocks, capsys):
 def test_a_copy_is_replaced_or_deleted_only_with_overwrite(model, form, blocks, capsys):
     assert label("--pictures", "seen", form=form) == 0
     copies = {path: content for path, content in files().items() if not path.startswith("pd/")}
+    model.asked = 0
     for fate, change in (("replaced", blocks(9).save), ("deleted", os.unlink)):
         change("pd/IMG_2.jpg")
         assert label("--pictures", "seen", form=form) == 2
         assert f"IMG_2.jpg: corrected labels may point at this image, which would be {fate}" in capsys.readouterr().err
-        assert copies.items() <= files().items()
-    model.asked = 0
-    assert label("--pictures", "seen", "--overwrite", form=form) == 0 and not model.asked
+        assert copies.items() <= files().items() and not model.asked
+    assert label("--pictures", "seen", "--overwrite", form=form) == 0
     assert not list(Path().rglob("IMG_2*")) and len(read_records(form)) == 2
+
+
+def test_a_copy_that_would_move_or_lose_its_format_is_refused_before_the_model_runs(model, blocks, capsys):
+    Path("films").mkdir()
+    film("films/a.avi", blocks)
+    assert label(source="films", form="yolo") == label(source="films", form="yolo") == 0 and names("yolo/images/val")
+    model.asked = 0
+    assert label("--out", "yolo", source="films", form="voc") == 2
+    film("films/b.avi", blocks, 10)  # two videos are not cut into stretches, so all of the first goes to train
+    assert label(source="films", form="yolo") == 2
+    assert capsys.readouterr().err.count("which would be deleted") == 2 and not model.asked
+
+
+@pytest.mark.parametrize(
+    ("error", "labelled"), [(ImageError("it is too dark"), 2), (GroundingError("pd/IMG_2.jpg is a bad class"), 0)]
+)
+def test_the_type_of_an_error_says_whether_the_other_images_go_on(model, monkeypatch, capsys, error, labelled):
+    def forward(requests):
+        if any("IMG_2" in request.photo.name for request in requests):
+            raise error
+        return KnownBoxes.forward(model, requests)
+
+    monkeypatch.setattr(model, "forward", forward)
+    assert label() == 2 and str(error) in capsys.readouterr().err
+    assert (len(annotations()) if Path("l.json").exists() else 0) == labelled
+
+
+def test_a_run_that_goes_on_reports_and_draws_as_a_whole_one(model, capsys):
+    model.boxes = [(1, 0.8, [10, 10, 50, 50]), (0, 0.56, [10, 11, 50, 50]), (2, 0.2999, [60, 20, 80, 40])]
+    options, classes = ("--batch-size", "1", "--pictures", "seen"), ("ship", "boat", "buoy")
+    assert label(*options, classes=classes) == 0
+    whole, said = files(), capsys.readouterr().out
+    model.is_interrupted, model.asked = True, 0
+    assert label(*options, classes=classes) == 130
+    model.is_interrupted = False
+    assert label(*options, classes=classes) == 0 and model.asked == 3 and files() == whole
+    assert capsys.readouterr().out.replace(", 1 of them from an earlier run,", "") == said
 
 
 def test_another_format_in_the_same_place_leaves_nothing_behind():

@@ -4,9 +4,9 @@ import math
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from mmground.formats import fields
 from mmground.formats.class_lists import check_names, class_caption
@@ -17,26 +17,22 @@ from mmground.utils.images import IMAGE_SUFFIXES
 BOX = "box"
 
 
-@dataclass
-class Shape:
+class Shape(NamedTuple):
+    """An annotation as a labelling tool stores it."""
+
     name: str
     box: list[float] | None  # xyxy; None for what has no extent, such as a point or a tag
     kind: str = BOX
-    score: float | None = None
-    mask: dict[str, Any] | None = None  # COCO's compressed RLE
-    track_id: int | None = None
 
 
 @dataclass
 class LabelledImage:
-    where: str
+    where: str  # its place in the annotations, for messages
     id: int | str
     path: str
     size: tuple[int | None, int | None]
-    shapes: list[Shape] = field(default_factory=list)
+    shapes: list[Shape]
     also_in: str = ""  # a split that must not have this image, and does
-    frame: int | None = None  # of a video, from 0
-    time: float | None = None
 
 
 def bounds(points: Any, name: str) -> list[float]:
@@ -114,5 +110,5 @@ def entries(source: Source, images: Iterable[LabelledImage], declared: Sequence[
                 boxes[shape.name].append(shape.box)
         with fields.located(image.where):
             record = make_record(image.id, image.path, image.size, text, phrases, list(boxes.values()))
-        shared = [("shared_image", f"{image.path} is also in the split {image.also_in}")] * bool(image.also_in)
+        shared = [("shared_image", f"{image.path} is also in the split {image.also_in}")] if image.also_in else []
         yield Entry(image.where, record, doubts=shared)

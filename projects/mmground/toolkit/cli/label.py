@@ -4,9 +4,9 @@ import argparse
 import sys
 from pathlib import Path
 
-from mmground.errors import GroundingError, warn
+from mmground.errors import GroundingError, counted, warn
 from mmground.pictures.videos import is_video
-from mmground.toolkit.cli.data_options import printable
+from mmground.toolkit.cli.data_options import option_group, printable
 from mmground.toolkit.cli.model_options import (
     add_batch_size,
     add_classes,
@@ -14,19 +14,18 @@ from mmground.toolkit.cli.model_options import (
     add_model_arguments,
     add_steps,
     add_threshold,
-    asked_classes,
     given_examples,
     given_steps,
     given_threshold,
     load_any_inferencer,
     logs_on_stderr,
+    requested_classes,
 )
 from mmground.toolkit.cli.output_options import add_overwrite
 from mmground.toolkit.cli.summary import count_lines, report_bad_files
 from mmground.toolkit.inference.thresholds import check_threshold
-from mmground.toolkit.labeling.job import LabelJob
-from mmground.toolkit.labeling.run import BOXES_AT_ZERO, label
-from mmground.toolkit.labeling.writers import WRITERS
+from mmground.toolkit.labeling.job import WRITERS, LabelJob
+from mmground.toolkit.labeling.run import BOXES_AT_ZERO, LabelRun
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,13 +35,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_classes(parser)
     add_examples(parser)
-    parser.add_argument("--out", type=Path, required=True, help="a file; for yolo and voc, a folder")
-    parser.add_argument("--format", choices=WRITERS, default="coco", help="default: coco; mot implies --track")
+    output = option_group(parser, "output")
+    output.add_argument("--out", type=Path, required=True, help="a file; for yolo and voc, a folder")
+    output.add_argument("--format", choices=WRITERS, default="coco", help="default: coco; mot implies --track")
     least = f"the least score (default: the model's own); at 0, an image keeps its best {BOXES_AT_ZERO} boxes"
     add_threshold(parser, least)
     parser.add_argument("--all-labels", action="store_true", help="keep every class of an object, not just its best")
-    parser.add_argument("--pictures", type=Path, metavar="D", help="draw the boxes on each image and video, into D")
-    parser.add_argument("--restart", action="store_true", help="discard what an interrupted run has left")
+    output.add_argument("--pictures", type=Path, metavar="D", help="draw the boxes on each image and video, into D")
+    output.add_argument("--restart", action="store_true", help="discard what an interrupted run has left")
     add_steps(parser)
     add_overwrite(parser)
     add_batch_size(parser, 4)
@@ -51,32 +51,36 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     threshold = given_threshold(args)
-    classes = asked_classes(args, examples := given_examples(args))
+    classes = requested_classes(args, examples := given_examples(args))
     if not classes:
         raise GroundingError("say what to label with --classes or --like, or give a --model folder that has classes")
     check_threshold(threshold, classes)
     job = LabelJob(args.folder, args.out, args.format, given_steps(args), args.pictures, args.overwrite)
     with logs_on_stderr():
-        inferencer, name = load_any_inferencer(args, examples, show_progress=True), Path(args.model).name
+        inferencer = load_any_inferencer(args, examples, show_progress=True)
+        labelling = LabelRun(inferencer, job, classes, threshold, args.all_labels)
         try:
-            report = label(inferencer, job, classes, threshold, args.batch_size, args.restart, name, args.all_labels)
+            labelling(args.batch_size, args.restart, Path(args.model).name)
         except KeyboardInterrupt:
             print(f"Interrupted. The same command goes on from {job.out}.partial", file=sys.stderr)
             raise
-    earlier = f", {report.resumed:,} of them from an earlier run," if report.resumed else ""
-    print(printable(f"Wrote {report.boxes:,} boxes of {report.images:,} images{earlier} to {job.out}"))
-    if report.repeats:
-        print(f"Left out {report.repeats:,} boxes whose object has a better class; --all-labels keeps them")
-    if report.untracked:
-        print(f"Left out {report.untracked:,} boxes that belong to no confirmed track")
-    if report.capped:
-        print(f"At threshold 0 an image keeps its best {BOXES_AT_ZERO} boxes; {report.capped:,} images had more")
+    totals = labelling.totals
+    earlier = f", {totals['resumed']:,} of them from an earlier run," if totals["resumed"] else ""
+    written = f"{counted(totals['boxes'], 'box')} of {counted(totals['images'], 'image')}"
+    print(printable(f"Wrote {written}{earlier} to {job.out}"))
+    if count := totals["duplicates"]:
+        print(f"Left out {counted(count, 'box')} whose object has a better class; --all-labels keeps them")
+    if count := totals["untracked"]:
+        print(f"Left out {counted(count, 'box that belongs', 'boxes that belong')} to no confirmed track")
+    if count := totals["capped"]:
+        print(f"At threshold 0 an image keeps its best {BOXES_AT_ZERO} boxes; {counted(count, 'image')} had more")
     if job.format == "label-studio":
         root = f"LABEL_STUDIO_LOCAL_FILES_DOCUMENT_ROOT={job.storage.parent}"
         print(printable(f"Start Label Studio with {root}, and add {job.storage} as a storage of local files"))
     if job.format == "cvat" and len(job.files) > 1 and any(map(is_video, job.files)):
         warn(f"in CVAT, make the task from the images in {job.frame_folder}; for a video's own task, label it alone")
     if others := job.unlabelled_copies():
-        warn(f"{len(others):,} other images stay in {others[0].parent} without labels, such as {others[0].name}")
-    print(*map(printable, count_lines(report.counts, job.steps, inferencer.tile)), sep="\n")
+        staying = counted(len(others), "other image stays", "other images stay")
+        warn(f"{staying} in {others[0].parent} without labels, such as {others[0].name}")
+    print(*map(printable, count_lines(labelling.counts, job.steps, inferencer.tile)), sep="\n")
     return report_bad_files(job.faults)

@@ -1,188 +1,201 @@
-"""Labelling folders of photographs and videos with a list of classes."""
+"""Labelling photographs and videos: the inferencer's steps, with the slow ones saved so that a run can go on."""
 
 import hashlib
-import itertools
 import json
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing, nullcontext
+from copy import copy
+from dataclasses import replace
+from itertools import groupby
+from os.path import abspath
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
-from mmground.errors import GroundingError
-from mmground.formats.class_lists import class_caption
-from mmground.formats.labelling.common import LabelledImage, Shape
-from mmground.pictures.videos import is_video, video_writer
+from mmground.errors import GroundingError, ImageError
+from mmground.formats.predictions import Predictions, from_line, to_array, to_line
+from mmground.pictures.videos import video_writer
 from mmground.toolkit.inference.counts import Counts
 from mmground.toolkit.inference.options import GOES_ON
 from mmground.toolkit.inference.postprocessing.cross_class_nms import with_best_class
-from mmground.toolkit.inference.postprocessing.merging import best_scores
 from mmground.toolkit.inference.progress import PartialFile, partial_file
-from mmground.toolkit.inference.requests import Photo, Request, class_query
-from mmground.toolkit.inference.results import describe
-from mmground.toolkit.inference.thresholds import Threshold, Thresholds, check_threshold
-from mmground.toolkit.labeling.job import LabelJob, Still
-from mmground.toolkit.labeling.steps import Answered, with_masks, with_tracks
-from mmground.toolkit.labeling.writers import WRITERS, Labels
-from mmground.utils.files import relative_path
-from mmground.utils.images import read_rgb
+from mmground.toolkit.inference.requests import Request
+from mmground.toolkit.inference.results import Result
+from mmground.toolkit.inference.thresholds import Threshold
+from mmground.toolkit.labeling.job import LabelJob
 from mmground.visualization.file_names import save_picture
-from mmground.visualization.panels import Finding, Panel, draw_panels
 
 BOXES_AT_ZERO = 300  # of an image, at threshold 0; more only where more reach the model's own threshold
-_LISTED_CLASSES = 20  # under a picture; of a longer list, only those with a box
 
 
-@dataclass
-class LabelReport:
-    images: int = 0
-    boxes: int = 0
-    resumed: int = 0  # images that an earlier run had answered
-    repeats: int = 0  # boxes left out, since their object has a better class
-    untracked: int = 0  # boxes left out, since they belong to no confirmed track
-    capped: int = 0  # images that had more than `BOXES_AT_ZERO`
-    counts: Counts = field(default_factory=Counts)
+class LabelRun:
+    """Labels every image of a job that can be read. The others are listed in `job.faults`.
 
+    Predictions and masks collect in OUT.partial, which is removed once the labels are written. A run with the same
+    model, classes and options takes from there those of the images whose bytes are the same.
 
-def label(
-    inferencer: Any,
-    job: LabelJob,
-    classes: Mapping[str, str],
-    threshold: Threshold = None,
-    batch_size: int = 4,
-    restart: bool = False,
-    model_name: str = "mmground",
-    all_labels: bool = False,
-) -> LabelReport:
-    """Label every image that can be read, then write the labels. The others are listed in `job.faults`.
-
-    Answers collect in OUT.partial. A run with the same model, classes and options takes from there those of the
-    images whose bytes are the same, and the file is removed once the labels are written.
+    Attributes:
+        counts: The boxes of each class.
+        totals: How many "images" and "boxes" were written, and how many of the images were "resumed" or "capped" at
+            `BOXES_AT_ZERO`; and how many boxes were left out as "duplicates" of another class or as "untracked".
     """
-    check_threshold(threshold, classes)
-    steps, least = job.steps, inferencer.thresholds(threshold, classes)
-    kept = least.times(1 if not steps.track else 0 if inferencer.chooses_one else GOES_ON)
-    tile = inferencer.tile if steps.tile is None else steps.tile
-    _ = steps.masks and inferencer.masker  # one that cannot be loaded shows before the slow work
-    settings = (inferencer.key(), dict(classes), kept, all_labels or steps.track, tile)
-    key = hashlib.sha256(ascii(settings).encode()).hexdigest()
-    with partial_file(job.out, key, restart, "label", job.overwrite) as partial, ExitStack() as stack:
-        line_of = {key: number for number, key in enumerate(partial.resume())}
-        earlier, stills = len(partial), list[tuple[Still, str]]()
-        frame_stage = stack.enter_context(job.frames.replacing()) if job.frames else job.frame_folder
 
-        usual = inferencer.thresholds(None, classes)
+    def __init__(
+        self, inferencer: Any, job: LabelJob, classes: Mapping[str, str], threshold: Threshold, all_labels: bool
+    ) -> None:
+        self.inferencer, self.job, self.classes, self.all_labels = inferencer, job, classes, all_labels
+        self.threshold, self.thresholds = threshold, inferencer.thresholds(threshold, classes)
+        self.counts, self.totals = Counts(), Counter[str]()
+        self._default_thresholds = inferencer.thresholds(None, classes)
+        # The tracker also needs the boxes that are too weak to be shown.
+        share = 1 if not job.steps.track else 0 if inferencer.chooses_one else GOES_ON
+        self._saved_thresholds = self.thresholds.times(share)
 
-        def unanswered() -> Iterator[Request]:
-            total = None if steps.every > 1 or any(map(is_video, job.files)) else len(job.files)
-            hidden = not inferencer.show_progress
-            for still in tqdm(job.stills(frame_stage), total=total, unit=" images", disable=hidden):
-                photo = Photo(still.readable)
-                try:
-                    stills.append((still, photo.key))
-                except GroundingError as error:
-                    job.faults.append(str(error))
-                    continue
-                if photo.key not in line_of:
-                    yield class_query(photo, classes)
+    def __call__(self, batch_size: int, restart: bool, model_name: str) -> None:
+        inferencer, job, steps = self.inferencer, self.job, self.job.steps
+        _ = steps.masks and inferencer.masker  # a masker that cannot be loaded shows before the slow work
+        tile = inferencer.tile if steps.tile is None else steps.tile
+        settings = inferencer.key(), self.classes, self._saved_thresholds, self.all_labels, steps.track, tile
+        key, hidden = hashlib.sha256(ascii(settings).encode()).hexdigest(), not inferencer.show_progress
+        with partial_file(job.out, key, restart, "label", job.overwrite) as partial, ExitStack() as stack:
+            self._saved = _SavedLines(partial)
+            frame_stage = stack.enter_context(job.frames.replacing()) if job.frames else job.frame_folder
+            listed = job.requests(self.classes, frame_stage)
+            requests = list(tqdm(listed, "Reading", unit=" images", leave=False, disable=hidden))
+            if requests:
+                job.check_copies()
+            self.totals["resumed"] = sum(request.photo.key in self._saved for request in requests)
 
-        def skip(request: Request, error: GroundingError) -> None:
-            if request.photo.name not in str(error):  # a fault of the classes, which every image would meet
-                raise error
-            job.faults.append(str(error))
+            results = self._predicted(tqdm(requests, unit=" images", disable=hidden), batch_size)
+            if steps.track:
+                results = self._tracked(results)
+            if steps.masks:
+                results = map(self._with_masks, results)
+            if job.pictures:
+                picture_stage = stack.enter_context(job.pictures.replacing())
+                results = stack.enter_context(closing(self._drawn(results, picture_stage)))
+            images = []
+            for result in results:
+                self.counts.add_result(result)
+                self.totals.update(images=1, boxes=_count(result))
+                images.append(job.predicted_image(result))
+            if not images:
+                raise GroundingError("\n  ".join(["no file could be labelled:", *job.faults]))
+            job.write(images, list(self.classes), model_name)
 
-        for request, sample in inferencer.stream(unanswered(), batch_size, skip, tile):
-            line_of[request.photo.key] = len(partial)
-            line = _answer(describe(sample, kept), usual, all_labels or steps.track)
-            best = {name: float(f"{score:.5g}") for name, score in best_scores(sample).items()}
-            partial.append(request.photo.key, line | {"best": best})
+    def _predicted(self, requests: Iterable[Request], batch_size: int) -> Iterator[Result]:
+        """The model runs only on the images that are not saved."""
+        for is_saved, group in groupby(map(_undecoded, requests), lambda request: request.photo.key in self._saved):
+            if is_saved:
+                yield from map(self._loaded, group)
+            else:
+                results = self.inferencer.stream(group, batch_size, self._skip, self.job.steps.tile, self.threshold)
+                yield from map(self._selected, results)
 
-        answered = [Answered(still, key, line_of[key]) for still, key in stills if key in line_of]
-        if not answered:
-            raise GroundingError("\n  ".join(["no file could be labelled:", *job.faults]))
-        resumed = sum(each.line < earlier for each in answered)
-        if steps.track:
-            answered = list(with_tracks(inferencer, job, answered, partial, least, all_labels))
-        if steps.masks:
-            answered = list(with_masks(inferencer, answered, partial, line_of))
-        labels = _labels(job, answered, partial, list(classes), model_name)
-        if job.pictures:
-            _draw(job, stack.enter_context(job.pictures.replacing()), [each.still for each in answered], labels)
-        with job.labels.replacing() as path:
-            WRITERS[job.format](labels, path)
-        return _report(partial, answered, list(classes), resumed)
+    def _skip(self, request: Request, error: GroundingError) -> None:
+        if not isinstance(error, ImageError):  # every image would meet it
+            raise error
+        self.job.note_fault(request, error)
+
+    def _selected(self, result: Result) -> Result:
+        """Keep and save the boxes that reach the threshold, of one class for each object."""
+        every, text = result.predictions, result.request.text
+        every = Predictions(0, to_array(every.boxes), to_array(every.scores), every.spans)
+        best = every.take(np.unique(every.phrases(text), return_index=True)[1]).best_first()  # of each class
+        reaching = replace(result, predictions=every, thresholds=self._saved_thresholds).thresholded()
+        distinct = reaching if self.all_labels or self.job.steps.track else with_best_class(reaching)
+        kept = replace(self._capped(distinct), thresholds=self.thresholds, unfiltered=best)
+        totals = {
+            "duplicates": _count(reaching) - _count(distinct),
+            "capped": int(_count(kept) < _count(distinct)),
+            "reaching": _count(kept.thresholded()),
+        }
+        self.totals.update(totals)
+        line = {"size": kept.size, "tile": kept.tile, "left_out": kept.left_out, "best": to_line(best)}
+        self._saved.add(kept.request.photo.key, {**to_line(kept.predictions), **line, "totals": totals})
+        return kept
+
+    def _capped(self, result: Result) -> Result:
+        """At threshold 0, the best `BOXES_AT_ZERO` boxes, or all that reach the model's threshold."""
+        if result.thresholds.default > 0:
+            return result
+        found, usual = result.predictions, replace(result, thresholds=self._default_thresholds).box_thresholds()
+        count = max(BOXES_AT_ZERO, int(((found.scores >= usual) & (usual > 0)).sum()))
+        names = found.phrases(result.request.text)[count:]
+        causes = dict.fromkeys(names, f"that box is not among its image's best {count}")
+        return replace(result, predictions=found.take(slice(count)), left_out={**causes, **result.left_out})
+
+    def _loaded(self, request: Request) -> Result:
+        """What `_selected` returned for this image."""
+        line = self._saved[request.photo.key]
+        self.totals.update(line["totals"])
+        result = Result(request, from_line(0, line), {"ori_shape": line["size"][::-1]}, self.thresholds, line["tile"])
+        return replace(result, unfiltered=from_line(0, line["best"]), left_out=line["left_out"])
+
+    def _tracked(self, results: Iterable[Result]) -> Iterator[Result]:
+        """An object that two classes find keeps the one whose track scores more in all, so that it never flickers."""
+        from mmground.toolkit.inference.postprocessing.tracking import tracked
+
+        follows_one, frames, track_scores = self.inferencer.chooses_one, list[Result](), Counter[int]()
+        for result in tracked(results, follows_one):
+            found: Any = result.predictions
+            track_scores.update(dict(zip(found.track_ids, found.scores, strict=True)))
+            frames.append(replace(result, request=_undecoded(result.request)))
+        self.totals["untracked"] = 0 if follows_one else self.totals["reaching"] - sum(map(_count, frames))
+        for result in frames:
+            found = result.predictions
+            ranks = np.array([track_scores[key] for key in found.track_ids])
+            kept = result if self.all_labels else with_best_class(result, ranks)
+            self.totals["duplicates"] += _count(result) - _count(kept)
+            yield replace(kept, request=_undecoded(kept.request))
+
+    def _with_masks(self, result: Result) -> Result:
+        key = hashlib.sha256(result.request.photo.key.encode() + result.predictions.boxes.tobytes()).hexdigest()
+        if key in self._saved:
+            return replace(result, predictions=replace(result.predictions, masks=self._saved[key]["masks"]))
+        result = self.inferencer.with_masks(result)
+        self._saved.add(key, {"masks": result.predictions.masks})
+        return result
+
+    def _drawn(self, results: Iterable[Result], folder: Path) -> Generator[Result, None, None]:
+        """Write a picture of each photograph, and a video of each clip, as the results pass."""
+        names = self.job.picture_names
+        for clip, of_clip in groupby(results, lambda result: result.request.clip):
+            with video_writer(folder / names[abspath(str(clip.path))], clip.rate) if clip else nullcontext() as add:
+                for result in of_clip:
+                    if add:
+                        add(result.draw())
+                    else:
+                        save_picture(result.draw(), folder / names[abspath(result.request.photo.name)])
+                    yield result
 
 
-def _answer(result: Mapping[str, Any], usual: Thresholds, all_labels: bool) -> dict[str, Any]:
-    """An image's line in the unfinished file. `usual` are the model's thresholds."""
-    found = result["predictions"]
-    kept, left_out = (found, {}) if all_labels else with_best_class(found)
-    count = len(kept)
-    if result["threshold"] == 0:
-        count = max(BOXES_AT_ZERO, sum(item["score"] >= usual.of(item["label"]) > 0 for item in kept))
-    capped = {item["label"]: f"that box is not among its image's best {count}" for item in kept[count:]}
-    return {
-        "size": [result["width"], result["height"]],
-        "tile": result.get("tile", 0),
-        "found": [
-            {"name": item["label"], "box": [round(side, 2) for side in item["box"]], "score": round(item["score"], 5)}
-            for item in kept[:count]
-        ],
-        "repeats": len(found) - len(kept),
-        "is_capped": bool(capped),
-        "left_out": capped | left_out,
-    }
+class _SavedLines:
+    """The lines of the unfinished file, by key."""
+
+    def __init__(self, partial: PartialFile) -> None:
+        self._partial, self._numbers = partial, {key: number for number, key in enumerate(partial.resume())}
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._numbers
+
+    def __getitem__(self, key: str) -> dict[str, Any]:
+        return json.loads(self._partial.line(self._numbers[key]))
+
+    def add(self, key: str, line: dict[str, Any]) -> None:
+        self._numbers[key] = len(self._partial)
+        self._partial.append(key, line)
 
 
-def _report(partial: PartialFile, answered: Sequence[Answered], names: list[str], resumed: int) -> LabelReport:
-    report = LabelReport(images=len(answered), resumed=resumed)
-    for line in (json.loads(partial.line(each.line)) for each in answered):
-        report.boxes += len(line["found"])
-        report.repeats += line["repeats"]
-        report.untracked += line.get("untracked", 0)
-        report.capped += line["is_capped"]
-        found = [(item["name"], item.get("track_id")) for item in line["found"]]
-        report.counts.add(names, found, line["best"], left_out=line.get("left_out"))
-    return report
+def _count(result: Result) -> int:
+    return len(result.predictions.scores)
 
 
-def _labels(job: LabelJob, answered: Sequence[Answered], partial: PartialFile, names: list[str], model: str) -> Labels:
-    has_photographs = any(not is_video(each.still.source) for each in answered)
-    folder = (job.root if has_photographs else job.frame_folder).resolve()
-    frames = job.frame_folder.resolve()
-
-    def image(each: Answered) -> LabelledImage:
-        still, line = each.still, json.loads(partial.line(each.line))
-        path = frames / still.path.name if is_video(still.source) else folder / still.path.relative_to(job.root)
-        places = str(path), relative_path(path, folder), str(still.readable)
-        shapes = [Shape(**item) for item in line["found"]]
-        return LabelledImage(*places, tuple(line["size"]), shapes, frame=still.frame, time=still.time)
-
-    way = relative_path(folder, job.out.parent.resolve())
-    splits = {copy.name: copy.parent.name for copy in job.out.glob("images/*/*")}
-    return Labels(
-        lambda: map(image, answered), names, way, model, job.storage, job.is_one_clip, job.steps.track, splits
-    )
-
-
-def _draw(job: LabelJob, folder: Path, stills: Sequence[Still], labels: Labels) -> None:
-    def picture(image: LabelledImage) -> np.ndarray:
-        is_short = len(labels.classes) <= _LISTED_CLASSES
-        shown = labels.classes if is_short else sorted({shape.name for shape in image.shapes})
-        text, phrases = class_caption(shown)
-        findings = [
-            Finding(phrases[shown.index(shape.name)], shape.box, shape.score, mask=shape.mask, track_id=shape.track_id)
-            for shape in image.shapes
-        ]
-        return draw_panels(read_rgb(image.path), text, [Panel([*findings, *map(Finding, phrases)])])  # steady colours
-
-    for clip, pairs in itertools.groupby(zip(stills, labels.images(), strict=True), lambda pair: pair[0].clip):
-        with nullcontext() if clip is None else video_writer(folder / job.picture_names[clip], job.rate(clip)) as add:
-            for still, image in pairs:
-                if add:
-                    add(picture(image))
-                else:
-                    save_picture(picture(image), folder / job.picture_names[still.source])
+def _undecoded(request: Request) -> Request:
+    """A copy that does not share the decoded pixels, so that a list of requests holds none."""
+    photo = copy(request.photo)
+    vars(photo).pop("rgb", None)
+    return replace(request, photo=photo)

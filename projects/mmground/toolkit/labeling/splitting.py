@@ -1,4 +1,4 @@
-"""Dividing a data set by image."""
+"""Splitting a data set by image."""
 
 import os
 from collections import defaultdict
@@ -12,7 +12,7 @@ from mmground.formats.reading import read_records
 from mmground.formats.records import Record, Records
 from mmground.formats.text_files import json_lines, write_json_lines
 from mmground.spans import phrase_text
-from mmground.toolkit.labeling.stratification import divide
+from mmground.toolkit.labeling.stratification import stratified_split
 from mmground.toolkit.outputs import Output
 
 
@@ -36,7 +36,7 @@ def assign_splits(
     shown = classes_shown(records, bool(records.source and records.source.classes))
     before = {path: name for name in ("test", "val", "train") if earlier for path in _images(earlier / f"{name}.jsonl")}
     pinned = {path: before[real] for path in shown if (real := os.path.realpath(path)) in before}
-    split_of = divide(shown, shares, seed, pinned if len(pinned) < len(shown) else None)
+    split_of = stratified_split(shown, shares, seed, pinned if len(pinned) < len(shown) else None)
     return [split_of[record["img_path"]] for record in records]
 
 
@@ -55,7 +55,7 @@ def write_splits(records: Records, splits: list[str], folder: Path, overwrite: b
     output = Output.folder(folder, "split", overwrite, [records.source.path if records.source else None], parts)
     with output.replacing() as stage:
         for name, target in targets.items():
-            lines = (line for line, own in zip(_lines(records, folder), splits, strict=True) if own == name)
+            lines = (line for line, split in zip(_lines(records, folder), splits, strict=True) if split == name)
             write_json_lines(stage / target.name, lines)
     return targets
 

@@ -1,7 +1,7 @@
-"""Dividing images into splits that are stratified by class, and that last as the data grows.
+"""Splits that are stratified by class, and stable as the data grows.
 
-Each group of images draws a lot from its name, which no other image changes. Then as few groups as possible change
-sides, so that each class has its share in each split.
+A hash of its name puts each group of images in a split, so adding an image moves no other. Then as few groups as
+possible move, until each class has its share in each split.
 """
 
 import hashlib
@@ -11,28 +11,28 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from itertools import accumulate, islice
 
-from mmground.errors import GroundingError
+from mmground.errors import GroundingError, counted
 from mmground.toolkit.labeling.image_groups import image_groups
 
 TRAIN, VAL_SHARE = "train", 0.2
 _ALL = None  # the stratum of every image
-_CANDIDATES = 200  # among which the group that changes sides is chosen
+_CANDIDATES = 200  # among which the group to move is chosen
 
 
 @dataclass(eq=False)
 class _Group:
-    lot: float
+    fraction: float
     images: Counter[str | None] = field(default_factory=Counter)  # how many show each class
-    side: str = ""
+    split: str = ""
     is_pinned: bool = False
 
 
-def lot(name: str, seed: int) -> float:
+def hash_fraction(name: str, seed: int) -> float:
     """A number from 0 to under 1 that looks random, and is the same on every machine."""
     return int.from_bytes(hashlib.sha256(ascii((seed, name)).encode()).digest()[:6], "big") / 2**48
 
 
-def divide(
+def stratified_split(
     classes_of: Mapping[str, Collection[str]],
     shares: Mapping[str, float],
     seed: int = 0,
@@ -44,25 +44,26 @@ def divide(
     Args:
         pinned: The splits that some of the images have had, and keep.
         exact: Meet the shares as closely as whole images can. Otherwise a class may have from half to twice its
-            share, and hardly any image changes sides when others are added.
+            share, and hardly any image moves to another split when more are added.
     """
     if not all(0 <= share < 1 for share in shares.values()) or not 0 < sum(shares.values()) < 1:
         raise GroundingError(f"the shares must be fractions that add up to between 0 and 1, not {dict(shares)}")
     shares = {name: share for name, share in shares.items() if share}
     names = image_groups(classes_of, len(shares) + 1)
-    groups = {name: _Group(lot(name, seed)) for name in sorted(set(names.values()))}
+    groups = {name: _Group(hash_fraction(name, seed)) for name in sorted(set(names.values()))}
     if len(groups) <= len(shares) or sum(max(1, round(s * len(names))) for s in shares.values()) >= len(names):
-        raise GroundingError(f"{len(groups)} images are too few for these shares: none would be left for training")
+        images = counted(len(groups), "image is", "images are")
+        raise GroundingError(f"{images} too few for these shares: none would be left for training")
     for path, classes in classes_of.items():
         group = groups[names[path]]
         group.images.update([_ALL, *set(classes)])
-        if (side := (pinned or {}).get(path)) in (TRAIN, *shares):
-            group.side, group.is_pinned = TRAIN if group.side == TRAIN else str(side), True
+        if (split := (pinned or {}).get(path)) in (TRAIN, *shares):
+            group.split, group.is_pinned = TRAIN if group.split == TRAIN else str(split), True
     ends = dict(zip(shares, accumulate(shares.values()), strict=True))
     for group in groups.values():
-        group.side = group.side or next((name for name, end in ends.items() if group.lot < end), TRAIN)
-    _Balance(sorted(groups.values(), key=lambda group: group.lot), shares, exact).settle()
-    return {path: groups[name].side for path, name in names.items()}
+        group.split = group.split or next((name for name, end in ends.items() if group.fraction < end), TRAIN)
+    _Balance(sorted(groups.values(), key=lambda group: group.fraction), shares, exact).settle()
+    return {path: groups[name].split for path, name in names.items()}
 
 
 class _Balance:
@@ -76,7 +77,7 @@ class _Balance:
             for stratum, count in group.images.items():
                 self.members[stratum].append(group)
                 self.totals[stratum] += count
-                self.counts[stratum, group.side] += count
+                self.counts[stratum, group.split] += count
         self.settled: set[str | None] = set()
 
     def settle(self) -> None:
@@ -95,28 +96,30 @@ class _Balance:
         slack = 1 if self.exact else 2
         return max(1, math.floor(wanted / slack)), math.ceil(wanted * slack)
 
-    def _fault(self, stratum: str | None, split: str, added: int = 0) -> float:
-        """By how many images a class misses its share if `added` come from train. An empty side counts the most."""
+    def _deviation(self, stratum: str | None, split: str, added: int = 0) -> float:
+        """By how many images a class misses its share if `added` come from train. An empty split counts the most."""
         (least, most), count = self._bounds(stratum, split), self.counts[stratum, split] + added
         is_empty = 2 * (self.counts[stratum, TRAIN] == added) + (count == 0 < least)
         return max(least - count, count - most, 0) + 1e9 * is_empty
 
     def _improve(self, stratum: str | None, split: str) -> bool:
-        if not (fault := self._fault(stratum, split)):
+        if not (deviation := self._deviation(stratum, split)):
             return False
         sign = 1 if self.counts[stratum, split] < self._bounds(stratum, split)[0] else -1
         source, target = (TRAIN, split)[::sign]
 
         def harm(group: _Group) -> float:
-            own = [(name, sign * count) for name, count in group.images.items() if name in self.settled]
-            return sum(max(self._fault(name, split, added) - self._fault(name, split), 0) for name, added in own)
+            changes = [(name, sign * count) for name, count in group.images.items() if name in self.settled]
+            return sum(
+                max(self._deviation(name, split, added) - self._deviation(name, split), 0) for name, added in changes
+            )
 
-        free = (group for group in self.members[stratum][::sign] if group.side == source and not group.is_pinned)
-        helpful = (group for group in free if self._fault(stratum, split, sign * group.images[stratum]) < fault)
+        free = (group for group in self.members[stratum][::sign] if group.split == source and not group.is_pinned)
+        helpful = (group for group in free if self._deviation(stratum, split, sign * group.images[stratum]) < deviation)
         chosen = min(islice(helpful, _CANDIDATES), key=harm, default=None)
-        if chosen is None or (harm(chosen) >= fault and not (stratum is _ALL and (self.exact or fault >= 1e9))):
+        if chosen is None or (harm(chosen) >= deviation and not (stratum is _ALL and (self.exact or deviation >= 1e9))):
             return False
-        chosen.side = target
+        chosen.split = target
         for name, count in chosen.images.items():
             self.counts[name, source] -= count
             self.counts[name, target] += count
