@@ -61,9 +61,9 @@ class SelfAttention(Attention):
 
 @MODELS.register_module()
 class AnchorAttention(Attention):
-    """DAB-DETR's cross-attention: each head compares content with content and position with position.
+    """DAB-DETR's cross-attention around an anchor: it compares content with content and position with position.
 
-    Another way to attend takes the first four arguments and gives `read`, from (B, L, C) queries to their update.
+    A replacement takes the first four arguments, and gives `read`.
 
     Args:
         position_temperature: Of the sine code of the image's positions. DAB-DETR has 20.
@@ -89,12 +89,12 @@ class AnchorAttention(Attention):
         self.position_scale = None if is_first or share_scales else mlp(embed_dims, embed_dims, embed_dims)
 
     def read(self, queries: Tensor, placement: Placement, memory: Memory) -> Tensor:
+        """Return the (B, L, C) update of the (B, L, C) queries, from the image and text tokens in `memory`."""
         if (sine := placement.anchor_code) is None:
             sine = modulated_code(queries, placement.anchors, self.reference_size, self.position_scale)
         content, image_key = self.q_proj(queries), self.k_proj(memory.tokens)
-        key_position = self.k_position_proj(
-            sine_code(memory.centres, queries.shape[-1] // 2, self.position_temperature)
-        )
+        image_code = sine_code(memory.centres, queries.shape[-1] // 2, self.position_temperature)
+        key_position = self.k_position_proj(image_code)
         if self.q_position_proj is not None:
             content, image_key = content + self.q_position_proj(placement.position), image_key + key_position
 
@@ -113,17 +113,17 @@ class AnchorAttention(Attention):
 
 @MODELS.register_module()
 class LogitRefinement(nn.Module):
-    """DAB-DETR's update of an anchor, in logit space. Each layer has its own; another way to refine is a subclass."""
+    """DAB-DETR's update of an anchor box, in logit space. Each layer has its own; a replacement is a subclass."""
 
     def __init__(self, embed_dims: int) -> None:
         super().__init__()
 
     def look(self, content: Tensor, anchors: Tensor, queries: Queries, memory: Memory) -> Tensor:
-        """The (B, M, Q, C) content with whatever it should know of its anchors before the layer."""
+        """Return the (B, M, Q, C) content that enters the layer. A subclass may add features of the `anchors`."""
         return content
 
     def move(self, anchors: Tensor, change: Tensor) -> Tensor:
-        """The boxes that the box network's (B, Q, 4) output stands for."""
+        """Return the (B, Q, 4) `anchors` moved by the box network's (B, Q, 4) output."""
         return (inverse_sigmoid(anchors) + change).sigmoid()
 
 
@@ -231,13 +231,20 @@ class DualQueryDecoder(BaseModule):
         reading = self.start.read(memory)
         queries = self.start(memory, reading)
         if self.own_anchor_logits is not None:
-            queries = replace(queries, own_anchors=self.own_anchor_logits.sigmoid().expand_as(queries.anchors))
+            queries = replace(queries, text_anchors=self.own_anchor_logits.sigmoid().expand_as(queries.anchors))
         return queries, reading
 
     def run_decoder(
         self, queries: Queries, memory: Memory, every_layer: bool = True
     ) -> tuple[list[Tensor], list[Tensor]]:
-        """Figure 4. Each layer's boxes and phrase log-probabilities; without `every_layer`, only the phrases needed."""
+        """Run the layers of Figure 4.
+
+        Args:
+            every_layer: False skips the phrases of earlier layers, unless the text mask needs them.
+
+        Returns:
+            Each layer's (B, Q, 4) boxes as fractions cx, cy, w, h, and its (B, Q, T + 1) phrase log-probabilities.
+        """
         texts, anchors = memory.texts, queries.anchors
         content = queries.content if self.modality is None else queries.content + self.modality
         keys = self.phrase.keys(texts.features)
@@ -245,13 +252,11 @@ class DualQueryDecoder(BaseModule):
         all_boxes, all_phrases, attached = [], [], anchors
         for layer, refinement in zip(self.layers, self.samplers, strict=True):
             content = refinement.look(content, anchors, queries, memory)
-            placement = self.place(queries, anchors, text_mask, texts.is_token)
+            flat, placement = content.flatten(1, 2), self.place(queries, anchors, text_mask, texts.is_token)
             if self.reference_size is not None:
                 scale = None if layer is self.layers[0] else self.position_scale
-                placement.anchor_code = modulated_code(
-                    content.flatten(1, 2), placement.anchors, self.reference_size, scale
-                )
-            content = run_layer(layer, self.with_cp, content.flatten(1, 2), placement, memory).reshape(content.shape)
+                placement.anchor_code = modulated_code(flat, placement.anchors, self.reference_size, scale)
+            content = run_layer(layer, self.with_cp, flat, placement, memory).reshape(content.shape)
             output = self.norm(content)
             change = self.box(output[:, 0]).float()
             boxes = refinement.move(anchors, change)
@@ -267,11 +272,11 @@ class DualQueryDecoder(BaseModule):
     def place(self, queries: Queries, anchors: Tensor, text_mask: Tensor, is_token: Tensor) -> Placement:
         """Give each member of a pair its positional parts (Table 1)."""
         members = queries.content.shape[1]
-        if queries.own_anchors is None:
+        if queries.text_anchors is None:
             position = self.anchor_position(sine_code(anchors, self.embed_dims // 2)).repeat(1, members, 1)
             anchors, text_mask = anchors.repeat(1, members, 1), text_mask.repeat(1, members, 1)
         else:
-            anchors = torch.cat([anchors, queries.own_anchors], 1)
+            anchors = torch.cat([anchors, queries.text_anchors], 1)
             position = self.anchor_position(sine_code(anchors, self.embed_dims // 2))
             text_mask = torch.cat([is_token[:, None].expand_as(text_mask), text_mask], 1)
         may_attend = None if queries.may_attend is None else queries.may_attend.repeat(1, members, members)[:, None]

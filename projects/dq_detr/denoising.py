@@ -52,7 +52,7 @@ class Denoising(nn.Module):
         return Queries(
             content=torch.cat([queries.content, self.content.expand(batch, -1, count, -1)], 2),
             anchors=torch.cat([queries.anchors, anchors], 1),
-            own_anchors=None if queries.own_anchors is None else torch.cat([queries.own_anchors, anchors], 1),
+            text_anchors=None if queries.text_anchors is None else torch.cat([queries.text_anchors, anchors], 1),
             may_attend=denoising_mask(queries.anchors.shape[1], self.num_groups, targets.is_real),
             phrase_prior=None if queries.phrase_prior is None else F.pad(queries.phrase_prior, (0, 0, 0, count)),
         )

@@ -26,7 +26,7 @@ def quality_correction(log_probabilities: Tensor, quality: Tensor) -> Tensor:
 @MODELS.register_module("DualQueryCriterion")
 @dataclass
 class Criterion:
-    """The paper's loss. Another criterion is called as this one is.
+    """The paper's phrase and box losses.
 
     Attributes:
         no_phrase_weight: The weight of a query that is matched to nothing.
@@ -50,7 +50,15 @@ class Criterion:
     def __call__(
         self, boxes: Tensor, log_probabilities: Tensor, targets: Targets, matches: Matches, with_unmatched: bool = True
     ) -> dict[str, Tensor]:
-        """Each loss as an (L,) tensor of sums over the batch."""
+        """Compute the losses of L decoder layers.
+
+        Args:
+            boxes, log_probabilities: (L, B, Q, 4) as fractions cx, cy, w, h, and (L, B, Q, T + 1).
+            with_unmatched: False for the denoising queries, where only the matched ones count.
+
+        Returns:
+            Each loss by name, as an (L,) tensor of sums over the batch.
+        """
         phrases = matches.of(log_probabilities)
         phrase = phrase_loss(phrases, targets.tokens[matches.text, matches.target], self.phrase_reduction)
         if self.full_quality_iou:

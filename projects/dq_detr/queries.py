@@ -17,29 +17,31 @@ class Queries:
 
     content: Tensor  # (B, M, Q, C)
     anchors: Tensor  # (B, Q, 4) cx, cy, w, h as fractions of the image
-    own_anchors: Tensor | None = None  # (B, Q, 4) the text queries' positions, when a pair does not share one
+    text_anchors: Tensor | None = None  # (B, Q, 4) the text queries' positions, when a pair does not share one
     may_attend: Tensor | None = None  # (B, Q, Q) True where the row's pair sees the column's; None when all do
     phrase_prior: Tensor | None = None  # (B, Q, T) added to the phrase logits
     pair_bias: Tensor | None = None  # (B, heads, Q, Q) added to the self-attention's logits, in place of `may_attend`
 
 
 class QueryStart(nn.Module):
-    """How queries start: `forward(memory, reading)` gives them. It is built with `LearnedQueries`' arguments."""
+    """How queries start. A subclass takes the arguments of `LearnedQueries`, and gives `forward` as that does."""
 
     any_size = False
 
     def read(self, memory: Memory) -> Any:
-        """Whatever both `forward` and `loss` need."""
+        """Return what both `forward` and `loss` need; they get it as `reading`."""
 
     def loss(self, memory: Memory, reading: Any, targets: Targets) -> dict[str, Tensor]:
+        """Return this part's own losses by name, as scalars."""
         return {}
 
 
 @MODELS.register_module()
 class LearnedQueries(QueryStart):
-    """Content vectors and anchor boxes that are the same for every input.
+    """The paper's learned queries: content vectors and anchor boxes, the same for every input.
 
     Args:
+        num_queries, num_members: Q pairs of M members.
         any_size: Draw the anchors as DN-DETR does; see `random_anchors`.
     """
 
@@ -50,6 +52,7 @@ class LearnedQueries(QueryStart):
         self.anchor_logits = nn.Parameter(random_anchors(num_queries, any_size))
 
     def forward(self, memory: Memory, reading: None = None) -> Queries:
+        """Return the first layer's queries for each of the B texts in `memory`."""
         batch = memory.texts.features.shape[0]
         return Queries(self.content.expand(batch, -1, -1, -1), self.anchor_logits.sigmoid().expand(batch, -1, -1))
 

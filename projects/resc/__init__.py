@@ -12,7 +12,7 @@ from resc.fusion import ConcatConvFusion, ConvRefine, SubQueryModulation
 from resc.head import ReSCHead
 from resc.neck import ReSCNeck, YOLOV3TapNeck
 from resc.one_stage import OneStageHead
-from resc.rounds import RecursiveFusion, Rounds
+from resc.rounds import FusionOutput, RecursiveFusion
 from resc.sub_query import (
     AverageSubQuery,
     MultiHeadSubQuery,
@@ -32,6 +32,7 @@ __all__ = [
     "ConvRefine",
     "CutQueriesHook",
     "DenseBoxes",
+    "FusionOutput",
     "MultiHeadSubQuery",
     "OneStageHead",
     "PerWordSubQuery",
@@ -40,7 +41,6 @@ __all__ = [
     "ReSCNeck",
     "RecursiveFusion",
     "RoundState",
-    "Rounds",
     "SingleHeadSubQuery",
     "SpatialSubQuery",
     "StripRefine",

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 import torch
 
-from mmground.errors import GroundingError
+from mmground.errors import GroundingError, counted
 from mmground.formats import Record
 from mmground.utils.images import image_size
 from resc.boxes import shape_iou
@@ -14,7 +14,7 @@ from resc.boxes import shape_iou
 REFERENCE_SIZE = 416
 
 
-def query_sizes(records: Iterable[Record], keep_ratio: bool = True) -> np.ndarray:
+def phrase_sizes(records: Iterable[Record], keep_ratio: bool = True) -> np.ndarray:
     """(N, 2): width and height of each phrase's hull, once its image is fitted into a square of side 416.
 
     Args:
@@ -45,7 +45,7 @@ def fit_anchors(sizes: np.ndarray, count: int = 9, seed: int = 0, restarts: int 
     """(count, 2) anchors, largest first: the best of several k-means++ starts."""
     distinct = len(np.unique(sizes.round(1), axis=0))
     if not 1 <= count <= distinct:
-        raise GroundingError(f"cannot fit {count} anchors: the boxes have {distinct} different sizes")
+        raise GroundingError(f"cannot fit {counted(count, 'anchor')} to {counted(distinct, 'different box size')}")
     random = np.random.default_rng(seed)
     trials = [_lloyd(sizes, _spread_start(sizes, count, random)) for _ in range(restarts)]
     anchors = max(trials, key=lambda trial: best_ious(sizes, trial)[0].mean())

@@ -20,7 +20,7 @@ from mmground.models.features import upload
 
 @dataclass
 class BoxLosses:
-    """The losses of B queries, and where the confidence was asked to be."""
+    """The losses of B texts, and the target of their confidence."""
 
     confidence: Tensor  # (B,)
     box: Tensor  # (B,)
@@ -46,7 +46,7 @@ def shape_iou(sizes: Tensor, anchors: Tensor) -> Tensor:
 
 @TASK_UTILS.register_module()
 class AnchorBoxes:
-    """The paper's boxes: YOLO's offsets from anchors, with one positive slot for a query.
+    """The paper's boxes: YOLO's offsets from anchors, with one positive slot for a text.
 
     Args:
         anchors: (width, height) in channel order. Several maps share them out evenly, finest map first.
@@ -90,7 +90,7 @@ class AnchorBoxes:
         return slots, self.coder.encode(priors[slots], boxes * grids[slots], 1)
 
     def loss(self, maps: Sequence[Tensor], boxes: Tensor) -> BoxLosses:
-        """Cross-entropy over all slots, and squared errors at the positive one."""
+        """Return cross-entropy over all slots and squared errors at the positive one, for (B, 4) true `boxes`."""
         slots, wanted = self.targets(maps, boxes)
         raw = flatten_slots(maps)
         terms = _squash_offsets(raw[torch.arange(len(raw), device=raw.device), slots])

@@ -9,17 +9,12 @@ from mmdet.registry import MODELS
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from resc.layers import (
-    COORDINATE_CHANNELS,
-    conv_block,
-    conv_with_coordinates,
-    modulated_norm,
-)
+from resc.layers import COORDINATE_CHANNELS, conv_block, conv_with_coordinates, modulated_norm
 
 
 @MODELS.register_module()
 class SubQueryModulation(nn.Module):
-    """The inner part of Eq. 3: v + ReLU(f1(v) * gamma + beta).
+    """Modulate the visual feature by a sub-query: `v + ReLU(f1(v) * gamma + beta)` of Eq. 3.
 
     Args:
         with_coordinates: f1 also reads the cell's position, as in the authors' code.
@@ -45,7 +40,7 @@ class SubQueryModulation(nn.Module):
 
 @MODELS.register_module()
 class ConcatConvFusion(nn.Module):
-    """The "Concat-Conv" of section 4.5: a 1x1 convolution of [visual; sub-query; coordinates], norm and ReLU.
+    """The "Concat-Conv" fusion of section 4.5: a 1x1 convolution of [visual; sub-query; coordinates], norm and ReLU.
 
     The 3x3 convolution that follows it in the paper is the rounds' f2.
     """

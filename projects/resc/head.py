@@ -17,7 +17,7 @@ from resc.losses import coverage_loss, diversity_loss
 
 @dataclass
 class HeadOutput:
-    """What a head computes for B queries."""
+    """What a head computes for B texts."""
 
     maps: list[Tensor]  # (B, 5A, H, W) for each level
     word_attention: Tensor  # (B, K, T)
@@ -31,7 +31,7 @@ def cell_logits(head_map: Tensor) -> Tensor:
 
 @MODELS.register_module()
 class ReSCHead(nn.Module):
-    """From a visual feature and word features to a box for each query.
+    """ReSC's rounds and grounding module: from a visual feature and word features to a box for each text.
 
     Args:
         boxes: What the output channels mean: `AnchorBoxes`, the default type, or `DenseBoxes`.
@@ -91,6 +91,7 @@ class ReSCHead(nn.Module):
         self.round_heads = nn.ParameterList(torch.zeros(embed_dims) for _ in range(count))
 
     def forward(self, images: ImageFeatures, texts: TextFeatures, with_rounds: bool = False) -> HeadOutput:
+        """Return the raw head map and the word attention of B texts; `with_rounds` adds each round's heat map."""
         words = self.word_mapping(texts.features)
         if self.l2_normalize:
             words = F.normalize(words, dim=-1, eps=1e-6)
@@ -101,7 +102,7 @@ class ReSCHead(nn.Module):
         return HeadOutput([head_map], rounds.word_attention, logits)
 
     def loss(self, images: ImageFeatures, texts: TextFeatures, boxes: Tensor) -> dict[str, Tensor]:
-        """Each loss for each query, given its (B, 4) box as xyxy fractions of the input."""
+        """Return each loss by name as a (B,) tensor, given each text's true box as (B, 4) xyxy fractions."""
         output = self(images, texts, with_rounds=bool(self.round_heads))
         box_losses = self.boxes.loss(output.maps, boxes)
         losses = {"loss_conf": box_losses.confidence, "loss_bbox": box_losses.box}

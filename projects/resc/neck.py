@@ -43,13 +43,14 @@ class ReSCNeck(nn.Module):
         return self.merge(self.projection(maps[-1]))
 
     def forward(self, maps: Sequence[Tensor]) -> tuple[Tensor]:
+        """Return one (N, out_channels, H / stride, W / stride) map, from the last of the backbone's `maps`."""
         visual = self.project(maps)
         return (F.normalize(visual, dim=1) if self.l2_normalize else visual,)
 
 
 @MODELS.register_module()
 class YOLOV3TapNeck(YOLOV3Neck):
-    """YOLOv3's neck, read at the fourth convolution of its blocks and mapped to the rounds' width.
+    """YOLOv3's neck as the paper uses it: read at each block's fourth convolution, and mapped to the rounds' width.
 
     Strides 8, 16 and 32 are Darknet's layers 102 (ReSC-Base), 90 (ReSC-Large) and 78. Layers past the finest tap are
     not built; the others keep the names of mmdet's `YOLOV3Neck`, so that its checkpoints load.
@@ -72,7 +73,7 @@ class YOLOV3TapNeck(YOLOV3Neck):
         )
 
     def forward(self, maps: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        """`maps` are Darknet's outputs, finest first."""
+        """Return a map for each of `strides`, from Darknet's outputs. Both go from the finest to the coarsest."""
         taps: list[Tensor] = []
         for level in range(self.num_scales):
             features = maps[-1 - level]

@@ -16,7 +16,9 @@ from resc.layers import conv_block
 
 @MODELS.register_module()
 class OneStageHead(nn.Module):
-    """One vector for the whole query, concatenated to every cell of every map. It takes `ReSCHead`'s place.
+    """The head of the One-Stage-BERT baseline: one vector for the whole text, concatenated to every cell.
+
+    It takes `ReSCHead`'s place, and is called as that is.
 
     Args:
         boxes, embed_dims, text_dims: As in `ReSCHead`.
@@ -65,13 +67,13 @@ class OneStageHead(nn.Module):
         weights = F.normalize((is_read & texts.is_token).to(texts.features.dtype), p=1, dim=-1)[:, None]
         pooled = (weights @ texts.features)[:, 0]
         if self.training and len(pooled) == 1:  # batch norm refuses a single row
-            query = self.text_mapping(torch.cat([pooled, pooled]))[:1]
+            sentence = self.text_mapping(torch.cat([pooled, pooled]))[:1]
         else:
-            query = self.text_mapping(pooled)
-        query = F.normalize(query, dim=-1, eps=1e-6)[:, None, None]
+            sentence = self.text_mapping(pooled)
+        sentence = F.normalize(sentence, dim=-1, eps=1e-6)[:, None, None]
         maps = []
         for level, fusion, output in zip(images.maps, self.fusions, self.outputs, strict=True):
-            maps.append(output(fusion(level, images.per_text(fusion.prepare(level)), query)))
+            maps.append(output(fusion(level, images.per_text(fusion.prepare(level)), sentence)))
         return HeadOutput(maps, weights, [cell_logits(maps[0])] if with_rounds else [])
 
     def loss(self, images: ImageFeatures, texts: TextFeatures, boxes: Tensor) -> dict[str, Tensor]:

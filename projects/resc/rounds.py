@@ -14,7 +14,7 @@ from resc.sub_query import RoundState
 
 
 @dataclass
-class Rounds:
+class FusionOutput:
     """The result of K rounds."""
 
     maps: list[Tensor]  # (B, C, H, W) after each round; the last is v(K)
@@ -60,7 +60,9 @@ class RecursiveFusion(nn.Module):
             MODELS.build({"type": "ConvRefine", **width, **(refine or {})}) for _ in range(count - 1 + self.refine_last)
         )
 
-    def forward(self, visual: Tensor, words: Tensor, is_word: Tensor, image_index: Tensor | None = None) -> Rounds:
+    def forward(
+        self, visual: Tensor, words: Tensor, is_word: Tensor, image_index: Tensor | None = None
+    ) -> FusionOutput:
         """Fuse maps with texts.
 
         Args:
@@ -68,6 +70,9 @@ class RecursiveFusion(nn.Module):
             words: (B, T, C).
             is_word: (B, T), False on padding and special tokens.
             image_index: (B,) the image of each text; None when text i belongs to image i.
+
+        Returns:
+            The map after each round, and each round's word weights.
         """
         if self.per_word:
             return self._word_by_word(per_text(visual.contiguous(), image_index), words, is_word)
@@ -82,9 +87,9 @@ class RecursiveFusion(nn.Module):
             fused = fusion(visual, prepared, sub_query_feature(weights[-1], words))
             visual = self.refines[step](fused) if step < len(self.refines) else fused
             maps.append(visual if self.refine_last else fused)
-        return Rounds(maps, torch.stack([each if each.dim() == 2 else each.mean((1, 2)) for each in weights], 1))
+        return FusionOutput(maps, torch.stack([each if each.dim() == 2 else each.mean((1, 2)) for each in weights], 1))
 
-    def _word_by_word(self, visual: Tensor, words: Tensor, is_word: Tensor) -> Rounds:
+    def _word_by_word(self, visual: Tensor, words: Tensor, is_word: Tensor) -> FusionOutput:
         """A text sits out the rounds after its last word, so that the rest of the batch cannot change its result."""
         if torch.jit.is_tracing():
             raise GroundingError("one round per word cannot be written as ONNX: the number of rounds follows the text")
@@ -101,7 +106,7 @@ class RecursiveFusion(nn.Module):
             fused = fusion(active, fusion.prepare(active), sub_query_feature(weights[-1], words)[rows])
             visual = visual.index_put((rows,), self.refines[0](fused).to(visual.dtype))
             maps.append(visual)
-        return Rounds(maps, torch.stack(weights, 1))
+        return FusionOutput(maps, torch.stack(weights, 1))
 
 
 def sub_query_feature(weights: Tensor, words: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from mmground.errors import GroundingError
 
 @dataclass
 class RoundState:
-    """What a sub-query module may look at."""
+    """The input of a `SubQuery` in one round."""
 
     words: Tensor  # (B, T, C) the word features s
     is_word: Tensor  # (B, T) False on padding and special tokens
@@ -22,7 +22,10 @@ class RoundState:
 
 
 class SubQuery(nn.Module):
-    """The base of a query model. `forward(state)` gives (B, T) word weights, or (B, H, W, T) for each cell."""
+    """The base class of a sub-query module, whose `forward` maps a `RoundState` to the round's word weights.
+
+    Those are (B, T), or (B, H, W, T) where each cell has its own.
+    """
 
     one_round_per_word = False
 
@@ -55,7 +58,7 @@ class WordScorer(nn.Module):
 
 @MODELS.register_module()
 class SubQueryLearner(SubQuery):
-    """Eq. 1: weigh the words by the pooled visual feature and by what earlier rounds left unread.
+    """The paper's sub-query learner (Eq. 1): it weighs the words by the image and by what is still unread.
 
     Args:
         history: "max" as in the authors' code, or "sum" as in the paper.
@@ -81,7 +84,7 @@ class SubQueryLearner(SubQuery):
 
 @MODELS.register_module()
 class SpatialSubQuery(SubQueryLearner):
-    """Table 3, "spatial-independent": Eq. 1 for each cell, with that cell's feature in place of the pooled one."""
+    """The "spatial-independent" ablation of Table 3: Eq. 1 for each cell, with that cell's own feature."""
 
     def forward(self, state: RoundState) -> Tensor:
         scorer = cast(WordScorer, self.scorers[len(state.earlier)])
@@ -95,7 +98,7 @@ class SpatialSubQuery(SubQueryLearner):
 
 @MODELS.register_module()
 class AverageSubQuery(SubQuery):
-    """Table 3, "average vector": all words weigh the same."""
+    """The "average vector" ablation of Table 3: all words weigh the same."""
 
     def forward(self, state: RoundState) -> Tensor:
         weights = state.is_word.to(state.words.dtype)
@@ -104,7 +107,7 @@ class AverageSubQuery(SubQuery):
 
 @MODELS.register_module()
 class PerWordSubQuery(SubQuery):
-    """Table 3, "per word": round k reads the k-th word piece alone."""
+    """The "per word" ablation of Table 3: round k reads the k-th word piece alone."""
 
     one_round_per_word = True
 
@@ -115,7 +118,7 @@ class PerWordSubQuery(SubQuery):
 
 @MODELS.register_module()
 class MultiHeadSubQuery(SubQuery):
-    """Table 3, "multi-head attention": each round has its own weights, from the words alone."""
+    """The "multi-head attention" ablation of Table 3: each round has its own weights, from the words alone."""
 
     def __init__(self, embed_dims: int, num_rounds: int, logit_scale: float = 10.0) -> None:
         super().__init__(embed_dims, num_rounds)
@@ -128,7 +131,7 @@ class MultiHeadSubQuery(SubQuery):
 
 @MODELS.register_module()
 class SingleHeadSubQuery(MultiHeadSubQuery):
-    """Table 3, "single-head attention": one set of weights from the words alone serves every round."""
+    """The "single-head attention" ablation of Table 3: one set of weights from the words serves every round."""
 
     def __init__(self, embed_dims: int, num_rounds: int, logit_scale: float = 10.0) -> None:
         super().__init__(embed_dims, 1, logit_scale)

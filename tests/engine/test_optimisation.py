@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from mmground.engine.scheduler import Curve
+from mmground.engine.scheduler import LRCurve
 from mmground.errors import GroundingError
 
 RARE_SAVES = {"default_hooks.checkpoint.interval": 19, "train_cfg.val_interval": 24}
@@ -121,7 +121,7 @@ def test_the_short_schedule_stretches_to_any_length(toy_runner, length):
 
 
 def test_a_single_drop_epoch_may_be_a_number():
-    assert [Curve(drop_epochs=3).factor(0, 10, done) for done in (2, 3)] == [1, 0.1]
+    assert [LRCurve(drop_epochs=3).factor(0, 10, done) for done in (2, 3)] == [1, 0.1]
 
 
 def test_accumulation_gives_the_weights_of_the_larger_batch(toy_runner):

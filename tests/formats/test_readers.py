@@ -179,7 +179,7 @@ def test_refer_takes_a_row_of_two_test_splits_for_each(tmp_path):
 def test_what_mdetrs_writer_can_emit_is_read_and_counted(tmp_path):
     records = read_records(write_mdetr(tmp_path, [PHRASES[0], [], [[15, 22]]]))
     assert pairs(records[0]) == [(PHRASES[0], BOXES[0]), (PHRASES[1], BOXES[2])]
-    assert [note.split(": ")[1][:14] for note in records.notes] == ["1 spans end on", "1 phrases and "]
+    assert [note.split(": ")[1][:14] for note in records.notes] == ["1 span ends on", "1 phrase or bo"]
 
 
 @pytest.mark.parametrize("zipped", [True, False])

@@ -27,7 +27,7 @@ def gaussian_bias(anchors: Tensor, centres: Tensor, num_heads: int) -> Tensor:
 
 @MODELS.register_module()
 class GaussianAttention(Attention):
-    """A cheaper cross-attention: content only, with a Gaussian bias around the anchor."""
+    """A cheaper replacement of `AnchorAttention`: content only, with a Gaussian bias around the anchor."""
 
     def __init__(self, embed_dims: int, num_heads: int, dropout: float, is_first: bool = False) -> None:
         super().__init__(embed_dims, num_heads, dropout)
@@ -46,7 +46,12 @@ class GaussianAttention(Attention):
 
 @MODELS.register_module()
 class BoxSampler(LogitRefinement):
-    """Read a grid of features around each anchor, weighted by what the query seeks; move boxes by their own size."""
+    """A box refinement that samples image features around each anchor, and moves a box relative to its size.
+
+    Args:
+        channels, points: The width of a sample, and the samples along each side of the grid.
+        reach: How far the grid extends from the anchor's centre, as a share of its size.
+    """
 
     def __init__(self, embed_dims: int, channels: int = 24, points: int = 5, reach: float = 0.65) -> None:
         super().__init__(embed_dims)
@@ -59,7 +64,7 @@ class BoxSampler(LogitRefinement):
         self.register_buffer("grid", torch.cartesian_prod(steps, steps), persistent=False)
 
     def look(self, content: Tensor, anchors: Tensor, queries: Queries, memory: Memory) -> Tensor:
-        if queries.own_anchors is None:
+        if queries.text_anchors is None:
             return content + self(content.mean(1), anchors, memory)[:, None]
         return torch.stack([content[:, 0] + self(content[:, 0], anchors, memory), content[:, 1]], 1)
 

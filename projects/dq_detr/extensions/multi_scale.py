@@ -17,7 +17,7 @@ from mmground.models.layers import AddNorm, Attention, FeedForward, projection, 
 
 
 @dataclass
-class Layout:
+class LevelLayout:
     """Where the S image tokens of L levels lie."""
 
     shapes: list[tuple[int, int]]  # the height and width of each level
@@ -46,7 +46,7 @@ class DeformableAttention(nn.Module):
         nn.init.normal_(self.offsets.weight, std=1e-3)
         nn.init.normal_(self.weights.weight, std=1e-3)
 
-    def forward(self, tokens: Tensor, layout: Layout) -> Tensor:
+    def forward(self, tokens: Tensor, layout: LevelLayout) -> Tensor:
         batch, size, _ = tokens.shape
         placed = tokens + layout.position
         value = (self.v_proj(tokens) * layout.is_image[..., None]).view(batch, size, self.sizes[0], -1)
@@ -72,7 +72,7 @@ class MultiScaleLayer(nn.Module):
         self.add_text = AddNorm(embed_dims, dropout)
         self.ffn = FeedForward(embed_dims, feedforward_dims, dropout)
 
-    def forward(self, image: Tensor, text: Tensor, layout: Layout, is_token: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, image: Tensor, text: Tensor, layout: LevelLayout, is_token: Tensor) -> tuple[Tensor, Tensor]:
         is_visible = torch.cat([layout.is_image, is_token], 1)[:, None, None]
         text = self.text_layer.update_text(text, image, image + layout.position, ImageFeatures(()), is_visible)
         image = self.add_image(image, self.image_attention(image, layout))
@@ -82,7 +82,11 @@ class MultiScaleLayer(nn.Module):
 
 @MODELS.register_module()
 class MultiScaleEncoder(JointEncoder):
-    """A `JointEncoder` over `num_levels` maps, in which no step compares every pixel with every other."""
+    """A `JointEncoder` with deformable attention over several feature levels.
+
+    Args:
+        num_levels, num_points: The number of maps, and the points that a head samples on each.
+    """
 
     def __init__(self, *args: Any, num_levels: int = 4, num_points: int = 4, **kwargs: Any) -> None:
         self.sampling = (num_levels, num_points)
@@ -99,7 +103,7 @@ class MultiScaleEncoder(JointEncoder):
         ]
         centres = torch.cat([cell_centres(mask) for mask in masks], 1)
         positions = [self.position(mask) + level for mask, level in zip(masks, self.level_embedding, strict=True)]
-        layout = Layout(
+        layout = LevelLayout(
             shapes=[(mask.shape[1], mask.shape[2]) for mask in masks],
             references=centres[:, :, None] * torch.stack([filled_fraction(mask) for mask in masks], 1)[:, None],
             position=flatten_maps(tuple(positions)),

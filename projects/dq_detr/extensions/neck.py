@@ -31,7 +31,7 @@ class ContextBlock(nn.Module):
 
 @MODELS.register_module()
 class ContextNeck(nn.Module):
-    """Project the backbone's last map, add positions and mix in context. For inputs of one size, without padding.
+    """A neck that adds positions and image-wide context to the backbone's last map. It takes no padded images.
 
     Args:
         num_heads: One entry for each block: its attention heads, or 0 for a block without attention.
@@ -45,6 +45,7 @@ class ContextNeck(nn.Module):
         self.norm = nn.LayerNorm(out_channels)
 
     def forward(self, maps: Sequence[Tensor]) -> tuple[Tensor]:
+        """Return one (N, out_channels, H, W) map, from the last of the backbone's `maps`."""
         cells = self.project(maps[-1].permute(0, 2, 3, 1))
         centres = cell_centres(torch.zeros_like(cells[:1, :, :, 0], dtype=torch.bool))
         position = self.position(torch.cat([sine_code(3 * centres, 32, 20), 8 * centres - 4], -1))

@@ -17,8 +17,8 @@ HIDDEN = -1e4  # a logit that a softmax ignores and half precision can hold
 
 
 @dataclass
-class Reading:
-    """What the first stage makes of T tokens and S image cells."""
+class PhraseHeatMaps:
+    """The phrases among T tokens, and a heat map over S image cells for each."""
 
     end_logits: Tensor  # (B, T) the token ends a phrase that has a box
     link_logits: Tensor  # (B, T) the token is in one phrase with the token before it
@@ -35,9 +35,12 @@ def pick(values: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
 
 @MODELS.register_module()
 class TextQueries(QueryStart):
-    """Find where phrases end and where each one's heat map peaks; start a pair at each of the best (token, cell).
+    """Start the queries at the peaks of a heat map for each phrase, in place of `LearnedQueries`.
 
     The phrases are predicted from the text alone and never read from the labels, so CMAP stays fair.
+
+    Args:
+        cells_per_box: How many cells near a true box's centre learn to propose it.
     """
 
     def __init__(self, embed_dims: int, num_queries: int, num_members: int, cells_per_box: int = 4) -> None:
@@ -53,7 +56,7 @@ class TextQueries(QueryStart):
         self.box = mlp(embed_dims, embed_dims, 4, start_small=True)
         self.confidence = nn.Linear(3, embed_dims)
 
-    def read(self, memory: Memory) -> Reading:
+    def read(self, memory: Memory) -> PhraseHeatMaps:
         text, is_word = memory.texts.features, memory.texts.is_word
         end_logits, link_logits = self.boundaries(text).float().unbind(-1)
         # Two tokens are in one phrase when every link between them holds.
@@ -63,10 +66,10 @@ class TextQueries(QueryStart):
         phrases = self.phrase(torch.cat([text, phrase_logits.detach().exp() @ text], -1))
         heat = self.heat_query(phrases) @ memory.images.per_text(memory.tokens).transpose(1, 2)
         heat = (heat.float() * text.shape[-1] ** -0.5).masked_fill(~memory.is_image[:, None], HIDDEN).log_softmax(-1)
-        return Reading(end_logits, link_logits, phrase_logits, phrases, heat)
+        return PhraseHeatMaps(end_logits, link_logits, phrase_logits, phrases, heat)
 
     def propose(
-        self, memory: Memory, reading: Reading, rows: Tensor, tokens: Tensor, cells: Tensor
+        self, memory: Memory, reading: PhraseHeatMaps, rows: Tensor, tokens: Tensor, cells: Tensor
     ) -> tuple[Tensor, Tensor]:
         """The feature and the box of each (text, token, cell)."""
         image = pick(memory.tokens, rows if memory.images.index is None else memory.images.index[rows], cells)
@@ -77,7 +80,7 @@ class TextQueries(QueryStart):
         centre = pick(memory.layout_per_text(memory.centres), rows, cells) + 0.25 * shift * size.detach()
         return seed, torch.cat([centre, size], -1)
 
-    def forward(self, memory: Memory, reading: Reading) -> Queries:
+    def forward(self, memory: Memory, reading: PhraseHeatMaps) -> Queries:
         heat = reading.heat.detach()
         grid = heat.reshape(heat.shape[0], heat.shape[1], *memory.images.maps[0].shape[-2:])
         grid = grid.contiguous(memory_format=torch.channels_last)  # pooling is several times faster so
@@ -99,7 +102,7 @@ class TextQueries(QueryStart):
             phrase_prior=pick(reading.phrase_logits, rows, tokens),
         )
 
-    def loss(self, memory: Memory, reading: Reading, targets: Targets) -> dict[str, Tensor]:
+    def loss(self, memory: Memory, reading: PhraseHeatMaps, targets: Targets) -> dict[str, Tensor]:
         in_phrase, is_real = targets.tokens, targets.is_real  # (B, G, T), (B, G)
         length = in_phrase.shape[-1]
         last = (in_phrase * torch.arange(length, device=in_phrase.device)).argmax(-1)  # (B, G)

@@ -19,7 +19,7 @@ _INSIDE_EPOCH = re.compile(r"epoch_\d+_plus_\d+\.pth")
 
 @HOOKS.register_module()
 class TrainedWeightsHook(Hook):
-    """Leave out of checkpoints the frozen, pretrained encoders that the config's `weight_keys` lets a file lack."""
+    """Leave frozen, pretrained encoders out of checkpoints, where the config's `weight_keys` allows that."""
 
     priority = "LOW"  # after a moving average has put its weights in
 
@@ -33,7 +33,7 @@ class TrainedWeightsHook(Hook):
 
 @HOOKS.register_module()
 class StepCheckpointHook(Hook):
-    """Between the checkpoints of whole epochs, keep the latest one from inside an epoch, for `--resume`.
+    """Keep the latest checkpoint from inside an epoch, for `--resume`.
 
     `epoch_2_plus_4000.pth` holds two epochs and 4,000 iterations of the third. It is deleted once a later checkpoint is
     written. The hook does nothing in a run whose `CheckpointHook` is absent or counts iterations itself.

@@ -23,7 +23,7 @@ def trained_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 @HOOKS.register_module()
 class StepEMAHook(Hook):
-    """Average the weights after each optimiser step, and validate and save the average.
+    """A moving average of the weights over optimiser steps, which is what gets validated and saved.
 
     Frozen encoders are neither copied nor averaged. A checkpoint's `state_dict` holds the average, so testing and
     inference need no hook; its `ema` entry holds the raw weights for a resume.

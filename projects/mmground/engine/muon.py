@@ -22,7 +22,7 @@ def orthogonalise(matrices: Tensor, steps: int = 5) -> Tensor:
 
 @OPTIMIZERS.register_module()
 class MuonAdamW(torch.optim.Optimizer):
-    """Muon for weight matrices whose sides reach `min_side`, AdamW for the rest, at one learning rate.
+    """Muon for large weight matrices and AdamW for the rest. Both sides of a large one reach `min_side`.
 
     PyTorch's own Muon computes in bfloat16, which many CPUs run a hundred times slower than float32.
     """

@@ -27,17 +27,17 @@ def _owner(path: str, names: Iterable[str]) -> str:
 
 
 def parameter_groups(
-    model: nn.Module, named: Mapping[str, Settings], decay_vectors: bool, own: Mapping[int, Settings]
+    model: nn.Module, named: Mapping[str, Settings], decay_vectors: bool, overrides: Mapping[int, Settings]
 ) -> list[dict[str, Any]]:
     """The trainable parameters in groups with a `name`: a module of `named`, or "default", which comes first.
 
-    A parameter has its module's settings, and over those its `own`, which go by its `id`.
+    A parameter gets its module's settings, updated by the `overrides` under its `id`.
     """
     groups: dict[tuple[str, str], dict[str, Any]] = {}
     for path, parameter in model.named_parameters():
         if parameter.requires_grad:
             name, decay = _owner(path, named), {} if decay_vectors or parameter.dim() > 1 else {"weight_decay": 0.0}
-            settings = {**named.get(name, {}), **decay, **own.get(id(parameter), {})}
+            settings = {**named.get(name, {}), **decay, **overrides.get(id(parameter), {})}
             group = groups.setdefault((name, repr(sorted(settings.items()))), {"name": name, "params": [], **settings})
             group["params"].append(parameter)
     if not groups:
@@ -64,7 +64,7 @@ def name_groups(wrapper: Any, model: nn.Module, names: Iterable[str]) -> None:
     paths, names = {id(parameter): path for path, parameter in model.named_parameters()}, set(names)
     groups = wrapper.optimizer.param_groups
     owners = [{_owner(paths[id(parameter)], names) for parameter in group["params"]} for group in groups]
-    if all(len(own) == 1 for own in owners):
+    if all(len(modules) == 1 for modules in owners):
         for group, (name,) in zip(groups, owners, strict=True):
             group["name"] = name
         wrapper.group_names = names & {group["name"] for group in groups}
@@ -72,7 +72,7 @@ def name_groups(wrapper: Any, model: nn.Module, names: Iterable[str]) -> None:
 
 @OPTIM_WRAPPER_CONSTRUCTORS.register_module()
 class GroupOptimWrapperConstructor:
-    """Builds the optimiser over `parameter_groups`. Frozen parameters are left out.
+    """Build the optimiser with a learning rate for each module, and without the frozen parameters.
 
     Adam and AdamW use their fused kernel unless the config sets `fused` or `foreach`.
 
@@ -104,8 +104,8 @@ class GroupOptimWrapperConstructor:
         # A key for a part of a module must not take that part off its module's schedule.
         keys = [key for key in self.rules.get("custom_keys", ()) if key in dict(model.named_children())]
         named: dict[str, Settings] = {key: {} for key in keys} | {name: {"lr": lr} for name, lr in self.rates.items()}
-        own = _settings_by_rule(model, self.optimizer_cfg, self.rules) if self.rules else {}
-        groups = parameter_groups(model, named, self.decay_vectors, own)
+        overrides = _settings_by_rule(model, self.optimizer_cfg, self.rules) if self.rules else {}
+        groups = parameter_groups(model, named, self.decay_vectors, overrides)
         cfg = {**self.optimizer_cfg, "params": groups}
         if cfg["type"] in ("Adam", "AdamW") and not {"fused", "foreach"} & cfg.keys():
             device = groups[0]["params"][0].device.type

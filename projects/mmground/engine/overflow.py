@@ -23,11 +23,8 @@ class OverflowHook(Hook):
         self.saved: list[Tensor] = []
 
     def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None) -> None:
-        norms = [
-            module
-            for module in runner.model.modules()
-            if module.training and getattr(module, "running_mean", None) is not None
-        ]
+        training = (module for module in runner.model.modules() if module.training)
+        norms = [module for module in training if getattr(module, "running_mean", None) is not None]
         self.statistics = [tensor for norm in norms for tensor in (norm.running_mean, norm.running_var)]
         self.saved = [tensor.clone() for tensor in self.statistics]
 

@@ -12,7 +12,7 @@ from mmground.errors import GroundingError
 
 
 @dataclass(frozen=True)
-class Curve:
+class LRCurve:
     """The factor on a group's learning rate.
 
     Args:
@@ -42,13 +42,13 @@ class Curve:
 
 @PARAM_SCHEDULERS.register_module()
 class GroupLR(_ParamScheduler):
-    """One `Curve` for each named group of `GroupOptimWrapperConstructor`.
+    """A learning-rate schedule for each named group of `GroupOptimWrapperConstructor`.
 
     It counts optimiser steps, so gradient accumulation does not change the curves. Its only state is the number of
     iterations done: a run that is resumed with other rates or another length follows its new config.
 
     Args:
-        default: The curve of every group that `groups` does not name.
+        default: Arguments of `LRCurve`, for every group that `groups` does not name.
         groups: Curves by the name of a group.
         by_epoch: Set it to False, and the runner passes the run's length in iterations as `end`. For `drop_epochs`
             under mmengine's own `Runner`, set `convert_to_iter_based=True` instead, and it passes `epoch_length` too.
@@ -71,8 +71,8 @@ class GroupLR(_ParamScheduler):
                     f"param_scheduler.groups: {name!r} is not a key of optim_wrapper.paramwise_cfg's `lr` or "
                     "`custom_keys`; a schedule of its own needs a module with a learning rate of its own"
                 )
-        self.default = Curve(**(default or {}))
-        self.curves = {name: Curve(**curve) for name, curve in (groups or {}).items()}
+        self.default = LRCurve(**(default or {}))
+        self.curves = {name: LRCurve(**curve) for name, curve in (groups or {}).items()}
         self.epoch_length = epoch_length
         self.accumulation = getattr(optimizer, "_accumulative_counts", 1)
         self.iterations = end

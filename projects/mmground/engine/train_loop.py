@@ -1,4 +1,4 @@
-"""A training loop that can go on from any step, and then repeats an uninterrupted run."""
+"""A training loop whose resumed runs equal uninterrupted ones."""
 
 import random
 from collections.abc import Iterable, Sequence
@@ -35,7 +35,7 @@ class _SeededBatches(Dataset[list[Any]]):
 
 @LOOPS.register_module()
 class ResumableTrainLoop(EpochBasedTrainLoop):
-    """mmengine's `EpochBasedTrainLoop`, in whose place `GroundingRunner` builds it.
+    """An `EpochBasedTrainLoop` that resumes from any step. `GroundingRunner` uses it in place of mmengine's.
 
     The order of an epoch, each batch's augmentation and each step's dropout follow from the run's seed, the rank and
     the place in the run. A resumed run therefore needs no generator's state, and loads no batch that it skips.

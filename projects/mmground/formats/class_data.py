@@ -37,7 +37,7 @@ def first_spellings(lists: Iterable[Iterable[str]]) -> dict[str, str]:
     for names in lists:
         plain = {name: name_key(name) for name in names}
         for name, key in plain.items():
-            is_distinct = list(plain.values()).count(key) > 1  # a list that has "A" and "a" means two things
+            is_distinct = list(plain.values()).count(key) > 1  # a list that has "A" and "a" means two classes
             spelt.setdefault(name, name if is_distinct else first.setdefault(key, name))
     return spelt
 
@@ -49,8 +49,8 @@ def with_classes(records: Iterable[Record], classes: Sequence[str], spelt: Mappi
     for record in records:
         names = [spelt[name] for name in names_of(record)]
         instances = [{**item, "bbox_label": label_of[names[item["bbox_label"]]]} for item in record["instances"]]
-        own = {key: value for key, value in record.items() if key not in ("phrase_types", "unboxed_phrases")}
-        renamed.append({**own, "text": text, "tokens_positive": phrases, "instances": instances, "labelled": {*names}})
+        kept = {key: value for key, value in record.items() if key not in ("phrase_types", "unboxed_phrases")}
+        renamed.append({**kept, "text": text, "tokens_positive": phrases, "instances": instances, "labelled": {*names}})
     return renamed
 
 
@@ -58,10 +58,10 @@ def check_images(records: Sequence[Record]) -> None:
     """Boxes that fit both frames of a turned photograph are trusted only where other boxes show the right frame."""
     for path, size in {record["img_path"]: (record["width"], record["height"]) for record in records}.items():
         check_stated_size(size, *image_size(path), path)
-    judge = frames.Frames()
-    example_of = {judge.of(record): record for record in reversed(records)}
+    orientation = frames.Frames()
+    example_of = {orientation.of(record): record for record in reversed(records)}
     if frames.EITHER in example_of and frames.SHOWN not in example_of:
-        raise GroundingError(judge.fault(example_of[frames.EITHER]))
+        raise GroundingError(orientation.fault(example_of[frames.EITHER]))
 
 
 @dataclass
@@ -81,7 +81,7 @@ def read_examples(data: PathLike, split: str | None = None, images: ImageFolders
         if [split_kind(name) for name in error.names].count("train") != 1:
             raise
         given = read_records(data, "train", images)
-    spelt = first_spellings([own] if (own := classes_of(given)) else map(names_of, given))
+    spelt = first_spellings([listed] if (listed := classes_of(given)) else map(names_of, given))
     classes, marked = tuple(dict.fromkeys(spelt.values())), dict[str, Record]()
     with fields.located(f"{data}, the classes"):
         check_names(classes)

@@ -55,7 +55,7 @@ def spelling_among(names: Iterable[str]) -> Callable[[str], str | None]:
 
 
 def known_prompts(names: Iterable[str], prompts: Iterable[str], known: Mapping[str, str]) -> list[str]:
-    """What a model is asked for some classes. `known` maps its own class names to the prompts that they were tuned by.
+    """The prompts that a model gets for some classes. `known` maps its own classes to the prompts it was tuned with.
 
     A class that has no prompt but its name gets the known prompt of that name. A prompt may name a known class too.
     """
@@ -66,12 +66,12 @@ def known_prompts(names: Iterable[str], prompts: Iterable[str], known: Mapping[s
     def of_words(words: str) -> str:
         return by_prompt(words) or known.get(by_name(words) or "") or words
 
-    def asked(name: str, prompt: str) -> str:
+    def of_class(name: str, prompt: str) -> str:
         if prompt == default_prompt(name):
             return known.get(by_name(name) or "") or of_words(prompt)
         return by_prompt(prompt) or OR.join(map(of_words, prompt.split(OR)))
 
-    return list(map(asked, names, prompts))
+    return list(map(of_class, names, prompts))
 
 
 def with_known_prompts(classes: Mapping[str, str], known: Mapping[str, str]) -> dict[str, str]:
@@ -87,7 +87,7 @@ def by_asked_name(values: Mapping[str, float], known: Mapping[str, str], asked: 
 
 
 def class_prompts(record: Record, known: Mapping[str, str]) -> list[str]:
-    """What a model with `known` classes is asked for each phrase of a record of class names."""
+    """The prompt that a model with `known` classes gets for each phrase of a record of class names."""
     names = [phrase_text(record["text"], spans) for spans in record["tokens_positive"]]
     return known_prompts(names, record.get("class_prompts") or map(default_prompt, names), known)
 

@@ -37,9 +37,8 @@ def read(source: Source, document: coco_json.Document) -> Iterator[Entry]:
             record = make_record(img_id, path, coco_json.image_size(image), text, phrases, [])
             for annotation in annotations:
                 if (label := label_of.get(fields.id_key(annotation.category_id))) is None:
-                    raise GroundingError(
-                        f"annotation {annotation.id!r} has the unknown category {annotation.category_id!r}"
-                    )
+                    cause = f"has the unknown category {annotation.category_id!r}"
+                    raise GroundingError(f"annotation {annotation.id!r} {cause}")
                 record["instances"].append(instance(_box(annotation), label, annotation.is_crowd()))
                 if source.with_masks:
                     record["instances"][-1]["mask"] = annotation.mask(coco_json.image_size(image))
@@ -60,9 +59,8 @@ def _correct_size(record: Record, annotations: list[coco_json.Annotation], is_la
     Another tool's size is taken for such a slip only where the boxes fit nothing but the turned frame.
     """
     stated = record["width"], record["height"]
-    if None in stated or not (
-        is_label_studios or (not frames.fits(record, stated) and frames.fits(record, stated[::-1]))
-    ):
+    fits_only_turned = None not in stated and not frames.fits(record, stated) and frames.fits(record, stated[::-1])
+    if None in stated or not (is_label_studios or fits_only_turned):
         return
     if (sizes := frames.turned_sizes(record["img_path"])) and sizes[1] == stated:
         record["width"], record["height"] = shown = sizes[0]
@@ -74,9 +72,8 @@ def _correct_size(record: Record, annotations: list[coco_json.Annotation], is_la
 def _without_parent(document: coco_json.Document) -> list[Any]:
     """The categories, less Roboflow's first: it has no boxes, and the others name it as their supercategory."""
     first, *others = (fields.as_object(category, "a category") for category in document.categories)
-    is_parent = first.get("supercategory") == "none" and any(
-        c.get("supercategory") == first.get("name") for c in others
-    )
+    parents = [category.get("supercategory") for category in others]
+    is_parent = first.get("supercategory") == "none" and first.get("name") in parents
     used = {fields.id_key(annotation.category_id) for annotation in document.annotations}
     return others if is_parent and fields.id_key(first.get("id")) not in used else document.categories
 

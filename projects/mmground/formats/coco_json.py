@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mmground.errors import GroundingError
-from mmground.formats import fields
+from mmground.formats import fields, records
 from mmground.formats.rle import Rle
 from mmground.formats.segmentation import as_rle
 from mmground.formats.text_files import json_document
@@ -40,6 +40,9 @@ class Annotation(NamedTuple):
         is_cvats = self.attribute("occluded") is not None
         value = self.attribute("is_crowd") or self.attribute("iscrowd") if is_cvats else self.iscrowd
         return fields.as_flag(value, f'"iscrowd" of annotation {self.id!r}')
+
+    def instance(self, label: int) -> dict[str, Any]:
+        return records.instance(self.box(), label, self.is_crowd())
 
     def attribute(self, name: str) -> Any:
         return self.attributes.get(name) if isinstance(self.attributes, dict) else None

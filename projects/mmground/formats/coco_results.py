@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from pycocotools import mask as coco_mask
 
-from mmground.errors import GroundingError
+from mmground.errors import GroundingError, counted
 from mmground.formats import fields
 from mmground.formats.predictions import Predictions
 from mmground.formats.recognise import head_of
@@ -20,11 +20,8 @@ _Groups = dict[str, list[tuple[str, Any]]]  # each image's entries, with their p
 
 
 def is_coco_results(path: Path) -> bool:
-    return (
-        path.is_file()
-        and (head := head_of(path)).startswith(b"[")
-        and bool(re.search(rb'"(bbox|segmentation)"\s*:', head))
-    )
+    head = head_of(path) if path.is_file() else b""
+    return head.startswith(b"[") and bool(re.search(rb'"(bbox|segmentation)"\s*:', head))
 
 
 def read_coco_results(path: Path, records: Records, notes: list[str]) -> Iterator[tuple[str, Predictions]]:
@@ -44,11 +41,11 @@ def read_coco_results(path: Path, records: Records, notes: list[str]) -> Iterato
         label_of, found = {key: label for label, key in enumerate(ids)}, []
         for where, entry in groups.pop(str(record["img_id"])):
             with fields.located(where):
-                answers = list(_answers(entry, record, label_of))
-            found += [answer for answer in answers if answer[0] is not None]
-            total += len(answers)
+                detections = list(_detections(entry, record, label_of))
+            found += [row for row in detections if row[0] is not None]
+            total += len(detections)
         kept += len(found)
-        labels, scores, boxes, masks = ([answer[column] for answer in found] for column in range(4))
+        labels, scores, boxes, masks = ([row[column] for row in found] for column in range(4))
         spans = [record["tokens_positive"][label] for label in labels]
         with fields.located(where := f"{path}, image {record['img_id']!r}"):
             arrays = np.reshape(boxes, (-1, 4)), np.array(scores, np.float64)
@@ -64,9 +61,8 @@ def read_coco_results(path: Path, records: Records, notes: list[str]) -> Iterato
     if not kept:
         raise GroundingError(f"{path}: none of its category ids is one that its image is asked")
     if kept < total:
-        notes.append(
-            f"{path}: {total - kept:,} boxes are of categories that their image is not asked, and do not count"
-        )
+        left_out = counted(total - kept, "box is of a category that its", "boxes are of categories that their")
+        notes.append(f"{path}: {left_out} image is not asked, and will not count")
 
 
 def _check_numbering(path: Path, records: Records, shared: Sequence[str], groups: _Groups) -> None:
@@ -77,10 +73,10 @@ def _check_numbering(path: Path, records: Records, shared: Sequence[str], groups
         known.update(record.get("category_ids", ()))
         entries = groups[str(record["img_id"])]
         used.update(fields.id_key(entry["category_id"]) for _, entry in entries if "category_id" in entry)
-    asks_all = records[0].get("benchmark", {"name": "sets"})["name"] == "sets"  # LVIS asks an image only some
+    lists_all = records[0].get("benchmark", {"name": "sets"})["name"] == "sets"  # LVIS checks only some in each image
     for known, used in (pair for pair in sets.values() if pair[0]):
         unknown = used - known
-        if "0" in unknown or (asks_all and unknown and used <= set(map(str, range(len(known) + 1)))):
+        if "0" in unknown or (lists_all and unknown and used <= set(map(str, range(len(known) + 1)))):
             ids = sorted(known, key=lambda key: (len(key), key))
             raise GroundingError(
                 f"{path}: the data has no category {min(unknown, key=lambda key: (len(key), key))}; "
@@ -89,7 +85,7 @@ def _check_numbering(path: Path, records: Records, shared: Sequence[str], groups
             )
 
 
-def _answers(entry: Any, record: Record, label_of: dict[str, int]) -> Iterator[tuple[Any, ...]]:
+def _detections(entry: Any, record: Record, label_of: dict[str, int]) -> Iterator[tuple[Any, ...]]:
     """The label, the score, the box and the mask, for each category of an entry."""
     mask = as_rle(entry.get("segmentation"), record["width"], record["height"])
     given = coco_mask.toBbox(mask).tolist() if mask and "bbox" not in entry else fields.required(entry, "bbox")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mmground.errors import GroundingError
+from mmground.errors import GroundingError, counted
 from mmground.formats import fields
 from mmground.formats.class_lists import default_prompt
 from mmground.formats.predictions import Predictions
@@ -33,18 +33,15 @@ def read_detections(path: Path, records: Records, notes: list[str]) -> Iterator[
     label_of = {default_prompt(name).casefold(): label for label, name in enumerate(classes)}
     labels = [classes.index(n) if n in classes else label_of.get(default_prompt(n).casefold()) for n in source.classes]
     if unknown := [name for name, label in zip(source.classes, labels, strict=True) if label is None]:
+        first = unknown[0]
         if len(unknown) == len(labels):
-            raise GroundingError(
-                f"{path}: none of its classes is the data's, such as {unknown[0]!r} and {classes[0]!r}"
-            )
-        notes.append(
-            f"{path}: {len(unknown):,} classes, such as {unknown[0]!r}, are not the data's, and are not scored"
-        )
+            raise GroundingError(f"{path}: none of its classes is the data's, such as {first!r} and {classes[0]!r}")
+        notes.append(f"{path}: not scored: {counted(len(unknown), 'class')} that the data lacks, such as {first!r}")
     if absent := [name for label, name in enumerate(classes) if label not in labels]:
         notes.append(f"{path}: it lacks {len(absent):,} of the data's classes, such as {absent[0]!r}, which score 0")
     partners = _partners(records, entries, path)
     if spare := len(entries) - len(partners):
-        notes.append(f"{path}: {spare:,} images are not in the data, and are not scored")
+        notes.append(f"{path}: {counted(spare, 'image is', 'images are')} not in the data, and not scored")
     for row, entry in partners.items():
         record, found = records[row], entry.record["instances"]
         with fields.located(entry.where):

@@ -22,7 +22,7 @@ def turned_sizes(path: str) -> tuple[tuple[int, int], tuple[int, int]] | None:
 
 
 class Frames:
-    """Judges the records of one file. Each image's header is read once for its neighbouring captions."""
+    """Tells which frame the boxes of a record fit. An image's header is read once for all its captions."""
 
     def __init__(self) -> None:
         self._sizes = lru_cache(maxsize=4096)(turned_sizes)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mmground.errors import GroundingError
-from mmground.formats import fields
+from mmground.formats import coco_json, fields
 from mmground.formats.limits import MAX_BOXES, MAX_CLASS_CHARACTERS, MAX_PHRASES, check_limit
 from mmground.formats.records import Entry, Record, Source, boxes_by_phrase, check_counts, instance, make_record
 from mmground.formats.text_files import json_lines
@@ -16,19 +16,8 @@ from mmground.spans import check_spans, find_phrase, phrase_text
 from mmground.utils.files import relative_path, text_to_os
 
 _CARRIED = ("source_image_id", "sentence_id", "dataset_name")
-_KNOWN = {
-    *_CARRIED,
-    "id",
-    "image",
-    "text",
-    "width",
-    "height",
-    "phrases",
-    "spans",
-    "occurrence",
-    "types",
-    "ignored_boxes",
-}
+_LINE_KEYS = ("id", "image", "text", "width", "height", "phrases", *_CARRIED)
+_KNOWN = {*_LINE_KEYS, "spans", "occurrence", "types", "ignored_boxes"}
 _SIDE = re.compile(
     r"c?[xy][_-]?(?:[012]|min|max|tl|br|center|centre)?|[wh]|width|height|left|top|right|bottom", re.IGNORECASE
 )
@@ -65,20 +54,20 @@ def _entry(where: str, line: dict[str, Any], img_id: int | str, folder: str, is_
     boxes, ignored, types, lost = [], [], [], []
     for phrase in given:
         _refuse_misspelt(fields.as_object(phrase, "a phrase"), "boxes", phrase.get("boxes") is None)
-        own, own_ignored = _boxes(phrase, "boxes"), _boxes(phrase, "ignored_boxes")
+        phrase_boxes, ignored_boxes = _boxes(phrase, "boxes"), _boxes(phrase, "ignored_boxes")
         spans = phrase_spans(phrase, text)
         if isinstance(spans, str):
             lost.append(spans)
             continue
-        ignored += [instance(box, len(phrases), ignore=True) for box in own_ignored]
+        ignored += [instance(box, len(phrases), ignore=True) for box in ignored_boxes]
         phrases.append(spans)
-        boxes.append(own)
-        scores += phrase["scores"] if isinstance(phrase.get("scores"), list) else [None] * len(own)
+        boxes.append(phrase_boxes)
+        scores += phrase["scores"] if isinstance(phrase.get("scores"), list) else [None] * len(phrase_boxes)
         types.append([fields.as_text(name, "a type") for name in fields.as_list(phrase.get("types") or [], '"types"')])
     record = make_record(
         img_id,
         _join(folder, image),
-        (fields.as_size(line.get("width"), '"width"'), fields.as_size(line.get("height"), '"height"')),
+        coco_json.image_size(line),
         text,
         phrases,
         boxes,
@@ -113,21 +102,13 @@ def _holds_boxes(value: Any, nested: bool = True) -> bool:
     if isinstance(value, str):
         return bool(_BOX_AS_TEXT.fullmatch(value))
     if isinstance(value, dict):
-        return sum(bool(_SIDE.fullmatch(key)) for key in value) >= 4 or (
-            nested and any(map(_holds_boxes, value.values()))
-        )
+        sides = sum(bool(_SIDE.fullmatch(key)) for key in value)
+        return sides >= 4 or (nested and any(map(_holds_boxes, value.values())))
     if not isinstance(value, list):
         return False
-    is_point = [
-        len(item) == 2 and all(map(_is_number, item.values() if isinstance(item, dict) else item))
-        for item in value
-        if isinstance(item, (list, dict))
-    ]
-    return (
-        (len(value) == 4 and all(map(_is_number, value)))
-        or (len(is_point) > 1 and all(is_point))
-        or any(map(_holds_boxes, value))
-    )
+    inner = [item.values() if isinstance(item, dict) else item for item in value if isinstance(item, (list, dict))]
+    is_polygon = len(inner) > 1 and all(len(point) == 2 and all(map(_is_number, point)) for point in inner)
+    return (len(value) == 4 and all(map(_is_number, value))) or is_polygon or any(map(_holds_boxes, value))
 
 
 def _is_number(value: Any) -> bool:

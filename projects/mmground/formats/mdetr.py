@@ -7,13 +7,15 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from mmground.errors import GroundingError
+from mmground.errors import GroundingError, counted
 from mmground.formats import coco_json, fields
 from mmground.formats.benchmarks import grefcoco
 from mmground.formats.limits import MAX_BOXES, MAX_PHRASES, check_limit
-from mmground.formats.records import Entry, Record, Source, instance, make_record, whole_phrase
+from mmground.formats.records import Entry, Record, Source, make_record, whole_phrase
 
 _Spans = tuple[tuple[int, ...], ...]
+_PAST_THE_END = "span ends one past its caption, and is cut", "spans end one past their caption, and are cut"
+_WITHOUT_WORDS = "phrase or box marks no words, and is left out", "phrases and boxes mark no words, and are left out"
 
 
 def read(source: Source, document: coco_json.Document) -> Iterator[Entry]:
@@ -22,12 +24,12 @@ def read(source: Source, document: coco_json.Document) -> Iterator[Entry]:
         folders: str | Mapping[str, Any] = source.images
     else:
         folders = source.image_folder(home / "images", home / "flickr30k-images", home / "train2014")
-    counts: Counter[str] = Counter()
+    counts: Counter[tuple[str, str]] = Counter()
     for where, img_id, image, annotations in document.annotated_images():
         with fields.located(f"{where} (sample {img_id!r})"):
             record = _record(img_id, image, annotations, folders, counts)
         yield Entry(where, record)
-    source.notes += [f"{source.path}: {count:,} {what}" for what, count in counts.items() if count]
+    source.notes += [f"{source.path}: {counted(count, *what)}" for what, count in counts.items() if count]
 
 
 def _record(
@@ -35,7 +37,7 @@ def _record(
     image: dict[str, Any],
     annotations: list[coco_json.Annotation],
     folders: str | Mapping[str, Any],
-    counts: Counter[str],
+    counts: Counter[tuple[str, str]],
 ) -> Record:
     check_limit(len(annotations), MAX_BOXES, "boxes in a sample")
     name = coco_json.file_name(image)
@@ -51,15 +53,13 @@ def _record(
     def spans_of(value: Any, name: str) -> _Spans:
         """MDETR's writer can end a span one past the caption, and can leave a phrase without any."""
         spans = _spans(value, name)
-        counts["spans end one past their caption, and are read to its end"] += sum(
-            end == len(text) + 1 for _, end in spans
-        )
+        counts[_PAST_THE_END] += sum(end == len(text) + 1 for _, end in spans)
         cut = ((start, end - (end == len(text) + 1)) for start, end in spans)
         return tuple(span for span in cut if span != (len(text), len(text)))
 
     phrases = [spans for phrase in listed if (spans := spans_of(phrase, '"tokens_positive_eval"'))]
     marked = [spans_of(item.tokens_positive, f'"tokens_positive" of annotation {item.id!r}') for item in annotations]
-    counts["phrases and boxes mark no words, and are left out"] += len(listed) - len(phrases) + marked.count(())
+    counts[_WITHOUT_WORDS] += len(listed) - len(phrases) + marked.count(())
     annotations, marked = list(itertools.compress(annotations, marked)), list(filter(None, marked))
     labels = {spans: _listed_phrases(spans, phrases) for spans in marked}
     for spans in sorted(spans for spans, found in labels.items() if not found):
@@ -80,7 +80,7 @@ def _record(
         benchmark=grefcoco.BENCHMARK if is_generalised else None,
     )
     pairs.sort(key=lambda pair: pair[0])
-    record["instances"] = [instance(item.box(), label, item.is_crowd()) for label, item in pairs]
+    record["instances"] = [item.instance(label) for label, item in pairs]
     return record
 
 

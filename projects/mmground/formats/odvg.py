@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from mmground.errors import GroundingError
-from mmground.formats import fields
+from mmground.formats import coco_json, fields
 from mmground.formats.labelling.common import ImageFinder, LabelledImage, Shape, entries
 from mmground.formats.limits import MAX_BOXES, MAX_PHRASES, check_limit
 from mmground.formats.records import Entry, Source, make_record
@@ -32,7 +32,7 @@ def _entry(where: str, line: dict[str, Any], position: int, folder: str) -> Entr
     boxes: dict[tuple[tuple[int, ...], ...], list[list[float]]] = {}
     lost, doubts = [], []
     for region in regions:
-        own = _boxes(region)
+        region_boxes = _boxes(region)
         if region.get("tokens_positive") is not None:
             spans = [tuple(span) for span in fields.as_spans(region["tokens_positive"], '"tokens_positive"')]
             stated, held = region.get("phrase"), phrase_text(text, spans)
@@ -47,15 +47,10 @@ def _entry(where: str, line: dict[str, Any], position: int, folder: str) -> Entr
             except GroundingError as error:
                 lost.append(f'{str(error).partition("; choose with")[0]}; give the region "tokens_positive"')
                 continue
-        boxes.setdefault(tuple(spans), []).extend(own)
-    record = make_record(
-        position,
-        os.path.join(folder, fields.as_text(fields.required(line, "filename"), '"filename"')),
-        (fields.as_size(line.get("width"), '"width"'), fields.as_size(line.get("height"), '"height"')),
-        text,
-        [[list(span) for span in phrase] for phrase in boxes],
-        list(boxes.values()),
-    )
+        boxes.setdefault(tuple(spans), []).extend(region_boxes)
+    path = os.path.join(folder, fields.as_text(fields.required(line, "filename"), '"filename"'))
+    phrases = [[list(span) for span in phrase] for phrase in boxes]
+    record = make_record(position, path, coco_json.image_size(line), text, phrases, list(boxes.values()))
     return Entry(where, record, lost, doubts)
 
 
@@ -82,7 +77,7 @@ def read_detection(source: Source) -> Iterator[Entry]:
                 name = fields.as_text(fields.required(item, "category"), '"category"')
                 names[name] = fields.as_integer(item.get("label", 0), '"label"')
                 shapes.append(Shape(name, fields.as_box(fields.required(item, "bbox"), '"bbox"')))
-            size = fields.as_size(line.get("width"), '"width"'), fields.as_size(line.get("height"), '"height"')
+            size = coco_json.image_size(line)
             path = find(fields.as_text(fields.required(line, "filename"), '"filename"'))
         images.append(LabelledImage(where, position, path, size, shapes))
     return entries(source, images, sorted(names, key=lambda name: (names[name], name)))

@@ -45,24 +45,20 @@ def _numbers(data: bytes | str, dtype: _Dtype, *_: Any) -> list[Any]:
     return np.frombuffer(raw, dtype.dtype).tolist()
 
 
-def _allowed(module: str, name: str) -> Any:
-    stand_ins = {
-        ("_codecs", "encode"): lambda text, _: text.encode("latin-1"),
-        ("numpy", "dtype"): _Dtype,
-        ("numpy", "ndarray"): _Array,
-        ("numpy.core.multiarray", "_reconstruct"): _Array,
-        ("numpy.core.multiarray", "scalar"): lambda dtype, data: _numbers(data, dtype)[0],
-        ("numpy.core.numeric", "_frombuffer"): _numbers,
-    }
-    found = stand_ins.get((module.replace("numpy._core", "numpy.core"), name))
-    if found is None:
-        raise GroundingError(f"refused: the pickle would run {module}.{name}, and only plain data is allowed")
-    return lambda *arguments: found(*arguments)  # type: ignore[operator]  # a fresh object that the file may alter
-
-
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        return _allowed(module, name)
+        allowed: dict[tuple[str, str], Any] = {
+            ("_codecs", "encode"): lambda text, _: text.encode("latin-1"),
+            ("numpy", "dtype"): _Dtype,
+            ("numpy", "ndarray"): _Array,
+            ("numpy.core.multiarray", "_reconstruct"): _Array,
+            ("numpy.core.multiarray", "scalar"): lambda dtype, data: _numbers(data, dtype)[0],
+            ("numpy.core.numeric", "_frombuffer"): _numbers,
+        }
+        found = allowed.get((module.replace("numpy._core", "numpy.core"), name))
+        if found is None:
+            raise GroundingError(f"refused: the pickle would run {module}.{name}, and only plain data is allowed")
+        return lambda *arguments: found(*arguments)  # a fresh object that the file may alter
 
 
 def _next_object(file: IO[bytes]) -> Any:

@@ -1,7 +1,6 @@
 """The result files of MDETR and GLIP: for each caption, a ranked list of boxes for each phrase that has a box."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,19 +13,12 @@ from mmground.formats.recognise import head_of
 from mmground.formats.text_files import json_document
 
 
-@dataclass(frozen=True, eq=False)
-class Rankings:
-    image_id: int | str
-    sentence_id: int | str
-    boxes: list[np.ndarray]
-
-
 def is_ranked_results(path: Path) -> bool:
     return head_of(path).startswith(b"[")
 
 
-def read_rankings(path: Path) -> Iterator[tuple[str, Rankings]]:
-    """Each entry, after the name of its place. The order of the boxes is the ranking, whatever `scores` say."""
+def read_rankings(path: Path) -> Iterator[tuple[str, int | str, int | str, list[np.ndarray]]]:
+    """Each entry's place, image id, sentence id and boxes. Their order is the ranking, whatever `scores` say."""
     for position, entry in enumerate(json_document(path)):
         where = f"{path}, entry {position}"
         with fields.located(where):
@@ -38,8 +30,8 @@ def read_rankings(path: Path) -> Iterator[tuple[str, Rankings]]:
             check_limit(len(lists), MAX_PHRASES, "phrases in a sample")
             for scores in fields.as_list(entry.get("scores") or [], '"scores"'):
                 _finite(scores, '"scores"')
-            rankings = Rankings(image, sentence, [_boxes(boxes) for boxes in lists])
-        yield where, rankings
+            rankings = [_boxes(boxes) for boxes in lists]
+        yield where, image, sentence, rankings
 
 
 def _boxes(value: Any) -> np.ndarray:

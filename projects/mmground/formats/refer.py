@@ -29,8 +29,8 @@ def instances_beside(source: Source) -> coco_json.Document:
 
 
 def text_of(sentence: Any) -> str:
-    own = fields.as_object(sentence, "a sentence")
-    return fields.as_caption(own.get("sent") or fields.required(own, "raw"), "the sentence")
+    text = fields.as_object(sentence, "a sentence").get("sent") or fields.required(sentence, "raw")
+    return fields.as_caption(text, "the sentence")
 
 
 def read(source: Source, refs: Sequence[Any]) -> Iterator[Entry]:
@@ -63,20 +63,12 @@ def _entries(
     if str(ann_id) not in targets:
         raise GroundingError(f"instances.json has no annotation {ann_id!r}")
     image, annotation = targets[str(ann_id)]
-    mask = annotation.mask(coco_json.image_size(image))
+    path, size = os.path.join(folder, coco_json.file_name(image)), coco_json.image_size(image)
+    mask = annotation.mask(size)
     for sentence in fields.as_list(fields.required(ref, "sentences"), '"sentences"'):
         sent_id = fields.as_id(fields.required(sentence, "sent_id"), '"sent_id"')
-        text = text_of(sentence)
-        record = make_record(
-            sent_id,
-            os.path.join(folder, coco_json.file_name(image)),
-            coco_json.image_size(image),
-            text,
-            [whole_phrase(text)],
-            [[annotation.box()]],
-            source_image_id=image["id"],
-            sentence_id=sent_id,
-        )
+        text, ids = text_of(sentence), {"source_image_id": image["id"], "sentence_id": sent_id}
+        record = make_record(sent_id, path, size, text, [whole_phrase(text)], [[annotation.box()]], **ids)
         record["instances"][0].update({"mask": mask} if mask else {})
         yield Entry(where, record)
 

@@ -1,6 +1,6 @@
 """Masks as COCO's compressed run lengths: `{"size": [height, width], "counts": "..."}`, column by column.
 
-A mask is worked on as a `Patch`, so that a small thing in a large image takes little memory.
+A mask is worked on as a `Patch`, so that a small object in a large image takes little memory.
 """
 
 from typing import Any, NamedTuple, TypeAlias

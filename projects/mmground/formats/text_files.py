@@ -54,12 +54,8 @@ def text_lines(path: Path) -> Iterator[tuple[str, str]]:
 
 def json_lines(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
     """The object on each line that is not blank, after the name of its place."""
-    for number, data in byte_lines(path):
-        where = f"{path}, line {number}"
-        line = decode(data, where).strip()
-        if not line:
-            continue
-        _check_nesting(data, where)
+    for where, line in text_lines(path):
+        _check_nesting(line.encode(), where)
         try:
             value = json.loads(line)
         except ValueError as error:

@@ -13,7 +13,7 @@ from mmground.models.pretrained import HFEncoder
 
 @MODELS.register_module()
 class HFBackbone(HFEncoder):
-    """A transformers vision model as an mmdet backbone: pixels in, a tuple of (N, C, H, W) maps out.
+    """A transformers vision model as an mmdet backbone.
 
     Vision transformers (DINOv2, ViT) give their patch tokens as a map; convolutional models (ResNet, ConvNeXt)
     give their stages.
@@ -70,6 +70,7 @@ class HFBackbone(HFEncoder):
         return self
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
+        """Return an (N, C, H / stride, W / stride) map for each of `out_indices`, from (N, 3, H, W) pixels."""
         output = self.model(pixel_values=pixels, output_hidden_states=self.out_indices != (-1,), **self._options)
         states = [output.last_hidden_state if i == -1 else output.hidden_states[i] for i in self.out_indices]
         return tuple(state if state.dim() == 4 else self._patch_map(state, pixels) for state in states)

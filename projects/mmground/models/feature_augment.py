@@ -29,6 +29,7 @@ class MirrorFeatures(nn.Module):
         self.dropout = nn.Dropout2d(channel_dropout)
 
     def forward(self, images: ImageFeatures, samples: Sequence[DetDataSample]) -> ImageFeatures:
+        """Return the augmented features. The true boxes of `samples`, one for each text, are mirrored in place."""
         count = len(images.maps[0])
         image_of = range(count) if images.index is None else images.index.tolist()
         mirrored = torch.rand(count) < self.prob

@@ -45,7 +45,7 @@ used: set[Path] = set()  # the cached folders and files that this process has as
 
 
 @dataclass(frozen=True)
-class Part:
+class FileSet:
     """The files of a hub model that one purpose needs.
 
     Attributes:
@@ -69,8 +69,8 @@ class Part:
         return []
 
 
-CONFIG = Part("config", (("config.json",),))
-WEIGHTS = Part(
+CONFIG = FileSet("config", (("config.json",),))
+WEIGHTS = FileSet(
     "weights",
     (
         ("model.safetensors",),
@@ -79,13 +79,13 @@ WEIGHTS = Part(
         ("pytorch_model.bin.index.json", "pytorch_model-*.bin"),
     ),
 )
-TOKENIZER = Part(
+TOKENIZER = FileSet(
     "tokenizer",
     (("tokenizer.json",), ("vocab.json", "merges.txt"), ("vocab.txt",), ("*.model",)),
     extras=("special_tokens_map.json", "added_tokens.json"),
     settings="tokenizer_config.json",
 )
-PROCESSOR = Part("image processor", (("preprocessor_config.json",), ("processor_config.json",)))
+PROCESSOR = FileSet("image processor", (("preprocessor_config.json",), ("processor_config.json",)))
 
 
 def is_folder(name: object) -> bool:
@@ -93,7 +93,7 @@ def is_folder(name: object) -> bool:
     return isinstance(name, str) and name not in KNOWN and Path(name).is_dir()
 
 
-def folder(name: str, revision: str | None = None, *parts: Part) -> Path:
+def folder(name: str, revision: str | None = None, *parts: FileSet) -> Path:
     """A local folder with a model's config and the given parts, which are downloaded if they are not cached.
 
     Args:
@@ -149,7 +149,7 @@ def fetch_start_weights(model: torch.nn.Module) -> None:
                 local_file(str(start["checkpoint"]))
 
 
-def _holds(name: str, snapshot: Path, parts: Iterable[Part]) -> bool:
+def _holds(name: str, snapshot: Path, parts: Iterable[FileSet]) -> bool:
     files = [path.name for path in snapshot.iterdir() if path.is_file()]
     for part in parts:
         if part.settings and not huggingface_hub.try_to_load_from_cache(name, part.settings, revision=snapshot.name):
@@ -161,7 +161,7 @@ def _holds(name: str, snapshot: Path, parts: Iterable[Part]) -> bool:
     return True
 
 
-def _download(name: str, revision: str | None, parts: Iterable[Part]) -> Path:
+def _download(name: str, revision: str | None, parts: Iterable[FileSet]) -> Path:
     def list_files() -> list[str]:
         listing = huggingface_hub.HfApi().model_info(name, revision=revision).siblings
         # A proxy may let the listing through and no file.
@@ -192,13 +192,13 @@ def _promptly(request: Callable[[], T]) -> T:
     """The request's result, or a `TimeoutError`. It runs in a thread that does not keep the process alive."""
     outcome: Future[T] = Future()
 
-    def ask() -> None:
+    def run() -> None:
         try:
             outcome.set_result(request())
         except Exception as error:
             outcome.set_exception(error)
 
-    threading.Thread(target=ask, daemon=True).start()
+    threading.Thread(target=run, daemon=True).start()
     if not wait([outcome], PATIENCE_SECONDS).done:
         raise TimeoutError(f"no answer in {PATIENCE_SECONDS:g} seconds")
     return outcome.result()

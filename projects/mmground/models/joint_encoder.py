@@ -56,10 +56,8 @@ class EncoderLayer(nn.Module):
         attention = self.attention
         key = torch.cat([images.per_text(attention.k_proj(placed_image)), attention.k_proj(text)], 1)
         value = torch.cat([images.per_text(attention.v_proj(image)), attention.v_proj(text)], 1)
-        query = attention.heads(attention.q_proj(text))
-        return self.ffn(
-            self.add(text, attention.attend(query, attention.heads(key), attention.heads(value), is_visible))
-        )
+        query, key, value = map(attention.heads, (attention.q_proj(text), key, value))
+        return self.ffn(self.add(text, attention.attend(query, key, value, is_visible)))
 
 
 @MODELS.register_module()
@@ -101,6 +99,11 @@ class JointEncoder(nn.Module):
         return nn.ModuleList(EncoderLayer(*sizes) for _ in range(count))
 
     def forward(self, images: ImageFeatures, texts: TextFeatures) -> tuple[ImageFeatures, TextFeatures]:
+        """Fuse N images with B texts.
+
+        Returns:
+            The maps, with a row for each text if `update_image` is set, and the texts with (B, T, C) features.
+        """
         masks = padding_masks(images)
         image, text = flatten_maps(images.maps), self.text_input(texts)
         position = flatten_maps(tuple(self.position(mask) for mask in masks)).expand_as(image)

@@ -84,16 +84,11 @@ def split_projections(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     split: dict[str, Tensor] = {}
     for key, value in state.items():
         place, found, kind = key.partition("in_proj_")
-        parts = (
-            zip((f"{place}{name}_proj.{kind}" for name in "qkv"), value.chunk(3), strict=False)
-            if found
-            else [(key, value)]
-        )
-        split |= {
-            name: part.clone() if found else part
-            for name, part in parts
-            if not (found and name.endswith("k_proj.bias"))
-        }
+        if not found:
+            split[key] = value
+            continue
+        split |= {f"{place}{name}_proj.{kind}": part.clone() for name, part in zip("qkv", value.chunk(3), strict=False)}
+        split.pop(f"{place}k_proj.bias", None)
     return split
 
 

@@ -59,9 +59,14 @@ class PhraseBoxMatcher:
     def __call__(
         self, boxes: Tensor, log_probabilities: Tensor, targets: Targets, may_overflow: bool = False
     ) -> Matches:
-        """Match every layer anew. All costs reach the host in one transfer.
+        """Match each of L decoder layers separately. All costs reach the host in one transfer.
 
-        With `may_overflow`, outputs that are not finite get any match: their loss then has the step skipped.
+        Args:
+            boxes, log_probabilities, targets: As in `costs`.
+            may_overflow: Give outputs that are not finite any match; the step is then skipped for their loss.
+
+        Returns:
+            A query for each true (phrase, box) pair, in each layer.
         """
         costs = self.costs(boxes, log_probabilities, targets).cpu().numpy()
         is_finite = np.isfinite(costs).all((0, 2, 3))

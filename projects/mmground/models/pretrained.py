@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModel
 from transformers.utils import logging
 
 from mmground.compat import custom_kernels
-from mmground.errors import GroundingError
+from mmground.errors import GroundingError, counted
 from mmground.models import hub
 
 
@@ -64,9 +64,8 @@ class HFEncoder(BaseModule):
 
     def checksum(self) -> str:
         """Changes with any bit of a weight, but not with their names or order as transformers has them."""
-        total = sum(
-            int(p.detach().float().reshape(-1).view(torch.int32).sum(dtype=torch.int64)) for p in self.parameters()
-        )
+        bits = (parameter.detach().float().reshape(-1).view(torch.int32) for parameter in self.parameters())
+        total = sum(int(values.sum(dtype=torch.int64)) for values in bits)
         return f"{total % 2**64:016x}"
 
     def init_weights(self) -> None:
@@ -89,7 +88,8 @@ def load_pretrained(kind: Any, name: str, revision: str | None, overrides: dict[
         )
     missing = sorted(key for key in report["missing_keys"] if not key.startswith("pooler."))
     if missing:
-        raise GroundingError(f"{name}: the pretrained weights lack {len(missing)} keys, such as {missing[0]}")
+        keys = counted(len(missing), "key")
+        raise GroundingError(f"{name}: the pretrained weights lack {keys}, such as {missing[0]}")
     return model.float()
 
 

@@ -1,4 +1,4 @@
-"""Made-up inputs, for tracing a model and for checking a copy of it. They draw on no global random state."""
+"""Synthetic inputs, for tracing a model and for checking a copy of it. They draw on no global random state."""
 
 import torch
 from torch import Tensor

@@ -66,7 +66,7 @@ class HFTextEncoder(HFEncoder):
         return self
 
     def forward(self, ids: Tensor, is_token: Tensor) -> Tensor:
-        """(B, T, C) features of the ids that `tokenizer` gives."""
+        """Return (B, T, C) features of the (B, T) `ids` that `tokenizer` gives. `is_token` is False on padding."""
         return self.pooled(input_ids=ids, attention_mask=is_token.long())
 
     def pooled(self, **inputs: Tensor) -> Tensor:

@@ -52,7 +52,9 @@ class TextTokenizer:
             if length > self.max_tokens:
                 raise GroundingError(f"{name}: the caption has {length} tokens, past the limit of {self.max_tokens}")
             if encoding.overflowing:
-                self._count_truncated(name)
+                self.num_truncated += 1
+                if self.num_truncated == 1:
+                    print_log(f"{name}: cut to {self.max_tokens} tokens; further cuts are counted", "current", level=30)
             ids[row, :length] = encoding.ids
             is_token[row, :length] = True
             words = [(start, end) if text[start:end].strip() else (0, 0) for start, end in encoding.offsets]
@@ -61,11 +63,6 @@ class TextTokenizer:
             offsets[row, :length] = words
         is_word = offsets[..., 1] > 0
         return Tokens(*map(torch.from_numpy, (ids, is_token, is_word, offsets)))
-
-    def _count_truncated(self, name: str) -> None:
-        self.num_truncated += 1
-        if self.num_truncated == 1:
-            print_log(f"{name}: cut to {self.max_tokens} tokens; further cuts are counted", "current", level=30)
 
 
 def hub_backend(name: str, revision: str | None = None) -> tuple[Tokenizer, int, int]:

@@ -70,18 +70,18 @@ def load_state(
         unexpected: Prefixes of keys in `state` that are left out where the model lacks them. A key under both a
             `missing` and an `unexpected` prefix is also left out when its shape differs.
     """
-    own = model.state_dict()
-    if all(key.startswith("module.") for key in state) and not any(key in own for key in state):
+    current = model.state_dict()
+    if all(key.startswith("module.") for key in state) and not any(key in current for key in state):
         state = {key.removeprefix("module."): value for key, value in state.items()}  # saved from a DDP wrapper
-    may_lack, may_add = _prefixes(missing), _prefixes(unexpected)
-    fitting = {key: value for key, value in state.items() if key in own and value.shape == own[key].shape}
+    may_lack, may_add = ((keys,) if isinstance(keys, str) else tuple(keys) for keys in (missing, unexpected))
+    fitting = {key: value for key, value in state.items() if key in current and value.shape == current[key].shape}
     faults = {
-        "missing": [key for key in own if key not in state and not key.startswith(may_lack)],
-        "unexpected": [key for key in state if key not in own and not key.startswith(may_add)],
+        "missing": [key for key in current if key not in state and not key.startswith(may_lack)],
+        "unexpected": [key for key in state if key not in current and not key.startswith(may_add)],
         "of another shape": [
-            f"{key}: {tuple(value.shape)} in the file, {tuple(own[key].shape)} in the model"
+            f"{key}: {tuple(value.shape)} in the file, {tuple(current[key].shape)} in the model"
             for key, value in state.items()
-            if key in own and key not in fitting and not (key.startswith(may_lack) and key.startswith(may_add))
+            if key in current and key not in fitting and not (key.startswith(may_lack) and key.startswith(may_add))
         ],
     }
     found = [f"{len(keys)} {kind} (first: {keys[0]})" for kind, keys in faults.items() if keys]
@@ -92,11 +92,7 @@ def load_state(
         )
     if not fitting:
         raise GroundingError(f"{source}: none of the weights belongs to the config's {type(model).__name__}")
-    model.load_state_dict({**own, **fitting})
-
-
-def _prefixes(given: Sequence[str]) -> tuple[str, ...]:
-    return (given,) if isinstance(given, str) else tuple(given)
+    model.load_state_dict({**current, **fitting})
 
 
 def load_weights(

@@ -11,7 +11,7 @@ RECALL_LEVELS = np.linspace(0, 1, 101)  # the very floats of pycocotools
 
 
 @dataclass(frozen=True, eq=False)
-class Matches:
+class SampleMatches:
     """One sample's predictions in descending score, and at which of T thresholds each is a true positive."""
 
     scores: np.ndarray  # (N,)
@@ -50,7 +50,7 @@ def interpolated_ap(true: np.ndarray, kept: np.ndarray, num_instances: float) ->
 class Pool:
     """The predictions of all samples as one ranking. Equal scores keep the order of the samples given."""
 
-    def __init__(self, samples: Sequence[Matches]) -> None:
+    def __init__(self, samples: Sequence[SampleMatches]) -> None:
         scores = np.concatenate([sample.scores for sample in samples])
         self.order = np.argsort(-scores, kind="stable")
         self.scores = scores[self.order]

@@ -34,11 +34,11 @@ class _MeanOfSets:
     @staticmethod
     def reduce(sample: Sample) -> tuple[Any, dict[tuple[str, int], Outcomes]]:
         name = str(sample.truth.record.get("dataset_name"))
-        own_id = str(sample.truth.id).removeprefix(f"{name}/")
-        return id_order(own_id), {(name, label): own for label, own in match_classes(sample).items()}
+        id_in_set = str(sample.truth.id).removeprefix(f"{name}/")
+        return id_order(id_in_set), {(name, label): outcomes for label, outcomes in match_classes(sample).items()}
 
     def __init__(self, results: Sequence[Any]) -> None:
-        classes = by_class(matches for _, matches in results)
+        classes = by_class(matches.items() for _, matches in results)
         for group in classes.values():  # equal scores rank by the image's id in its own set, as in pycocotools
             group.sort(key=lambda pair: results[pair[0]][0])
         self.rankings = Rankings(classes, len(results))
@@ -47,53 +47,48 @@ class _MeanOfSets:
         sets = defaultdict(list)
         for (name, _), levels in self.rankings.table(weights).items():
             sets[name].append(levels)
-        return summary("bbox/AP", [np.mean(own, 0) for own in sets.values()])
+        return summary("bbox/AP", [np.mean(aps, 0) for aps in sets.values()])
 
 
-class _D3:
-    """COCO's AP with each description as a class: of all, of those of presence, and of those of absence."""
-
-    @staticmethod
-    def reduce(sample: Sample) -> dict[Any, Outcomes]:
-        facts, nothing = sample.truth.record["benchmark"], (np.zeros(0), np.zeros((len(THRESHOLDS), 0), np.int8))
-        result = {sample.truth.record["category_ids"][label]: own for label, own in match_classes(sample).items()}
-        result |= {key: Outcomes(*nothing, count) for key, count in facts["unasked"].items()}
-        return {(facts["parts"][key] or "", key): own for key, own in result.items()}
+class _RankedGroups:
+    """A benchmark whose `reduce` gives (group, outcomes) pairs. Each group is ranked over all samples."""
 
     def __init__(self, results: Sequence[Any]) -> None:
         self.rankings = Rankings(by_class(results), len(results))
 
+
+class _D3(_RankedGroups):
+    """COCO's AP with each description as a class: of all, of those of presence, and of those of absence."""
+
+    @staticmethod
+    def reduce(sample: Sample) -> list[tuple[Any, Outcomes]]:
+        facts, nothing = sample.truth.record["benchmark"], (np.zeros(0), np.zeros((len(THRESHOLDS), 0), np.int8))
+        ids = sample.truth.record["category_ids"]
+        result = {ids[label]: outcomes for label, outcomes in match_classes(sample).items()}
+        result |= {key: Outcomes(*nothing, count) for key, count in facts["unasked"].items()}
+        return [((facts["parts"][key] or "", key), outcomes) for key, outcomes in result.items()]
+
     def scores(self, weights: np.ndarray | None = None) -> dict[str, float]:
         table, scores = self.rankings.table(weights), dict[str, float]()
         for part in ("FULL", "PRES", "ABS"):
-            scores |= summary(f"{part}/mAP", [levels for (own, _), levels in table.items() if part in ("FULL", own)])
+            scores |= summary(f"{part}/mAP", [aps for (group, _), aps in table.items() if part in ("FULL", group)])
         return scores
 
 
-class _OmniLabel:
+class _OmniLabel(_RankedGroups):
     """All categories are one ranking, and so are all descriptions. The score is the harmonic mean of their APs."""
 
     @staticmethod
-    def reduce(sample: Sample) -> list[tuple[list[str], Outcomes]]:
+    def reduce(sample: Sample) -> list[tuple[str, Outcomes]]:
         truth, result = sample.truth, []
         for label, outcomes in match_classes(sample).items():
-            groups, length = (
-                [truth.record["benchmark"]["kinds"][label]],
-                len(phrase_text(truth.text, truth.phrases[label]).split()),
-            )
+            groups = [truth.record["benchmark"]["kinds"][label]]
             if groups == ["descr"]:
-                groups += ["descr-pos"] * (label in truth.marked) + ["descr-" + "sml"[(length > 3) + (length > 8)]]
-            result.append((groups, outcomes))
+                length = len(phrase_text(truth.text, truth.phrases[label]).split())
+                groups += ["descr-s" if length <= 3 else "descr-m" if length <= 8 else "descr-l"]
+                groups += ["descr-pos"] if label in truth.marked else []
+            result += [(group, outcomes) for group in groups]
         return result
-
-    def __init__(self, results: Sequence[Any]) -> None:
-        groups = defaultdict(list)
-        for row, result in enumerate(results):
-            for names, outcomes in result:
-                for name in names:
-                    groups[name].append((row, outcomes))
-        boxed = {name: groups[name] for name in sorted(groups) if any(own.num_instances for _, own in groups[name])}
-        self.rankings = Rankings(boxed, len(results))
 
     def scores(self, weights: np.ndarray | None = None) -> dict[str, float]:
         scores = {f"AP-{name}": float(levels.mean()) for name, levels in self.rankings.table(weights).items()}
@@ -129,20 +124,20 @@ class _FixedAP:
         return _LvisResult(labels.astype(np.int16), sample.scores, checked)
 
     def __init__(self, results: Sequence[_LvisResult]) -> None:
-        labels, scores = (np.concatenate([vars(own)[name] for own in results]) for name in ("labels", "scores"))
+        labels, scores = (np.concatenate([vars(item)[name] for item in results]) for name in ("labels", "scores"))
         is_cut, order = np.zeros(len(labels), bool), np.argsort(labels, kind="stable")
         for rows in np.split(order, np.flatnonzero(np.diff(labels[order])) + 1):
             is_cut[rows[np.argsort(-scores[rows], kind="stable")[LVIS_BOXES:]]] = True
-        parts = np.split(is_cut, np.cumsum([len(own.labels) for own in results]))
+        parts = np.split(is_cut, np.cumsum([len(item.labels) for item in results]))
         kept = [
-            {key: replace(own, states=np.where(cut[rows], IGNORED, own.states)) for key, (rows, own) in each.items()}
+            [(key, replace(old, states=np.where(cut[rows], IGNORED, old.states))) for key, (rows, old) in each.items()]
             for each, cut in zip((result.checked for result in results), parts, strict=False)
         ]
         self.rankings = Rankings(by_class(kept), len(results))
 
     def scores(self, weights: np.ndarray | None = None) -> dict[str, float]:
         table = self.rankings.table(weights)
-        groups = {kind: [levels for (own, _), levels in table.items() if own == kind] for kind in "rcf"}
+        groups = {kind: [levels for (frequency, _), levels in table.items() if frequency == kind] for kind in "rcf"}
         by_frequency = {f"fixed/AP{kind}": float(np.mean(group)) for kind, group in groups.items() if group}
         return summary("fixed/AP", list(table.values())) | by_frequency
 
@@ -167,14 +162,13 @@ class Scoring:
 
     def table(self, results: Sequence[tuple[str, Any]]) -> Table:
         """Of one benchmark's results, in the order of their ids."""
-        name, own = results[0][0], [result for _, result in results]
+        name, reduced = results[0][0], [result for _, result in results]
         if name != "grefcoco":
-            return _OF_CLASSES[name](own)
-        is_exact, has_target, has_answer = np.array(own).T
-        columns = {"giou/" * (self.iou_type == "giou") + "Pr@(F1=1)": (is_exact, np.ones_like(is_exact))}
-        return HitRates(
-            [1] * len(own), columns | {"N-acc": (~has_answer, ~has_target), "T-acc": (has_answer, has_target)}
-        )
+            return _OF_CLASSES[name](reduced)
+        is_exact, has_target, has_box = np.array(reduced).T
+        columns = {"giou/Pr@(F1=1)" if self.iou_type == "giou" else "Pr@(F1=1)": (is_exact, np.ones_like(is_exact))}
+        columns |= {"N-acc": (~has_box, ~has_target), "T-acc": (has_box, has_target)}
+        return HitRates([1] * len(reduced), columns)
 
     def _targets(self, sample: Sample) -> tuple[bool, bool, bool]:
         """Whether F1 is 1, whether there is a target, and whether a box was given. The closest pairs match first."""

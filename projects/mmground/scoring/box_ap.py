@@ -1,7 +1,7 @@
 """COCO's AP, for data whose phrases are class names. It equals pycocotools', and can be resampled."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -42,10 +42,8 @@ def match_class(sample: Sample, rows: np.ndarray, label: int) -> Outcomes:
     truth, scores = sample.truth, sample.scores[rows]
     if label not in truth.marked:
         return Outcomes(scores, np.zeros((len(THRESHOLDS), len(rows)), np.int8), 0)
-    boxes, crowds = (
-        sample.boxes[rows],
-        np.reshape(truth.ignored_boxes, (-1, 4))[np.array(truth.ignored_labels) == label],
-    )
+    boxes = sample.boxes[rows]
+    crowds = np.reshape(truth.ignored_boxes, (-1, 4))[np.array(truth.ignored_labels) == label]
     return outcomes_of(scores, box_iou(boxes, truth.boxes[truth.labels == label]), covered_share(boxes, crowds))
 
 
@@ -59,18 +57,18 @@ def match_classes(sample: Sample) -> dict[int, Outcomes]:
 
 
 def box_ap_result(sample: Sample) -> ClassMatches:
-    """The same by the classes' names."""
+    """`match_classes`, keyed by class name."""
     truth = sample.truth
-    return {phrase_text(truth.text, truth.phrases[label]): own for label, own in match_classes(sample).items()}
+    return {phrase_text(truth.text, truth.phrases[label]): item for label, item in match_classes(sample).items()}
 
 
-def by_class(results: Iterable[Mapping[Any, Outcomes]]) -> dict[Any, list[tuple[int, Outcomes]]]:
-    """For each class that has a box, in order, the samples' numbers and their outcomes."""
+def by_class(results: Iterable[Iterable[tuple[Any, Outcomes]]]) -> dict[Any, list[tuple[int, Outcomes]]]:
+    """Regroup each sample's (class, outcomes) pairs: for each class that has a box, its (sample number, outcomes)."""
     groups = defaultdict(list)
     for row, result in enumerate(results):
-        for key, outcomes in result.items():
+        for key, outcomes in result:
             groups[key].append((row, outcomes))
-    return {key: groups[key] for key in sorted(groups) if any(own.num_instances for _, own in groups[key])}
+    return {key: groups[key] for key in sorted(groups) if any(outcomes.num_instances for _, outcomes in groups[key])}
 
 
 def summary(name: str, levels: Sequence[np.ndarray]) -> dict[str, float]:
@@ -89,13 +87,13 @@ class BoxAPTable:
     """
 
     def __init__(self, results: Sequence[ClassMatches], kind: str = "bbox") -> None:
-        self.results, self.classes, self.name = results, by_class(results), f"{kind}/AP"
+        self.results, self.classes, self.name = results, by_class(result.items() for result in results), f"{kind}/AP"
 
     @cached_property
     def pools(self) -> dict[str, list[Pool]]:
         """Each class's ranking at each threshold."""
         return {
-            name: [Pool([own.at(level) for _, own in group]) for level in range(len(THRESHOLDS))]
+            name: [Pool([outcomes.at(level) for _, outcomes in group]) for level in range(len(THRESHOLDS))]
             for name, group in self.classes.items()
         }
 
@@ -109,11 +107,11 @@ class BoxAPTable:
 
     def pooled(self) -> Pool:
         """The predictions of all classes at an IoU of 0.5 as one ranking, from which a threshold is chosen."""
-        return Pool([own.at(0) for result in self.results for own in result.values()])
+        return Pool([outcomes.at(0) for result in self.results for outcomes in result.values()])
 
     def scores_at_half(self, weights: np.ndarray | None = None) -> dict[str, float]:
         """Only the scores at an IoU of 0.5, in a tenth of the time."""
-        scores = {f"{self.name}50/{name}": float(own[0]) for name, own in self._at_half.table(weights).items()}
+        scores = {f"{self.name}50/{name}": float(aps[0]) for name, aps in self._at_half.table(weights).items()}
         return {f"{self.name}50": float(np.mean(list(scores.values()))), **scores} if scores else {}
 
     def scores(self, weights: np.ndarray | None = None) -> dict[str, float]:

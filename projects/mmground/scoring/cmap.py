@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mmground.scoring.average_precision import Matches, Pool, greedy_match
+from mmground.scoring.average_precision import Pool, SampleMatches, greedy_match
 from mmground.scoring.samples import SAME_PHRASE, Sample
 
 THRESHOLDS = tuple(step / 20 for step in range(10, 20))
@@ -15,8 +15,8 @@ GIVEN_PHRASES = "given_phrases/"
 
 @dataclass(frozen=True, eq=False)
 class CMAPResult:
-    pairs: Matches
-    phrases: Matches
+    pairs: SampleMatches
+    phrases: SampleMatches
     uses_given_phrases: bool
 
 
@@ -24,17 +24,17 @@ def cmap_result(sample: Sample, max_detections: int = MAX_DETECTIONS) -> CMAPRes
     """Match one sample's best predictions at every threshold."""
     best = sample.best(max_detections)
     taken = greedy_match(best.squared_dual_iou, [level**2 for level in THRESHOLDS])
-    pairs = Matches(best.scores, taken >= 0, len(sample.truth.boxes))
+    pairs = SampleMatches(best.scores, taken >= 0, len(sample.truth.boxes))
     given = sample.predictions.uses_given_phrases or (sample.predictions.spans is None and len(sample.scores) > 0)
     return CMAPResult(pairs, _match_phrases(best), given)
 
 
-def _match_phrases(sample: Sample) -> Matches:
+def _match_phrases(sample: Sample) -> SampleMatches:
     """Boxes play no part: the predictions that name the same words count once, at their best score."""
     first_row = {words: row for row, words in reversed(list(enumerate(sample.predicted_words)))}
     rows = sorted(first_row.values())
     taken = greedy_match(sample.phrase_iou[rows][:, sample.truth.boxed], [SAME_PHRASE])
-    return Matches(sample.scores[rows], taken >= 0, len(sample.truth.boxed))
+    return SampleMatches(sample.scores[rows], taken >= 0, len(sample.truth.boxed))
 
 
 class CMAPTable:

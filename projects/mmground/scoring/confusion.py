@@ -53,9 +53,8 @@ def confusion_matrix(images: Iterable[Detections], thresholds: Sequence[float]) 
 
 def class_report(matrix: np.ndarray, names: Sequence[str], thresholds: Sequence[float]) -> dict[str, dict[str, Any]]:
     """Each class's counts, and its precision and recall in percent; None where there is nothing to divide by."""
-    columns = zip(
-        names, thresholds, *(a.tolist() for a in (matrix.sum(1), matrix.sum(0), matrix.diagonal())), strict=False
-    )
+    counts = (values.tolist() for values in (matrix.sum(1), matrix.sum(0), matrix.diagonal()))
+    columns = zip(names, thresholds, *counts, strict=False)
     return {
         name: {
             "threshold": threshold,

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mmground.scoring.average_precision import Matches, Pool, interpolated_ap
+from mmground.scoring.average_precision import Pool, SampleMatches, interpolated_ap
 from mmground.scoring.cmap import THRESHOLDS
 from mmground.scoring.samples import SAME_PHRASE, Sample
 from mmground.scoring.word_sets import word_iou
@@ -22,7 +22,7 @@ class Diagnosis:
     alarm_scores: np.ndarray  # for each phrase without a box, the best score that names it, or -inf
 
 
-def diagnose(sample: Sample, matches: Matches) -> Diagnosis:
+def diagnose(sample: Sample, matches: SampleMatches) -> Diagnosis:
     best, truth = sample.best(len(matches.scores)), sample.truth
     overlap, names_it = best.box_iou, best.phrase_iou[:, truth.labels] >= SAME_PHRASE
     fits = [
@@ -47,7 +47,7 @@ def _alarm_scores(sample: Sample) -> np.ndarray:
 
 
 @dataclass(frozen=True, eq=False)
-class Curve:
+class PRCurve:
     """Precision and recall at dual IoU 0.5 when predictions from each true positive's score up are kept."""
 
     thresholds: np.ndarray
@@ -55,7 +55,7 @@ class Curve:
     recall: np.ndarray
 
     @classmethod
-    def of(cls, pool: Pool) -> "Curve":
+    def of(cls, pool: Pool) -> "PRCurve":
         ranks = pool.true_ranks[0]
         thresholds = np.unique(pool.scores[ranks])[::-1]
         kept = np.searchsorted(-pool.scores, -thresholds, "right")
@@ -77,7 +77,7 @@ def error_report(pool: Pool, diagnoses: Sequence[Diagnosis], threshold: float | 
 
     `gain` is how far CMAP50 would rise if that kind of prediction, or the missed instances, were not there.
     """
-    best = Curve.of(pool).best_f1()
+    best = PRCurve.of(pool).best_f1()
     threshold = best["threshold"] if threshold is None and best else threshold
     kinds = np.concatenate([diagnosis.kinds for diagnosis in diagnoses])[pool.order]
     kept = kinds if threshold is None else kinds[pool.scores >= threshold]

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from mmground.errors import GroundingError
+from mmground.errors import GroundingError, counted
 from mmground.formats.coco_results import is_coco_results, read_coco_results
 from mmground.formats.detections import is_detections, read_detections
 from mmground.formats.fields import located
@@ -84,13 +84,12 @@ class Evaluation:
         }
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, slots=True)
 class _Result:
     recalled: recall.RecallResult | None = None
     referred: referring.ReferringResult | None = None
     matched: cmap.CMAPResult | None = None
     diagnosed: diagnosis.Diagnosis | None = None
-    uses_given_phrases: bool = True
     detected: box_ap.ClassMatches | None = None
     detections: confusion.Detections | None = None
     masked: masks.Masked = field(default_factory=masks.Masked)
@@ -106,13 +105,18 @@ def evaluate(
     score_threshold: float = benchmarks.TARGET_SCORE,
     as_captions: bool = True,
 ) -> Evaluation:
-    """Score the predictions format, the labels that `mmground label` wrote, or a result file of COCO, MDETR or GLIP.
+    """Score a file of predictions against a data set.
 
     Args:
-        partial: Score the samples that the file has, instead of refusing it for those that it lacks.
-        iou_type, length_bins: Of referring accuracy.
-        score_threshold: From which a box counts in gRefCOCO.
-        as_captions: Give class data the scores of captions too, such as CMAP and recall.
+        records: The data, from `read_records`.
+        path: The output of `mmground predict` or `label`, or a result file of COCO, MDETR or GLIP.
+        partial: Score only the samples that the file has.
+        iou_type, topk, length_bins: As the options of `mmground eval`.
+        score_threshold: The score from which a box counts in gRefCOCO.
+        as_captions: Also give class data the scores of captions, such as CMAP.
+
+    Returns:
+        An `Evaluation`, whose `scores()` gives each metric in percent.
     """
     path, length_bins = Path(path), referring.length_edges(length_bins)
     benchmark, scoring = benchmarks.benchmark_of(records[0]), benchmarks.Scoring(score_threshold, iou_type)
@@ -165,7 +169,7 @@ def evaluate(
         cmap.CMAPTable(matched) if len(matched) == len(results) else None,
         [result.diagnosed for result in results if result.diagnosed],
         hit_rates,
-        any(result.uses_given_phrases for result in results),
+        any(result.matched is None or result.matched.uses_given_phrases for result in results),
         box_ap.BoxAPTable(detected) if detected else None,
         sets,
         notes,
@@ -227,32 +231,29 @@ def _predicted(
 def _reduce(sample: Sample, iou_type: str, has_classes: bool, as_captions: bool) -> _Result:
     result = _Result(masked=masks.Masked.of(sample, has_classes))
     if as_captions:
-        result = replace(result, recalled=recall.recall_result(sample))
-        result = replace(result, referred=referring.referring_result(sample, iou_type))
+        result.recalled, result.referred = recall.recall_result(sample), referring.referring_result(sample, iou_type)
     if as_captions and sample.predictions.spans is not None:
-        matched = cmap.cmap_result(sample)
-        diagnosed = diagnosis.diagnose(sample, matched.pairs)
-        result = replace(result, matched=matched, diagnosed=diagnosed, uses_given_phrases=matched.uses_given_phrases)
+        result.matched = cmap.cmap_result(sample)
+        result.diagnosed = diagnosis.diagnose(sample, result.matched.pairs)
     if has_classes:
-        result = replace(result, detected=box_ap.box_ap_result(sample), detections=confusion.Detections.of(sample))
+        result.detected, result.detections = box_ap.box_ap_result(sample), confusion.Detections.of(sample)
     return result
 
 
 def _ranked(records: Records, path: Path) -> Iterator[tuple[str, int, _Result]]:
     row_of: Mapping[Hashable, int] = {}
-    for where, rankings in read_rankings(path):
+    for where, image, sentence, rankings in read_rankings(path):
         row_of = row_of or _caption_rows(records, path)
-        name = f"image {rankings.image_id!r}, sentence {rankings.sentence_id!r}"
-        row = row_of.get((str(rankings.image_id), str(rankings.sentence_id)))
-        if row is None and not rankings.boxes:  # a caption without any box is not a sample
+        name, row = f"image {image!r}, sentence {sentence!r}", row_of.get((str(image), str(sentence)))
+        if row is None and not rankings:  # a caption without any box is not a sample
             continue
         if row is None:
             raise GroundingError(f"{where}: unknown id: the data set has no {name}")
         truth = Truth.from_record(records[row])
-        if len(rankings.boxes) != len(truth.boxed):
-            cause = f"there are {len(rankings.boxes)} lists of boxes for {len(truth.boxed)} phrases that have a box"
-            raise GroundingError(f"{where}: {name}: {cause}")
-        yield where, row, _Result(recall.ranked_recall_result(truth, rankings.boxes))
+        if len(rankings) != len(truth.boxed):
+            phrases = counted(len(truth.boxed), "phrase that has", "phrases that have")
+            raise GroundingError(f"{where}: {name}: {counted(len(rankings), 'list')} of boxes for {phrases} a box")
+        yield where, row, _Result(recall.ranked_recall_result(truth, rankings))
 
 
 def _caption_rows(records: Records, path: Path) -> Mapping[Hashable, int]:

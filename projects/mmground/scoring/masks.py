@@ -26,7 +26,7 @@ class Masked:
 
     @classmethod
     def of(cls, sample: Sample, has_classes: bool) -> "Masked":
-        """Of an expression, only the best prediction is an answer."""
+        """Of an expression, only the best prediction counts."""
         if (masks := sample.predictions.masks) is None:
             return cls()
         labels = predicted_labels(sample).tolist() if has_classes else [0]
@@ -35,7 +35,7 @@ class Masked:
 
     def check_size(self, record: Record) -> None:
         """pycocotools gives masks of two sizes an IoU of -1."""
-        sizes = [own["size"] for own in (*(item["mask"] for item in record["instances"]), *self.masks)]
+        sizes = [mask["size"] for mask in (*(item["mask"] for item in record["instances"]), *self.masks)]
         if others := [size for size in sizes if list(size) != list(sizes[0])]:
             raise GroundingError(f"a mask's height and width are {others[0]}, where the data's are {sizes[0]}")
 
@@ -47,8 +47,8 @@ def with_true_masks(records: Records) -> dict[str, Record] | None:
     again = read_records(source.path, source.split, source.images, skip_bad_samples=True, masks=True)
     masked = {str(record["img_id"]): record for record in again}
     for record in records:
-        own = masked.get(str(record["img_id"]))
-        if own is None or own["tokens_positive"] != record["tokens_positive"] or not has_masks(own):
+        reread = masked.get(str(record["img_id"]))
+        if reread is None or reread["tokens_positive"] != record["tokens_positive"] or not has_masks(reread):
             return None
     return masked
 
@@ -62,16 +62,16 @@ def mask_ap_result(found: Masked, record: Record) -> ClassMatches:
     result, names, labels = {}, names_of(record), np.array(found.labels)
     for label in sorted({*found.labels, *(item["bbox_label"] for item in record["instances"])} - {-1}):
         rows = np.flatnonzero(labels == label)[:MAX_DETECTIONS]
-        own = [item for item in record["instances"] if item["bbox_label"] == label]
-        is_crowd = np.array([item["ignore_flag"] for item in own], bool)
-        iou = coco_mask.iou([found.masks[row] for row in rows], [item["mask"] for item in own], is_crowd.tolist())
-        iou = np.reshape(iou, (len(rows), len(own)))
+        targets = [item for item in record["instances"] if item["bbox_label"] == label]
+        is_crowd = np.array([item["ignore_flag"] for item in targets], bool)
+        iou = coco_mask.iou([found.masks[row] for row in rows], [item["mask"] for item in targets], is_crowd.tolist())
+        iou = np.reshape(iou, (len(rows), len(targets)))
         result[names[label]] = outcomes_of(np.array(found.scores)[rows], iou[:, ~is_crowd], iou[:, is_crowd])
     return result
 
 
 def mask_overlap(found: Masked, record: Record) -> tuple[int, int]:
-    """The pixels in both the answer and the targets, and in either. No mask is an empty one."""
+    """The pixels in both the prediction and the targets, and in either. No mask is an empty one."""
     found.check_size(record)
     targets = [coco_mask.merge([item["mask"] for item in record["instances"]])] if record["instances"] else []
     if not (masks := [*found.masks, *targets]):

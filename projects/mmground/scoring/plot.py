@@ -9,11 +9,11 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from mmground.errors import GroundingError
-from mmground.scoring.diagnosis import Curve
+from mmground.scoring.diagnosis import PRCurve
 from mmground.utils.files import atomic_path
 
 
-def plot_curves(curves: Mapping[str, Curve], title: str, path: Path) -> None:
+def plot_curves(curves: Mapping[str, PRCurve], title: str, path: Path) -> None:
     """Draw each named curve with a dot at its best F1. The suffix of `path` chooses the format."""
     figure = Figure(figsize=(6, 5), layout="constrained")
     axes = figure.subplots()
@@ -51,8 +51,8 @@ def plot_runs(runs: Mapping[str, Sequence[Mapping[int, float]]], score: str, pat
     """Draw each named run's loss by iteration, and its score by epoch unless no run was validated."""
     figure = Figure(figsize=(8, 3.2), layout="constrained")
     labels = (("Iteration", "Training loss"), ("Epoch", f"Validation {score}"))
-    for column, axes in enumerate(figure.subplots(1, 1 + any(own[1] for own in runs.values()), squeeze=False)[0]):
-        lines = [axes.plot(list(own[column]), list(own[column].values()), ".-")[0] for own in runs.values()]
+    for column, axes in enumerate(figure.subplots(1, 1 + any(run[1] for run in runs.values()), squeeze=False)[0]):
+        lines = [axes.plot(list(run[column]), list(run[column].values()), ".-")[0] for run in runs.values()]
         axes.set_xlabel(labels[column][0])
         axes.set_ylabel(labels[column][1], parse_math=False)
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))

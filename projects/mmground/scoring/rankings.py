@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mmground.scoring.average_precision import RECALL_LEVELS, Matches, interpolated_ap
+from mmground.scoring.average_precision import RECALL_LEVELS, SampleMatches, interpolated_ap
 from mmground.scoring.boxes import ratio
 
 TRUE, FALSE, IGNORED = 1, 0, -1
@@ -21,9 +21,9 @@ class Outcomes:
     states: np.ndarray  # (T, N)
     num_instances: int
 
-    def at(self, level: int) -> Matches:
+    def at(self, level: int) -> SampleMatches:
         is_kept = self.states[level] != IGNORED
-        return Matches(self.scores[is_kept], self.states[None, level, is_kept] == TRUE, self.num_instances)
+        return SampleMatches(self.scores[is_kept], self.states[None, level, is_kept] == TRUE, self.num_instances)
 
 
 class Rankings:
@@ -40,10 +40,11 @@ class Rankings:
         self.ranked = []  # each class's (N,) samples and (T, N) states
         for number, group in enumerate(classes.values()):
             rows, outcomes = zip(*group, strict=True)
-            np.add.at(self.instances[number], list(rows), [own.num_instances for own in outcomes])
-            order = np.argsort(-np.concatenate([own.scores for own in outcomes]), kind="stable")
-            owners = np.repeat(np.array(rows, np.int32), [len(own.scores) for own in outcomes])
-            self.ranked.append((owners[order], np.concatenate([own.states[:levels] for own in outcomes], 1)[:, order]))
+            np.add.at(self.instances[number], list(rows), [item.num_instances for item in outcomes])
+            order = np.argsort(-np.concatenate([item.scores for item in outcomes]), kind="stable")
+            owners = np.repeat(np.array(rows, np.int32), [len(item.scores) for item in outcomes])
+            states = np.concatenate([item.states[:levels] for item in outcomes], 1)
+            self.ranked.append((owners[order], states[:, order]))
 
     def table(self, weights: np.ndarray | None = None) -> dict[Any, np.ndarray]:
         """The (T,) APs in percent of each class that has an instance, with each sample counted `weights` times."""
@@ -51,7 +52,7 @@ class Rankings:
             return {}
         totals = self.instances.sum(1) if weights is None else self.instances @ weights
         values = 100 * (self._plain(totals) if weights is None else self._weighted(weights, totals))
-        return {key: own for key, own, total in zip(self.keys, values, totals.tolist(), strict=True) if total}
+        return {key: levels for key, levels, total in zip(self.keys, values, totals.tolist(), strict=True) if total}
 
     def _plain(self, totals: np.ndarray) -> np.ndarray:
         def average_precision(states: np.ndarray, total: float) -> float:

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from mmground.errors import GroundingError
+from mmground.errors import GroundingError, counted
 from mmground.formats.limits import MAX_SPANS, check_limit
 from mmground.formats.predictions import Predictions
 from mmground.formats.records import Record, hull
@@ -149,7 +149,7 @@ class Sample:
         if labels is None:
             raise GroundingError("the predictions have no `spans`, `phrase_scores` or `labels` to tie them to a phrase")
         if count and ((labels < 0) | (labels >= count)).any():
-            raise GroundingError(f"a predicted label is not one of the sample's {count} phrases")
+            raise GroundingError(f"a predicted label is not one of the sample's {counted(count, 'phrase')}")
         return labels[self.order]
 
     @cached_property
@@ -189,8 +189,8 @@ class Sample:
             return np.where(is_hit.any(0), is_hit.argmax(0) + 1, np.inf)
         if predictions.phrase_scores is not None:
             if predictions.phrase_scores.shape[1:] != (len(truth.phrases),):
-                count = predictions.phrase_scores[0].size
-                raise GroundingError(f"phrase_scores has {count} numbers, but there are {len(truth.phrases)} phrases")
+                numbers = counted(predictions.phrase_scores[0].size, "number")
+                raise GroundingError(f"phrase_scores has {numbers} for {counted(len(truth.phrases), 'phrase')}")
             order = (-predictions.phrase_scores[self.order][:, truth.boxed]).argsort(0, kind="stable")
             return self.first_hits(is_hit[order, np.arange(len(truth.boxed))], ranks_all=True)
         has_spans = predictions.spans is not None

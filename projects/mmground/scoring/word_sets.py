@@ -14,6 +14,8 @@ WordSet = tuple[tuple[int, int], ...]  # half-open runs of word numbers, in orde
 
 
 class Caption:
+    """A caption split into words, which turns character spans into sets of words."""
+
     def __init__(self, text: str) -> None:
         units = words(text)
         self._length = len(text)

@@ -35,7 +35,7 @@ class SelfAttentionLayer(nn.Module):
 
 @MODELS.register_module()
 class AttentionNeck(ReSCNeck):
-    """A `ReSCNeck` with self-attention among the cells. It runs once for an image, however many queries that has."""
+    """A `ReSCNeck` with `attention_layers` of self-attention among the cells. It runs once for each image."""
 
     def __init__(
         self, in_channels: int, out_channels: int, attention_layers: int = 2, num_heads: int = 4, **kwargs: Any
@@ -54,7 +54,7 @@ class AttentionNeck(ReSCNeck):
 
 @MODELS.register_module()
 class StripRefine(nn.Module):
-    """A cheap f2 that sees the whole image, which is not in the paper.
+    """A cheap replacement of `ConvRefine` that sees the whole image. It maps (B, C, H, W) to the same shape.
 
     The means of the rows and of the columns attend to each other, and each cell gets the results of its row and its
     column added. A box's edges can be read from just these two profiles.

@@ -7,19 +7,19 @@ import pytest
 from onnx import helper
 
 from mmground.pictures.scenes import generate
-from mmground.toolkit.benchmark.interleaved_timing import ratios, spread, take_turns
-from mmground.toolkit.benchmark.report import LINES, data_lines
+from mmground.toolkit.benchmark.interleaved_timing import interleave, ratios, spread
 from mmground.toolkit.cli import main
+from mmground.toolkit.cli.benchmark_report import LINES, data_lines
 
 
-def test_subjects_take_turns_and_the_warm_up_is_left_out():
+def test_cases_are_interleaved_and_the_warm_up_is_left_out():
     calls = []
 
-    def subject(name):
+    def case(name):
         calls.append(name)
         return {"time": len(calls)}
 
-    times = take_turns({name: lambda name=name: subject(name) for name in "ab"}, 3)
+    times = interleave({name: lambda name=name: case(name) for name in "ab"}, 3)
     assert calls == list("abababab")
     assert times == {"a": {"time": [3, 5, 7]}, "b": {"time": [4, 6, 8]}}
     assert spread([3, 9, 4], 10) == {"median": 40, "min": 30, "max": 90}

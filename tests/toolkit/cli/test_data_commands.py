@@ -88,7 +88,7 @@ def test_no_spans_give_no_cmap_and_given_phrases_are_labelled(command):
         ([answer("b", (A, [0, 10], 1))], "pairs"),
         ([answer("b", (A, None, 1))], "pairs"),
         ([{"id": "b", "predictions": [{"box": A, "score": 1}]}], "no `spans`"),
-        ([{"id": "b", "predictions": [{"box": A, "score": 1, "phrase_scores": [1]}]}], "there are 2 phrases"),
+        ([{"id": "b", "predictions": [{"box": A, "score": 1, "phrase_scores": [1]}]}], "1 number for 2 phrases"),
         ([{"id": "b", "predictions": [{"bbox": A, "score": 1}]}], 'no "box"'),
         ([{"id": "b"}], '"predictions" is missing'),
     ],
@@ -136,7 +136,7 @@ def test_glip_scores_as_in_its_own_evaluator(command, real_data):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"sentence_id": 9}, "unknown id"), ({"boxes": [[A]]}, "1 lists of boxes for 2"), ({}, "repeated")],
+    [({"sentence_id": 9}, "unknown id"), ({"boxes": [[A]]}, "1 list of boxes for 2"), ({}, "repeated")],
 )
 def test_bad_result_files_are_named(command, change, message):
     data = write("d.jsonl", caption("a", source_image_id=7, sentence_id=0))

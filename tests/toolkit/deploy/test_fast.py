@@ -18,11 +18,11 @@ from mmground.toolkit.deploy import backends
 from mmground.toolkit.deploy import fast_stages as selection
 from mmground.toolkit.deploy.fast_stages import agreement
 from mmground.toolkit.deploy.graph_cache import GraphFolder, model_key
-from mmground.toolkit.deploy.graph_editing import Reader
+from mmground.toolkit.deploy.graph_editing import GraphIndex
 from mmground.toolkit.deploy.quantization import graph as quantising
 from mmground.toolkit.deploy.quantization.calibration import measure_ranges
 from mmground.toolkit.deploy.quantization.rounding import round_matrix
-from mmground.toolkit.deploy.quantization.vit import VisionProducts
+from mmground.toolkit.deploy.quantization.vit import ViTQuantiser
 from mmground.toolkit.deploy.sessions import Session
 from mmground.toolkit.deploy.tracing import trace
 from mmground.utils import hardware
@@ -152,7 +152,7 @@ def _vision_in_int8(net, inputs):
     graph = trace(
         net, lambda values: [net(values)], inputs, ["out"], {name: {0: "n", 2: "h", 3: "w"} for name in inputs}
     )
-    reader = Reader(graph)
+    reader = GraphIndex(graph)
     products = {node.output[0]: node for node in reader.old if node.op_type == "MatMul"}
     matrices = {output: reader.constant(node.input[1]) for output, node in products.items()}
     ranges = (
@@ -160,7 +160,7 @@ def _vision_in_int8(net, inputs):
         if matrices
         else {}
     )
-    model = VisionProducts(reader.producer, graph, matrices, ranges, True).rewritten().with_weights()
+    model = ViTQuantiser(reader.producer, graph, matrices, ranges, True).rewritten().with_weights()
     return Session(model.SerializeToString()), [node.op_type for node in model.graph.node]
 
 
@@ -297,7 +297,7 @@ def test_a_damaged_graph_counts_as_missing(content, tmp_path):
 
 
 def test_the_cache_drops_what_was_used_longest_ago(tmp_path):
-    store = GraphFolder("0" * 32, tmp_path, capacity=30)
+    store = GraphFolder("0" * 32, tmp_path, capacity=40)
     (tmp_path / "mine.onnx").write_bytes(bytes(100))
     for age, name in enumerate("ab"):
         store.put(name, bytes(10))

@@ -1,4 +1,4 @@
-"""Asking for some of the classes in each training step."""
+"""Sampling the classes of each training step."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -14,9 +14,10 @@ from mmground.spans import phrase_text
 @TRANSFORMS.register_module()
 @dataclass(eq=False)
 class SampleClasses(BaseTransform):
-    """Shuffle a class list, and keep its classes that have a box and at most `num_absent` others.
+    """Shuffle a class list and keep at most `num_absent` classes that have no box.
 
     It goes before `LoadAnnotations`, and unlike any other transform it renumbers the phrases.
+    It changes `text`, `tokens_positive`, `instances`, `class_prompts` and `phrase_types`.
     """
 
     num_absent: int = 16

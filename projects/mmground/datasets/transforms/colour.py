@@ -1,5 +1,6 @@
 """Colour augmentation that keeps the hue, which a caption may name."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import cv2
@@ -9,12 +10,12 @@ from mmdet.registry import TRANSFORMS
 
 
 @TRANSFORMS.register_module()
+@dataclass(eq=False)
 class RandomSaturationValue(BaseTransform):
-    """Multiply an 8-bit image's HSV saturation and value by factors from 1 ± `saturation` and 1 ± `value`."""
+    """Scale an 8-bit `img`'s HSV saturation and value, by factors from 1 ± `saturation` and 1 ± `value`."""
 
-    def __init__(self, saturation: float = 0.5, value: float = 0.5) -> None:
-        self.saturation = saturation
-        self.value = value
+    saturation: float = 0.5
+    value: float = 0.5
 
     def transform(self, results: dict[str, Any]) -> dict[str, Any]:
         factors = 1 + np.random.uniform(-1, 1, 3) * (0, self.saturation, self.value)

@@ -30,7 +30,10 @@ def swap_sides(text: str, phrases: Sequence[Phrase] = ()) -> tuple[str, list[lis
 
 @TRANSFORMS.register_module()
 class GroundingFlip(RandomFlip):
-    """Mirror the image and its boxes with probability `prob`, and exchange "left" and "right" in the caption."""
+    """Mirror the image and exchange "left" and "right" in the caption, with probability `prob`.
+
+    It changes `img`, `gt_bboxes`, `text` and `tokens_positive`, and sets `flip` and `flip_direction`.
+    """
 
     def __init__(self, prob: float = 0.5) -> None:
         super().__init__(prob=float(prob), direction="horizontal")

@@ -20,7 +20,7 @@ META_KEYS = (
 
 @TRANSFORMS.register_module()
 class LoadGroundingImage(BaseTransform):
-    """Read `img_path` as a viewer shows it, into mmdet's BGR `img`. An `img` that is already there is kept."""
+    """Read `img_path` upright into a BGR `img`, and set `img_shape` and `ori_shape`. An existing `img` is kept."""
 
     def transform(self, results: dict[str, Any]) -> dict[str, Any]:
         with located(f"sample {results.get('img_id')!r}"):

@@ -1,4 +1,4 @@
-"""Mixing phrases for absent things into a caption, so that a model learns to give them no box."""
+"""Mixing phrases for absent objects into a caption, so that a model learns to give them no box."""
 
 import itertools
 import os
@@ -38,10 +38,11 @@ def head_words(phrase: str) -> set[str]:
 
 @TRANSFORMS.register_module()
 class AddNegativePhrases(BaseTransform):
-    """With probability `prob`, put up to `max_phrases` phrases of other images before or after the caption.
+    """Add phrases of other images to the caption, with probability `prob` and up to `max_phrases`.
 
     They become the sample's last phrases, without boxes. No head word of one occurs, in the singular or the plural,
-    in any caption of this image. A synonym, or a thing that no caption mentions, can still be in the picture.
+    in any caption of this image. A synonym, or an object that no caption mentions, can still be in the picture.
+    It changes `text`, `tokens_positive` and `phrase_types`.
 
     Args:
         source: Arguments of `read_records` for the training data, such as `dict(path="data/x", split="train")`.

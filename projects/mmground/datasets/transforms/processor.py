@@ -13,7 +13,10 @@ from mmground.models import hub
 
 @TRANSFORMS.register_module()
 class HFImageProcessor(BaseTransform):
-    """Resize and normalise with transformers' processor, for testing. `img` becomes RGB floats, and no box moves."""
+    """Resize and normalise with the transformers processor of the hub model `name`, for testing.
+
+    `img` becomes RGB floats, `img_shape` and `scale_factor` are set, and no box moves.
+    """
 
     def __init__(self, name: str, revision: str | None = None) -> None:
         folder = hub.folder(name, revision, hub.PROCESSOR, hub.TOKENIZER)

@@ -1,4 +1,4 @@
-"""A record that is asked a list of its own."""
+"""Records of benchmarks in which each image has its own list of prompts."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ def listed_record(
 ) -> Record:
     """A record without boxes, whose phrases are the `texts` of some category ids."""
     if not texts:
-        raise GroundingError("the image has no description to be asked")
+        raise GroundingError("the image has no description to be scored on")
     (text, phrases), prompts = class_caption(list(texts.values())), list(map(default_prompt, texts.values()))
     record = make_record(img_id, path, size, text, phrases, [])
     return {**record, "category_ids": list(texts), "class_prompts": prompts, "benchmark": benchmark}

@@ -9,7 +9,7 @@ from typing import Any
 from mmground.errors import GroundingError
 from mmground.formats import coco_json, fields, pickles
 from mmground.formats.benchmarks.common import listed_record
-from mmground.formats.records import Entry, Source, check_counts, instance
+from mmground.formats.records import Entry, Source, check_counts
 
 SETTINGS = ("intra", "inter")
 
@@ -19,34 +19,30 @@ def is_d3(folder: Path) -> bool:
 
 
 def read(source: Source) -> Iterator[Entry]:
-    """An image is asked the descriptions of its group, or with the split "inter" all of them.
+    """An image's prompts are the descriptions of its group, or with the split "inter" all descriptions.
 
-    The boxes are those of the JSON files, which the authors' scorer reads. Those of a description that is not asked
-    count as missed there, so `unasked` keeps their number.
+    The boxes are those of the JSON files, which the authors' scorer reads. There a box whose description is not a
+    prompt of its image counts as missed, so `unasked` keeps the number of such boxes.
     """
     source.splits, home = SETTINGS, source.path
     is_inter = source.split is not None and source.choose_split(SETTINGS) == "inter"
     sentences, images, groups = (_table(home / f"d3_pkl/{name}.pkl") for name in ("sentences", "images", "groups"))
     with fields.located(str(home / "d3_pkl/sentences.pkl")):
-        texts = {
-            key: fields.as_caption(fields.required(own, "raw_sent"), '"raw_sent"') for key, own in sentences.items()
-        }
+        captions = {key: fields.required(sentence, "raw_sent") for key, sentence in sentences.items()}
+        texts = {key: fields.as_caption(caption, '"raw_sent"') for key, caption in captions.items()}
     parts = {part: _boxed_ids(home, part) for part in ("PRES", "ABS")}
     part_of = {key: part for part, keys in parts.items() for key in keys}
     folder = source.image_folder(home / "d3_images")
     for where, img_id, image, annotations in _annotations(home, "FULL").annotated_images():
         with fields.located(f"{where} (sample {img_id!r})"):
-            asked = texts if is_inter else _of_group(str(img_id), images, groups, texts)
-            keys = [fields.id_key(annotation.category_id) for annotation in annotations]
-            missed = Counter(
-                k for k, own in zip(keys, annotations, strict=True) if k not in asked and not own.is_crowd()
-            )
+            prompts = texts if is_inter else _of_group(str(img_id), images, groups, texts)
+            keyed = [(fields.id_key(annotation.category_id), annotation) for annotation in annotations]
+            missed = Counter(key for key, annotation in keyed if key not in prompts and not annotation.is_crowd())
             path, size = os.path.join(folder, coco_json.file_name(image)), coco_json.image_size(image)
-            own_parts = {key: part_of.get(key) for key in (*asked, *missed)}
-            record = listed_record(img_id, path, size, asked, name="d3", parts=own_parts, unasked=dict(missed))
-            label_of = {key: label for label, key in enumerate(asked)}
-            pairs = [(label_of[key], own) for key, own in zip(keys, annotations, strict=True) if key in asked]
-            record["instances"] = [instance(own.box(), label, own.is_crowd()) for label, own in pairs]
+            image_parts = {key: part_of.get(key) for key in (*prompts, *missed)}
+            record = listed_record(img_id, path, size, prompts, name="d3", parts=image_parts, unasked=dict(missed))
+            label_of = {key: label for label, key in enumerate(prompts)}
+            record["instances"] = [item.instance(label_of[key]) for key, item in keyed if key in prompts]
             check_counts(record)
         yield Entry(where, record)
 

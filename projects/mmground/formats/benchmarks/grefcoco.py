@@ -2,9 +2,7 @@
 
 import itertools
 import os
-import re
 from collections.abc import Iterator
-from pathlib import Path
 
 from mmground.errors import GroundingError
 from mmground.formats import coco_json, fields, refer
@@ -15,22 +13,14 @@ BENCHMARK = {"name": "grefcoco"}
 NO_TARGET = "-1"  # as an `ann_id` here, and as a `category_id` in the files that its authors convert for MDETR
 
 
-def refs_files(folder: Path) -> list[Path]:
-    return sorted(folder.glob("grefs(*).json"))
-
-
-def is_grefs(head: bytes) -> bool:
-    return head.startswith(b"[") and all(re.search(key, head) for key in (rb'"ann_id"\s*:', rb'"sentences"\s*:'))
-
-
 def read(source: Source) -> Iterator[Entry]:
     """A record for each sentence, numbered from 0 in its split. A crowd is a target like any other."""
     refs, home = json_document(source.path), source.path.parent
     splits = refer.splits_of(refs, source.path)
-    wanted, numbers = source.choose_split(sorted(set(splits))), itertools.count()
+    wanted, count = source.choose_split(sorted(set(splits))), itertools.count()
     groups = list(refer.instances_beside(source).annotated_images())
     images = {str(img_id): image for _, img_id, image, _ in groups}
-    targets = {fields.id_key(own.id): own for *_, annotations in groups for own in annotations}
+    targets = {fields.id_key(item.id): item for *_, annotations in groups for item in annotations}
     folder = source.image_folder(home.parent / "train2014", home.parent / "coco/train2014", home / "train2014")
     for position, ref in enumerate(refs):
         if splits[position] != wanted:
@@ -43,7 +33,8 @@ def read(source: Source) -> Iterator[Entry]:
             if (image := images.get(fields.id_key(fields.required(ref, "image_id")))) is None:
                 raise GroundingError(f"instances.json has no image {ref['image_id']!r}")
             place = os.path.join(folder, coco_json.file_name(image)), coco_json.image_size(image)
-            boxes, own = [targets[key].box() for key in keys], {"source_image_id": image["id"], "benchmark": BENCHMARK}
+            boxes = [targets[key].box() for key in keys]
+            tags = {"source_image_id": image["id"], "benchmark": BENCHMARK}
             texts = map(refer.text_of, fields.as_list(fields.required(ref, "sentences"), '"sentences"'))
-            records = [make_record(next(numbers), *place, text, [whole_phrase(text)], [boxes], **own) for text in texts]
+            records = [make_record(next(count), *place, text, [whole_phrase(text)], [boxes], **tags) for text in texts]
         yield from (Entry(where, record) for record in records)

@@ -21,15 +21,15 @@ def read(source: Source, document: coco_json.Document) -> Iterator[Entry]:
         frequencies = [fields.required(category, "frequency") for category in document.categories]
         if any(each not in ("r", "c", "f") for each in frequencies):
             raise GroundingError('a "frequency" must be "r", "c" or "f"')
-        label_of = {fields.id_key(fields.required(own, "id")): label for label, own in enumerate(document.categories)}
+        label_of = {fields.id_key(fields.required(item, "id")): label for label, item in enumerate(document.categories)}
     shared, checked = {"name": "lvis", "frequencies": "".join(frequencies)}, []
     for position, image in enumerate(document.images):
         with fields.located(f"{source.path}, images[{position}]"):
             checked.append({name: _labels(image, key, label_of) for name, key in _LISTS.items()})
         if isinstance(image.get("coco_url"), str):
             image["file_name"] = "/".join(image["coco_url"].split("/")[-2:])
-    for entry, own in zip(coco.read(source, document), checked, strict=True):
-        entry.record["benchmark"] = shared | own
+    for entry, lists in zip(coco.read(source, document), checked, strict=True):
+        entry.record["benchmark"] = shared | lists
         yield entry
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from mmground.formats import coco_json, fields
 from mmground.formats.benchmarks.common import listed_record
-from mmground.formats.records import Entry, Source, check_counts, instance
+from mmground.formats.records import Entry, Source, check_counts
 
 
 def read(source: Source, document: coco_json.Document) -> Iterator[Entry]:
@@ -23,13 +23,13 @@ def read(source: Source, document: coco_json.Document) -> Iterator[Entry]:
     folder = source.image_folder(source.path.parent / "images", source.path.parent)
     for where, img_id, image, annotations in document.annotated_images():
         with fields.located(f"{where} (sample {img_id!r})"):
-            asked = {key: texts[key] for key in lists.pop(str(img_id), ())}
+            prompts = {key: texts[key] for key in lists.pop(str(img_id), ())}
             path, size = os.path.join(folder, coco_json.file_name(image)), coco_json.image_size(image)
-            record = listed_record(img_id, path, size, asked, name="omnilabel", kinds=[kinds[key] for key in asked])
-            label_of = {key: label for label, key in enumerate(asked)}
-            for own in annotations:
-                keys = fields.as_list(own.description_ids, f'"description_ids" of annotation {own.id!r}')
+            record = listed_record(img_id, path, size, prompts, name="omnilabel", kinds=[kinds[key] for key in prompts])
+            label_of = {key: label for label, key in enumerate(prompts)}
+            for annotation in annotations:
+                keys = fields.as_list(annotation.description_ids, f'"description_ids" of annotation {annotation.id!r}')
                 labels = [label_of[key] for key in map(fields.id_key, keys) if key in label_of]
-                record["instances"] += [instance(own.box(), label, own.is_crowd()) for label in labels]
+                record["instances"] += map(annotation.instance, labels)
             check_counts(record)
         yield Entry(where, record)

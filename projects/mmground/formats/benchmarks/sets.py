@@ -46,7 +46,7 @@ def find(folder: Path) -> tuple[str, Sets] | None:
 
 
 def read(source: Source, sets: Sets) -> Iterator[Entry]:
-    """A sample's id is SET/ID, and it is asked the classes of its own set."""
+    """A sample's id is SET/ID, and its prompts are the classes of its own set."""
     if source.images is not None:
         raise GroundingError(f"{source.path}: each set's images lie beside its annotations, so give no image folder")
     source.choose_split(sorted({split_kind(name) or name for splits in sets.values() for name in splits}))
@@ -61,6 +61,6 @@ def read(source: Source, sets: Sets) -> Iterator[Entry]:
         for entry in coco.read(part, coco_json.load(path)):
             record = entry.record
             record.update(img_id=f"{name}/{record['img_id']}", dataset_name=name, benchmark={"name": "sets"})
-            asked = [prompts.get(label) or default_prompt(label) for label in part.classes]
-            record.update(category_ids=part.category_ids, class_prompts=asked)
+            class_prompts = [prompts.get(label) or default_prompt(label) for label in part.classes]
+            record.update(category_ids=part.category_ids, class_prompts=class_prompts)
             yield entry

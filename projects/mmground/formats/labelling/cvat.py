@@ -40,9 +40,8 @@ def _shape(item: Element) -> Shape:
 
     name = fields.as_text(item.get("label"), f"the label of a <{item.tag}>").strip()
     if item.tag in ("polygon", "polyline"):
-        return Shape(
-            name, bounds([point.split(",") for point in item.get("points", "").split(";")], "points"), item.tag
-        )
+        points = [point.split(",") for point in item.get("points", "").split(";")]
+        return Shape(name, bounds(points, "points"), item.tag)
     if item.tag == "box":
         box = numbers("xtl", "ytl", "xbr", "ybr")
     elif item.tag == "ellipse":
@@ -51,10 +50,8 @@ def _shape(item: Element) -> Shape:
     elif item.tag == "mask":
         box = fields.as_box(numbers("left", "top", "width", "height"), "a <mask>", xywh=True)
     elif item.tag == "cuboid":
-        corners = [
-            numbers(f"x{corner}{face}", f"y{corner}{face}") for corner in ("tl", "tr", "bl", "br") for face in "12"
-        ]
-        box = bounds(corners, "a <cuboid>")
+        corners = [f"{corner}{face}" for corner in ("tl", "tr", "bl", "br") for face in "12"]
+        box = bounds([numbers(f"x{corner}", f"y{corner}") for corner in corners], "a <cuboid>")
     else:
         return Shape(name, None, item.tag)
     degrees = fields.as_number(item.get("rotation", 0), "rotation")

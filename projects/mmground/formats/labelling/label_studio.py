@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qs, unquote, urlsplit
 
-from mmground.errors import GroundingError
+from mmground.errors import GroundingError, counted
 from mmground.formats import fields
 from mmground.formats.labelling.common import BOX, ImageFinder, LabelledImage, Shape, bounds, entries, turned
 from mmground.formats.records import Entry, Source
@@ -23,38 +23,41 @@ def read(source: Source) -> Iterator[Entry]:
     for where, name, task, annotations in _tasks(source):
         with fields.located(where):
             meta = task["meta"] if isinstance(task.get("meta"), dict) else {}  # `mmground label` leaves notes there
-            declared = declared or [
-                fields.as_name(name, "a class") for name in fields.as_list(meta.get("classes", []), "classes")
-            ]
+            names = () if declared else fields.as_list(meta.get("classes", []), "classes")
+            declared += [fields.as_name(item, "a class") for item in names]
             unlabelled, several = unlabelled + (not annotations), several + (len(annotations) > 1)
             if not annotations:
                 continue
             if (folder := str(meta.get("image_folder", "images"))) not in finders:
-                finders[folder] = ImageFinder(
-                    source, home / folder, home / "images", home, is_stated="image_folder" in meta
-                )
-            best = max(
-                reversed(annotations), key=lambda a: (bool(a.get("ground_truth")), str(a.get("updated_at") or ""))
-            )
-            results = [
-                fields.as_object(item, "a result") for item in fields.as_list(best.get("result") or [], '"result"')
-            ]
+                places = home / folder, home / "images", home
+                finders[folder] = ImageFinder(source, *places, is_stated="image_folder" in meta)
+            best = max(reversed(annotations), key=_priority)
+            given = fields.as_list(best.get("result") or [], '"result"')
+            results = [fields.as_object(item, "a result") for item in given]
             sizes = [size for item in results if None not in (size := _size(item))]
             path = finders[folder](*_names(name, meta))
             shapes = [shape for item in results for shape in _shapes(item)]
             images.append(LabelledImage(where, name, path, next(iter(sizes), (None, None)), shapes))
-    left_out = f"{source.path}: {unlabelled:,} tasks that nobody annotated are left out"
+    left_out = f"{source.path}: left out {counted(unlabelled, 'task')} that nobody annotated"
     if not images:
         raise GroundingError(f"{left_out}, and there is no other; submit them in Label Studio, and export them as JSON")
-    source.notes += [left_out] * bool(unlabelled)
-    source.notes += [f"{source.path}: {several:,} tasks have several annotations; the latest is read"] * bool(several)
+    if unlabelled:
+        source.notes.append(left_out)
+    if several:
+        tasks = counted(several, "task has", "tasks have")
+        source.notes.append(f"{source.path}: {tasks} several annotations; the latest is read")
     return entries(source, images, declared)
+
+
+def _priority(annotation: Any) -> tuple[bool, str]:
+    """One that is marked as ground truth wins, and else the latest."""
+    return bool(annotation.get("ground_truth")), str(annotation.get("updated_at") or "")
 
 
 def _names(name: str, meta: Any) -> list[str]:
     """What an image may be called in its folder. An address starts at the document root, and an upload has a prefix."""
-    own = [meta["image"]] if isinstance(meta.get("image"), str) else []
-    return [*own, name, name.partition("/")[2], re.sub(r"^[0-9a-f]{8}-", "", Path(name).name)]
+    stated = [meta["image"]] if isinstance(meta.get("image"), str) else []
+    return [*stated, name, name.partition("/")[2], re.sub(r"^[0-9a-f]{8}-", "", Path(name).name)]
 
 
 def _tasks(source: Source) -> list[tuple[str, str, Any, list[Any]]]:
@@ -98,9 +101,8 @@ def _shapes(item: Any) -> list[Shape]:
     value = fields.as_object(item.get("value") or {}, '"value"')
     key = next((key for key in value if key.endswith("labels")), None)
     if key is None:
-        return (
-            [] if item.get("type") in ("rectangle", "polygon", "ellipse") else [Shape("", None, str(item.get("type")))]
-        )
+        kind = str(item.get("type"))
+        return [] if kind in ("rectangle", "polygon", "ellipse") else [Shape("", None, kind)]
     names, kind, box = fields.as_list(value[key], f'"{key}"'), key.removesuffix("labels") or "region", None
     width, height = _size(item)
     if "rle" in value:

@@ -1,5 +1,6 @@
 """Pascal VOC: an XML file for each image, in the data set's own layout or in any folder."""
 
+import math
 import re
 from collections.abc import Container, Iterator
 from dataclasses import replace
@@ -9,15 +10,7 @@ from xml.etree.ElementTree import Element
 from mmground.errors import GroundingError
 from mmground.formats import fields
 from mmground.formats.class_files import names_in
-from mmground.formats.labelling.common import (
-    ImageFinder,
-    LabelledImage,
-    Shape,
-    bounds,
-    entries,
-    files_in,
-    turned,
-)
+from mmground.formats.labelling.common import ImageFinder, LabelledImage, Shape, bounds, entries, files_in, turned
 from mmground.formats.labelling.splits import EVERY_SPLIT, by_folder, chosen
 from mmground.formats.records import Entry, Source
 from mmground.formats.text_files import text_lines, xml_document
@@ -28,15 +21,8 @@ def read(source: Source) -> Iterator[Entry]:
     """Coordinates are used as written, and a box marked `difficult` is an ordinary one."""
     root = source.path if source.path.is_dir() else source.path.parent
     folder = root / "Annotations" if (root / "Annotations").is_dir() else root
-    places = (
-        root / "JPEGImages",
-        root / "images",
-        folder,
-        root.parent / "JPEGImages",
-        root.parent / "images",
-        root.parent,
-    )
-    find = ImageFinder(source, *places)
+    places = [home / name for home in (root, root.parent) for name in ("JPEGImages", "images")]
+    find = ImageFinder(source, *places[:2], folder, *places[2:], root.parent)
     files = files_in(folder, ".xml") if source.path.is_dir() else [source.path]
     paths = {os_to_text(path.relative_to(folder).as_posix()[:-4]): path for path in files}
     images = {name: _image(path, name, find) for name, path in paths.items()}
@@ -47,15 +33,11 @@ def read(source: Source) -> Iterator[Entry]:
     splits = {path.stem.lower(): listed for path in lists if (listed := _listed(path, images))}
     if source.split == EVERY_SPLIT or (len(splits) == 1 and source.split is None):
         splits = {}
-    names = chosen(
-        source,
-        splits or by_folder(images) or {"": list(images)},
-        lambda name: images[name].path if name in images else name,
-    )
-    for name in (name for name in names if name not in images):
-        raise GroundingError(
-            f"{root}: image {name!r} is listed in ImageSets/Main, but {folder / name}.xml does not exist"
-        )
+    splits = splits or by_folder(images) or {"": list(images)}
+    names = chosen(source, splits, lambda name: images[name].path if name in images else name)
+    if (lost := next((name for name in names if name not in images), None)) is not None:
+        cause = f"image {lost!r} is listed in ImageSets/Main, but {folder / lost}.xml does not exist"
+        raise GroundingError(f"{root}: {cause}")
     return entries(source, (replace(images[name], also_in=other) for name, other in names.items()), declared)
 
 
@@ -75,9 +57,8 @@ def _image(path: Path, name: str, find: ImageFinder) -> LabelledImage:
         if not shapes and root.find(".//bndbox") is not None:
             raise GroundingError("a <bndbox> stands outside any <object>")
     # Files are often renamed after labelling, so the file's own name counts before the one inside it.
-    return LabelledImage(
-        str(path), name, find(name, (root.findtext("filename") or "").strip()), (width, height), shapes
-    )
+    image = find(name, (root.findtext("filename") or "").strip())
+    return LabelledImage(str(path), name, image, (width, height), shapes)
 
 
 def _shape(item: Element, place: str) -> Shape:
@@ -87,16 +68,12 @@ def _shape(item: Element, place: str) -> Shape:
     name = fields.as_text(item.findtext("name"), f"<name> of {place}").strip()
     if item.find("robndbox") is not None:  # roLabelImg
         x, y, width, height, angle = numbers("robndbox", "cx", "cy", "w", "h", "angle")
-        return Shape(
-            name,
-            turned([x - width / 2, y - height / 2, x + width / 2, y + height / 2], angle * 57.29578),
-            "rotated box",
-        )
+        box = [x - width / 2, y - height / 2, x + width / 2, y + height / 2]
+        return Shape(name, turned(box, math.degrees(angle)), "rotated box")
     if item.find("bndbox") is None and (polygon := item.find("polygon")) is not None:
         values = [leaf.text for leaf in polygon.iter() if leaf.tag[0] in "xy"]
-        return Shape(
-            name, bounds(list(zip(values[::2], values[1::2], strict=False)), f"<polygon> of {place}"), "polygon"
-        )
+        points = list(zip(values[::2], values[1::2], strict=False))
+        return Shape(name, bounds(points, f"<polygon> of {place}"), "polygon")
     box = numbers("bndbox", "xmin", "ymin", "xmax", "ymax")
     rotations = [each.findtext("value") for each in item.iter("attribute") if each.findtext("name") == "rotation"]
     degrees = fields.as_number(rotations[0], f"the rotation of {place}") if rotations else 0  # as CVAT writes it

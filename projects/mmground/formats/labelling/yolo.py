@@ -4,12 +4,12 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from mmground.errors import GroundingError
+from mmground.errors import GroundingError, counted
 from mmground.formats import fields
 from mmground.formats.class_files import YAML_SUFFIXES, names_in
 from mmground.formats.labelling.common import LabelledImage, Shape, bounds, entries
 from mmground.formats.labelling.splits import chosen
-from mmground.formats.labelling.yolo_layout import LABELLED_HERE, Layout, Pair, locate, names_file, settings_in
+from mmground.formats.labelling.yolo_layout import LABELLED_HERE, Pair, YoloLayout, locate, names_file, settings_in
 from mmground.formats.records import Entry, Source
 from mmground.formats.text_files import byte_lines, start_of, text_lines
 from mmground.utils.files import os_to_text
@@ -26,7 +26,7 @@ def read(source: Source) -> Iterator[Entry]:
         raise GroundingError(
             f"{root}: these are YOLO labels, but no data.yaml, *.names or classes.txt names the classes"
         )
-    names, keypoints, layout = _names(listing), _keypoint_numbers(listing), Layout(source, root, listing)
+    names, keypoints, layout = _names(listing), _keypoint_numbers(listing), YoloLayout(source, root, listing)
     splits = layout.splits()
     if source.split is None and start_of(listing).startswith(LABELLED_HERE.strip().encode()):
         source.splits, splits = tuple(splits), {"": [pair for pairs in splits.values() for pair in pairs]}
@@ -56,7 +56,7 @@ def _names(listing: Path) -> list[str]:
                 cause = "tools disagree on whether a blank line counts as a class; delete it, or write a name there"
                 raise GroundingError(f"{path}, line {number}: {cause}")
     if (stated := settings.get("nc")) and str(stated) != str(len(names)):
-        raise GroundingError(f'{listing}: "nc" is {stated}, but there are {len(names)} names')
+        raise GroundingError(f'{listing}: "nc" is {stated}, but it has {counted(len(names), "name")}')
     return names
 
 
@@ -82,9 +82,8 @@ def _with_images(source: Source, pairs: list[Pair]) -> list[Pair]:
         raise GroundingError(f"{lost[0]}: {cause}")
     source.doubts += [("missing_image", str(label), "the label has no image, and is left out") for label in lost]
     if bare:
-        source.notes.append(
-            f"{source.path}: {len(bare):,} images have no label file, and count as showing none of the classes"
-        )
+        images = counted(len(bare), "image has", "images have")
+        source.notes.append(f"{source.path}: {images} no label file, and so none of the classes")
     return kept
 
 
@@ -107,8 +106,8 @@ def _shape(name: str, values: list[float], size: tuple[int, int], keypoints: int
     values = values[:4] if keypoints else values
     if len(values) < 4 or (len(values) > 5 and (len(values) % 2 or max(values[4:]) == 2)):
         raise GroundingError(
-            f"a class is followed by centre x, y, width and height, or a polygon, not by these {len(values)} numbers; "
-            'rows with keypoints need "kpt_shape" in data.yaml'
+            "a class is followed by centre x, y, width and height, or a polygon, not by "
+            f'{counted(len(values), "number")}; rows with keypoints need "kpt_shape" in data.yaml'
         )
     if (most := max(values if len(values) > 5 else values[:4])) > _MOST_FRACTION:
         raise GroundingError(f"coordinates are fractions of the image, from 0 to 1, not pixels such as {most:g}")

@@ -84,7 +84,7 @@ def locate(place: str, *folders: Path) -> Path | None:
     return None
 
 
-class Layout:
+class YoloLayout:
     """The pairs of each split, or of the whole folder."""
 
     def __init__(self, source: Source, root: Path, listing: Path) -> None:
@@ -157,8 +157,8 @@ class Layout:
         parts = folder.relative_to(self.root).parts if folder.is_relative_to(self.root) else (folder.name,)
         if not (names := [part for part in parts if split_kind(part)]):
             return None
-        own = [given] * (split_kind(given.name) == split_kind(names[0]))
-        return next(filter(Path.is_dir, (given.joinpath(*parts), given / names[0], *own)), None)
+        itself = [given] if split_kind(given.name) == split_kind(names[0]) else []
+        return next(filter(Path.is_dir, (given.joinpath(*parts), given / names[0], *itself)), None)
 
     def _image_of(self, label: Path, suffix: str = "") -> str:
         name = self.name_of(label)

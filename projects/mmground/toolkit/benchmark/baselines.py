@@ -1,4 +1,4 @@
-"""Other people's detectors, which are timed in turns with ours."""
+"""Other people's detectors, whose timing is interleaved with ours."""
 
 from pathlib import Path
 from typing import Any
@@ -10,15 +10,15 @@ from transformers import AutoConfig, AutoModelForZeroShotObjectDetection, AutoPr
 from mmground.errors import GroundingError
 from mmground.models import hub
 from mmground.models.pretrained import load_pretrained
-from mmground.toolkit.benchmark.cases import Subject
+from mmground.toolkit.benchmark.cases import Case
 from mmground.toolkit.benchmark.workload import Job, caption, class_names, photograph
 from mmground.toolkit.model_zoo.loading import choose_device
 
-_DINO_MIN_SIDE = 224  # it chooses its 900 requests among the cells of its maps
+_DINO_MIN_SIDE = 224  # it chooses its 900 queries among the cells of its maps
 _ONNX_CALLS = 8
 
 
-class Proposer(Subject):
+class ProposerBaseline(Case):
     """The hub's detector that a model stands on, as transformers runs it: from the image file to its boxes."""
 
     def __init__(self, job: Job, name: str, revision: str | None) -> None:
@@ -28,25 +28,24 @@ class Proposer(Subject):
 
     def round(self) -> dict[str, float]:
         job = self.job
-        return {"one_text": self._each([caption(0, job.words)]), "classes": self._each(class_names(job.classes))}
+        return {"one_text": self._each([caption(0, job.words)]), "classes": self._each(class_names(job.class_count))}
 
     def _each(self, texts: list[str]) -> float:
         paths = [photograph(self.job.folder, number) for number in range(self.job.images)]
-        return self.seconds(lambda: [self._answer(path, texts) for path in paths]) / len(paths)
+        return self.seconds(lambda: [self._predict(path, texts) for path in paths]) / len(paths)
 
     @torch.no_grad()
-    def _answer(self, path: Path, texts: list[str]) -> Any:
+    def _predict(self, path: Path, texts: list[str]) -> Any:
         image = Image.open(path).convert("RGB")
         inputs = self.processor(text=[texts], images=image, truncation=True, return_tensors="pt").to(self.device)
-        return self.processor.image_processor.post_process_object_detection(
-            self.model(**inputs), 0.1, [image.size[::-1]]
-        )
+        outputs = self.model(**inputs)
+        return self.processor.image_processor.post_process_object_detection(outputs, 0.1, [image.size[::-1]])
 
     def facts(self) -> dict[str, Any]:
         return {"name": f"transformers' {self.name}"}
 
 
-class GroundingDino(Subject):
+class GroundingDinoBaseline(Case):
     """The forward pass of transformers' Grounding DINO, at its default size with random weights."""
 
     def __init__(self, job: Job, size: tuple[int, int]) -> None:
@@ -66,7 +65,7 @@ class GroundingDino(Subject):
         return {"input_size": self.size}
 
 
-class OnnxPeer(Subject):
+class OnnxBaseline(Case):
     """The forward call of any ONNX model on the CPU, with random inputs, and with no step before or after it."""
 
     device = torch.device("cpu")

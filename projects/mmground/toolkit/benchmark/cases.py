@@ -1,8 +1,9 @@
-"""The things that are timed. Each lives in a process of its own, and gives a round's times in seconds."""
+"""The cases that are timed. Each runs in its own process."""
 
 import importlib
 import json
 import os
+import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -19,30 +20,35 @@ from mmengine.utils.dl_utils import set_multi_processing
 
 from mmground.compat import allocator
 from mmground.errors import GroundingError
+from mmground.formats.predictions import to_line
+from mmground.models import hub
 from mmground.scoring.evaluation import evaluate
-from mmground.toolkit.benchmark.workload import (
-    CAPTIONS,
-    PAN_BOXES,
-    Job,
-    caption,
-    class_names,
-    pan,
-    photograph,
-    training_file,
-)
+from mmground.toolkit.benchmark import workload
+from mmground.toolkit.benchmark.workload import Job, caption, class_names, photograph
 from mmground.toolkit.inference.dataset_runs import predict_records
 from mmground.toolkit.inference.inferencer import GroundingInferencer
-from mmground.toolkit.inference.preprocessing import ImagePreprocessor, innermost_dataset, set_input_size
-from mmground.toolkit.inference.requests import Photo, Request, class_query
-from mmground.toolkit.inference.results import describe, prediction_line
+from mmground.toolkit.inference.preprocessing import ImagePreprocessor, set_input_size
+from mmground.toolkit.inference.requests import Photo, Request, class_request
+from mmground.toolkit.model_zoo.folders import resolve_model
 from mmground.toolkit.model_zoo.loading import build_model, choose_device, config_scope, load_config, load_model
-from mmground.utils.catalog import resolve_model
+from mmground.utils.configs import innermost_dataset
 from mmground.utils.hardware import describe_cpu
 from mmground.utils.images import read_rgb
 from open_vocab.owl import OwlProposer
 
 _WARMING_IMAGES = 16  # `--fast` calibrates on its first batch, and checks on the second
 _STEPS: dict[str, Any] = {"boxes": {}, "masks": {"masks": True}, "tiles": {"tile": "auto"}, "tracks": {"track": True}}
+_OWL = "google/owlvit-base-patch32"
+_SCRIPT = """
+import sys, torch
+from PIL import Image
+from transformers import OwlViTForObjectDetection, OwlViTProcessor
+folder, image = sys.argv[3], Image.open(sys.argv[1]).convert("RGB")
+processor, model = OwlViTProcessor.from_pretrained(folder), OwlViTForObjectDetection.from_pretrained(folder)
+with torch.no_grad():
+    outputs = model(**processor(text=[[sys.argv[2]]], images=image, return_tensors="pt"))
+print(processor.image_processor.post_process_object_detection(outputs, 0.1, [image.size[::-1]]))
+"""
 
 
 def load(job: Job) -> tuple[Any, Config]:
@@ -57,8 +63,8 @@ def load(job: Job) -> tuple[Any, Config]:
     return model, cfg
 
 
-class Subject:
-    """`facts` are what a reader needs to know beside the times."""
+class Case:
+    """A timed case. `round` returns named times in seconds, and `facts` what the report shows beside them."""
 
     device: torch.device
 
@@ -89,7 +95,7 @@ class Subject:
         return facts
 
 
-class Plain(Subject):
+class PlainCase(Case):
     """The fp32 model's `predict` on one prepared image and one text, with no cache and no tuned allocator."""
 
     def __init__(self, job: Job) -> None:
@@ -109,7 +115,7 @@ class Plain(Subject):
         return {"input_size": list(self.image.pixels.shape[:1:-1]), **proposer}
 
 
-class Inferencer(Subject):
+class InferencerCase(Case):
     """What `mmground predict` and `label` do for a sample, from the image file to a line of JSON."""
 
     sees_real_images = False
@@ -124,17 +130,19 @@ class Inferencer(Subject):
 
     def round(self) -> dict[str, float]:
         many = self.job.images
-        times = {"one_text": self._each(many, 1), "five_texts": self._each(many, CAPTIONS), "latency": self._each(1, 1)}
-        return times | {"classes": self._labelling()}
+        times = {"one_text": self._each(many, 1), "five_texts": self._each(many, workload.CAPTIONS)}
+        return times | {"latency": self._each(1, 1), "classes": self._labelling()}
 
     def _labelling(self) -> float:
         """In the middle of a folder, where the classes have been encoded."""
-        classes = {name: name for name in class_names(self.job.classes)}
-        least, numbers = self.inferencer.thresholds(None, classes), range(self.job.images + 1)
-        first, *requests = (class_query(Photo(str(photograph(self.job.folder, number))), classes) for number in numbers)
+        classes = {name: name for name in class_names(self.job.class_count)}
+        numbers = range(self.job.images + 1)
+        first, *requests = (
+            class_request(Photo(str(photograph(self.job.folder, number))), classes) for number in numbers
+        )
         list(self.inferencer.stream([first]))
-        answers = self.inferencer.stream(requests, self.job.batch_size)
-        return self.seconds(lambda: [json.dumps(describe(sample, least)) for _, sample in answers]) / len(requests)
+        results = self.inferencer.stream(requests, self.job.batch_size)
+        return self.seconds(lambda: [json.dumps(result.thresholded().to_dict()) for result in results]) / len(requests)
 
     def _each(self, images: int, texts: int) -> float:
         """No text repeats."""
@@ -144,8 +152,10 @@ class Inferencer(Subject):
             Request(photos[number // texts], caption(number, self.job.words), metainfo={"img_id": number})
             for number in range(images * texts)
         ]
-        answers = self.inferencer.stream(requests, self.job.batch_size)
-        return self.seconds(lambda: [json.dumps(prediction_line(sample)) for _, sample in answers]) / len(requests)
+        results = self.inferencer.stream(requests, self.job.batch_size)
+        return self.seconds(
+            lambda: [json.dumps(to_line(each.predictions, each.request.text)) for each in results]
+        ) / len(requests)
 
     def facts(self) -> dict[str, Any]:
         choices = getattr(self.inferencer.stages, "choices", {})
@@ -153,23 +163,24 @@ class Inferencer(Subject):
         return {"stages": paths} if paths else {}
 
 
-class Stepping(Inferencer):
+class PostProcessingCase(InferencerCase):
     """The classes in the frames of a pan: by themselves, and with each step. The threshold lets a few boxes through."""
 
     def round(self) -> dict[str, float]:
-        frames, classes = pan(self.job.folder, max(self.job.images, 2)), class_names(self.job.classes)
+        frames, classes = workload.pan(self.job.folder, max(self.job.images, 2)), class_names(self.job.class_count)
         found = self.inferencer(frames[0], classes=classes, threshold=0)["predictions"][0]["predictions"]
-        ask = partial(self.inferencer, frames, classes=classes, threshold=found[:PAN_BOXES][-1]["score"], tile=0)
+        threshold = found[: workload.PAN_BOXES][-1]["score"]
+        run = partial(self.inferencer, frames, classes=classes, threshold=threshold, tile=0)
 
         def seconds(options: dict[str, Any]) -> float:
             self.inferencer.clear_caches()
             self.inferencer(frames[0][::-1], classes=classes)  # which encodes the classes
-            return self.seconds(lambda: ask(batch_size=self.job.batch_size, **options)) / len(frames)
+            return self.seconds(lambda: run(batch_size=self.job.batch_size, **options)) / len(frames)
 
         return {name: seconds(options) for name, options in _STEPS.items()}
 
 
-class Predicting(Inferencer):
+class DatasetCase(InferencerCase):
     """`mmground predict` on the job's records, after a few of them have warmed it up."""
 
     sees_real_images = True
@@ -185,10 +196,10 @@ class Predicting(Inferencer):
         return {"ms": 1000 * seconds / len(records), **evaluate(records, out).scores()}
 
 
-class Training(Subject):
+class TrainingCase(Case):
     """A step of the config's own loader, pipeline and optimiser, on raw images, and the wait for its batch."""
 
-    def __init__(self, job: Job, steps: int) -> None:
+    def __init__(self, job: Job) -> None:
         self.model, self.cfg = load(job)[0], load_config(job.model, job.cfg_options, job.trust, for_training=True)
         self.device = next(self.model.parameters()).device
         if not self.cfg.get("train_dataloader") or not self.cfg.get("optim_wrapper"):
@@ -197,9 +208,9 @@ class Training(Subject):
             allocator.keep_large_blocks()  # as the runner does
         loader = dict(self.cfg.train_dataloader)
         workers, self.batch_size = loader.get("num_workers", 0), loader.get("batch_size", 1)
-        samples = self.batch_size * (steps + 2 * workers)  # the workers read ahead to the last step
+        size = self.batch_size * (job.rounds + 1 + 2 * workers)  # the workers read ahead to the last step
         pipeline = innermost_dataset(self.cfg, "train_dataloader")["pipeline"]
-        loader["dataset"] = dict(type="GroundingDataset", ann_file=training_file(job, samples), pipeline=pipeline)
+        loader["dataset"] = dict(type="GroundingDataset", ann_file=workload.training_file(job, size), pipeline=pipeline)
         set_multi_processing(**self.cfg.get("env_cfg", {}).get("mp_cfg", {}))
         with config_scope(self.cfg):
             self.batches = iter(Runner.build_dataloader(loader, seed=0))
@@ -213,3 +224,30 @@ class Training(Subject):
 
     def facts(self) -> dict[str, Any]:
         return {"batch_size": self.batch_size}
+
+
+class ColdStartCase(Case):
+    """`mmground infer` with the user's own caches, and a script that runs OWL-ViT, each in a new process."""
+
+    device = torch.device("cpu")
+
+    def __init__(self, job: Job) -> None:
+        request = [str(photograph(job.folder, 0)), "a cup"]
+        given = {"--model": job.model, "--weights": job.weights, "--device": job.device, "--size": job.size}
+        options = [f"{flag}={value}" for flag, value in given.items() if value]
+        options += ["--trust"] if job.trust else []
+        if job.cfg_options:
+            options += ["--cfg-options", *(f"{key}={value!r}" for key, value in job.cfg_options.items())]
+        self.commands = {"infer": ["-m", "mmground", "infer", *request, "--json", *options]}
+        if not job.no_peer:
+            folder = hub.folder(_OWL, None, hub.WEIGHTS, hub.PROCESSOR, hub.TOKENIZER)
+            self.commands["script"] = ["-c", _SCRIPT, *request, str(folder)]
+
+    def round(self) -> dict[str, float]:
+        return {name: self._time(words) for name, words in self.commands.items()}
+
+    def _time(self, words: list[str]) -> float:
+        try:
+            return self.seconds(lambda: subprocess.run([sys.executable, *words], capture_output=True, check=True))
+        except subprocess.CalledProcessError as error:
+            raise GroundingError(error.stderr.decode(errors="replace").strip().rpartition("\n")[2]) from None

@@ -1,4 +1,4 @@
-"""Timing several things in turns, so that a noisy machine slows them alike."""
+"""Interleaved timing, so that a noisy machine slows all cases alike."""
 
 import statistics
 from collections import defaultdict
@@ -9,12 +9,12 @@ from tqdm import tqdm
 Times = dict[str, list[float]]
 
 
-def take_turns(subjects: Mapping[str, Callable[[], Mapping[str, float]]], rounds: int) -> dict[str, Times]:
-    """Each subject's times in each round. A round before those warms up, and is left out."""
-    times: dict[str, Times] = {name: defaultdict(list) for name in subjects}
-    for number in tqdm(range(rounds + 1), ", ".join(subjects), unit=" rounds", disable=None, leave=False):
-        for name, subject in subjects.items():
-            for key, seconds in subject().items():
+def interleave(cases: Mapping[str, Callable[[], Mapping[str, float]]], rounds: int) -> dict[str, Times]:
+    """Each case's times in each round. A round before those warms up, and is left out."""
+    times: dict[str, Times] = {name: defaultdict(list) for name in cases}
+    for number in tqdm(range(rounds + 1), ", ".join(cases), unit=" rounds", disable=None, leave=False):
+        for name, case in cases.items():
+            for key, seconds in case().items():
                 if number:
                     times[name][key].append(seconds)
     return times

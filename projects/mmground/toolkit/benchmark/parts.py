@@ -1,31 +1,34 @@
-"""The measurements, each as plain data."""
+"""The parts of the benchmark. Each takes the job and returns its measurements as plain data."""
 
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
-from mmground.toolkit.benchmark.interleaved_timing import ratios, spread, take_turns
-from mmground.toolkit.benchmark.scoring import PREDICTIONS, ScoringRace
-from mmground.toolkit.benchmark.worker import worker
+from mmground.toolkit.benchmark.interleaved_timing import interleave, ratios, spread
+from mmground.toolkit.benchmark.scoring import PREDICTIONS, ScoringCase
+from mmground.toolkit.benchmark.worker import Worker, worker
 from mmground.toolkit.benchmark.workload import Job
 
+_IS_FAST = {"default": False, "fast": True}
 _AGAINST = {"proposer": {"one_text": "one_text", "classes": "classes"}, "onnx": {"classes": "latency"}}  # ours: theirs
 
 
-def inference(job: Job, rounds: int, with_peer: bool = True, onnx_peer: Path | None = None) -> dict[str, Any]:
+def inference(job: Job) -> dict[str, Any]:
     """Each path's milliseconds a sample, and how many times faster that is than the plain call of its round."""
     with ExitStack() as stack:
-        others = {"onnx": stack.enter_context(worker("peers:OnnxPeer", onnx_peer))} if onnx_peer else {}
-        workers = {"plain": stack.enter_context(worker("subjects:Plain", job))}
-        workers["default"] = stack.enter_context(worker("subjects:Inferencer", job, False))
-        workers["fast"] = stack.enter_context(worker("subjects:Inferencer", job, True))
+
+        def start_worker(kind: str, *arguments: Any) -> Worker:
+            return stack.enter_context(worker(kind, *arguments))
+
+        onnx = {"onnx": start_worker("baselines:OnnxBaseline", job.onnx_peer)} if job.onnx_peer else {}
+        workers = {"plain": start_worker("cases:PlainCase", job)}
+        workers |= {name: start_worker("cases:InferencerCase", job, fast) for name, fast in _IS_FAST.items()}
         facts = workers["plain"].facts()
-        if with_peer and "proposer" in facts:
-            workers["proposer"] = stack.enter_context(worker("peers:Proposer", job, *facts["proposer"]))
-        elif with_peer:
-            workers["grounding_dino"] = stack.enter_context(worker("peers:GroundingDino", job, facts["input_size"]))
-        workers |= others
-        times = take_turns({name: handle.round for name, handle in workers.items()}, rounds)
+        if "proposer" in facts and not job.no_peer:
+            workers["proposer"] = start_worker("baselines:ProposerBaseline", job, *facts["proposer"])
+        elif not job.no_peer:
+            workers["grounding_dino"] = start_worker("baselines:GroundingDinoBaseline", job, facts["input_size"])
+        workers |= onnx
+        times = interleave({name: handle.round for name, handle in workers.items()}, job.rounds)
         results = {name: handle.facts() for name, handle in workers.items()}
     for name, measures in times.items():
         for key, values in measures.items():
@@ -34,48 +37,48 @@ def inference(job: Job, rounds: int, with_peer: bool = True, onnx_peer: Path | N
                 "samples_per_second": spread([1 / value for value in values]),
                 "speedup": ratios(times["plain"]["latency"], values),
             }
-    for peer in times.keys() & _AGAINST.keys():
-        results[peer]["against"] = {
-            ours: {name: ratios(times[peer][theirs], times[name][ours]) for name in ("default", "fast")}
-            for ours, theirs in _AGAINST[peer].items()
+    for baseline in times.keys() & _AGAINST.keys():
+        results[baseline]["against"] = {
+            ours: {name: ratios(times[baseline][theirs], times[name][ours]) for name in _IS_FAST}
+            for ours, theirs in _AGAINST[baseline].items()
         }
     return results
 
 
-def start(job: Job, rounds: int, with_peer: bool = True) -> dict[str, Any]:
-    """The seconds from the start of a new process to its first answer."""
-    with worker("starting:FirstAnswer", job, with_peer) as handle:
-        times = take_turns({"start": handle.round}, rounds)["start"]
+def start(job: Job) -> dict[str, Any]:
+    """The seconds from the start of a new process to its first prediction."""
+    with worker("cases:ColdStartCase", job) as handle:
+        times = interleave({"start": handle.round}, job.rounds)["start"]
         results = {"hardware": handle.facts()["hardware"], "seconds": spread(times["infer"])}
-    if with_peer:
+    if "script" in times:
         results |= {"script_seconds": spread(times["script"]), "share": ratios(times["infer"], times["script"])}
     return results
 
 
-def steps(job: Job, rounds: int) -> dict[str, Any]:
+def steps(job: Job) -> dict[str, Any]:
     """The milliseconds a frame with masks, with tiles and with tracks, by default and with `--fast`."""
-    with worker("subjects:Stepping", job, False) as default, worker("subjects:Stepping", job, True) as fast:
-        times = take_turns({"default": default.round, "fast": fast.round}, rounds)
-        facts = {"default": default.facts(), "fast": fast.facts()}
-    return {
-        path: {**facts[path], "ms": {step: spread(values, 1000) for step, values in own.items()}}
-        for path, own in times.items()
-    }
+    kind = "cases:PostProcessingCase"
+    with worker(kind, job, False) as default, worker(kind, job, True) as fast:
+        times = interleave({"default": default.round, "fast": fast.round}, job.rounds)
+        results = {"default": default.facts(), "fast": fast.facts()}
+    for path, by_step in times.items():
+        results[path]["ms"] = {step: spread(values, 1000) for step, values in by_step.items()}
+    return results
 
 
 def data(job: Job) -> dict[str, Any]:
     """The milliseconds a sample and the scores of one pass over the job's records, by default and with `--fast`."""
     results = {}
-    for name, fast in (("default", False), ("fast", True)):
-        with worker("subjects:Predicting", job, fast) as handle:
+    for name, fast in _IS_FAST.items():
+        with worker("cases:DatasetCase", job, fast) as handle:
             scores = handle.round()
             results[name] = {"ms": scores.pop("ms"), "scores": scores, **handle.facts()}
     return results
 
 
-def training(job: Job, rounds: int) -> dict[str, Any]:
-    with worker("subjects:Training", job, rounds + 1) as handle:
-        times = take_turns({"training": handle.round}, rounds)["training"]
+def training(job: Job) -> dict[str, Any]:
+    with worker("cases:TrainingCase", job) as handle:
+        times = interleave({"training": handle.round}, job.rounds)["training"]
         facts = handle.facts()
     return {
         **facts,
@@ -85,12 +88,12 @@ def training(job: Job, rounds: int) -> dict[str, Any]:
     }
 
 
-def cmap(samples: int, rounds: int) -> dict[str, Any]:
-    race = ScoringRace(samples)
-    times = take_turns({"cmap": race.cmap, "pycocotools": race.pycocotools}, rounds)
+def cmap(job: Job) -> dict[str, Any]:
+    case = ScoringCase(job.cmap_samples)
+    times = interleave({"cmap": case.cmap, "pycocotools": case.pycocotools}, job.rounds)
     ours, theirs = times["cmap"]["time"], times["pycocotools"]["time"]
     return {
-        "boxes": samples * PREDICTIONS,
+        "boxes": job.cmap_samples * PREDICTIONS,
         "cmap_ms": spread(ours, 1000),
         "pycocotools_ms": spread(theirs, 1000),
         "speedup": ratios(theirs, ours),

@@ -18,7 +18,7 @@ _TEXT = "two dogs chase a red ball across the wet grass of a park"
 _PHRASES = [[(0, 8)], [(15, 25)], [(33, 46)], [(50, 56)]]
 
 
-class ScoringRace:
+class ScoringCase:
     """Samples of four true boxes and a hundred predictions near them, each with the right phrase.
 
     Both sides start from boxes in memory and match at ten thresholds. pycocotools gets one class, one range of areas

@@ -1,4 +1,4 @@
-"""A subject in its own process, so that its memory and its allocator are its own."""
+"""A case in its own process, which keeps its memory and allocator apart from the other cases."""
 
 import multiprocessing
 import os
@@ -13,25 +13,25 @@ from typing import Any
 
 from mmground.errors import GroundingError
 
-_SLOW_IMPORTS = [f"{__package__}.subjects", f"{__package__}.peers"]
-_subject: list[Any] = []  # in a worker
+_SLOW_IMPORTS = [f"{__package__}.cases", f"{__package__}.baselines"]
+_case: list[Any] = []  # in a worker
 
 
 def _start(kind: str, *arguments: Any) -> None:
     os.dup2(2, 1)  # mmengine logs to standard output, which is kept for the results
-    _subject.append(pkgutil.resolve_name(f"{__package__}.{kind}")(*arguments))
+    _case.append(pkgutil.resolve_name(f"{__package__}.{kind}")(*arguments))
 
 
-def _ask(method: str) -> Any:
-    return _subject.clear() if method == "end" else getattr(_subject[0], method)()  # ending stops a loader's workers
+def _call_case(method: str) -> Any:
+    return _case.clear() if method == "end" else getattr(_case[0], method)()  # ending stops a loader's workers
 
 
 class Worker:
-    """The caller's handle on a subject."""
+    """The caller's handle on a case."""
 
     def __init__(self, kind: str, pool: ProcessPoolExecutor) -> None:
         self.kind, self.pool = kind, pool
-        self.round, self.facts = partial(self.call, _ask, "round"), partial(self.call, _ask, "all_facts")
+        self.round, self.facts = partial(self.call, _call_case, "round"), partial(self.call, _call_case, "all_facts")
 
     def call(self, function: Any, *arguments: Any) -> Any:
         try:
@@ -50,4 +50,4 @@ def worker(kind: str, *arguments: Any) -> Iterator[Worker]:
         handle = Worker(kind, pool)
         handle.call(_start, kind, *arguments)
         yield handle
-        handle.call(_ask, "end")
+        handle.call(_call_case, "end")

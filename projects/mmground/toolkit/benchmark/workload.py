@@ -1,9 +1,8 @@
-"""What is measured, and the made-up samples that it is measured on."""
+"""What is measured, and the synthetic samples that it is measured on."""
 
-import json
 import math
 import random
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import islice, product
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ import numpy as np
 from PIL import Image
 
 from mmground.formats import Records
+from mmground.formats.text_files import write_json_lines
 from mmground.pictures.scenes import WORDS
 
 IMAGE_SIZE = (640, 480)
@@ -21,20 +21,24 @@ PAN_SIZE, PAN_BOXES = (1920, 1080), 5
 
 @dataclass(frozen=True)
 class Job:
-    """A model, and how to run it. `folder` takes the samples."""
+    """The options of `mmground benchmark`, under their names there."""
 
+    folder: Path  # takes the synthetic samples
+    records: Records | None  # those of --data
     model: str
-    folder: Path
-    weights: str | None = None
-    device: str | None = None
-    cfg_options: dict[str, Any] = field(default_factory=dict)
-    batch_size: int = 8
-    images: int = 8
-    words: int = 10
-    records: Records | None = None  # real samples, for scores
-    trust: bool = False
-    size: int | None = None  # of the input
-    classes: int = 3
+    weights: str | None
+    device: str | None
+    cfg_options: dict[str, Any]
+    trust: bool
+    size: int | None
+    batch_size: int
+    rounds: int
+    images: int
+    words: int
+    class_count: int
+    cmap_samples: int
+    no_peer: bool
+    onnx_peer: Path | None
 
 
 def photograph(folder: Path, number: int) -> Path:
@@ -74,8 +78,6 @@ def training_file(job: Job, samples: int) -> Path:
         text = caption(number, job.words)
         spans = {(0, len(text.split()[0])): [90, 70, 380, 330], (text.rfind(" ") + 1, len(text)): [270, 190, 520, 420]}
         phrases = [{"spans": [span], "boxes": [box]} for span, box in spans.items()]
-        record = {"id": number, "image": photograph(job.folder, number).name, "text": text, "phrases": phrases}
-        lines.append(json.dumps(record) + "\n")
-    path = job.folder / "train.jsonl"
-    path.write_text("".join(lines), encoding="utf-8")
+        lines.append({"id": number, "image": photograph(job.folder, number).name, "text": text, "phrases": phrases})
+    write_json_lines(path := job.folder / "train.jsonl", lines)
     return path

@@ -18,7 +18,7 @@ COMMANDS = {
     "label": "write the boxes of some classes in a folder of photographs, for a labelling tool",
     "finetune": "train a model on your own data, into a model folder",
     "pack": "make a model folder from a config and a checkpoint",
-    "serve": "answer over HTTP",
+    "serve": "serve a model over HTTP",
     "predict": "run a model over a data set",
     "eval": "score a model or a predictions file",
     "check-data": "count a data set and list its problems",

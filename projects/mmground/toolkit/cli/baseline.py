@@ -7,11 +7,11 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from mmground.errors import GroundingError
+from mmground.errors import GroundingError, counted
 from mmground.formats import Records
 from mmground.formats.predictions import Predictions, to_line, write_predictions
 from mmground.toolkit.cli import data_options
-from mmground.toolkit.cli.model_options import add_trust
+from mmground.toolkit.cli.model_options import add_batch_size, add_trust, add_weights_and_device
 from mmground.toolkit.cli.output_options import add_overwrite, input_files
 from mmground.toolkit.outputs import Output
 from mmground.toolkit.two_stage import extractors, referrers
@@ -19,27 +19,21 @@ from mmground.toolkit.two_stage import extractors, referrers
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     data_options.add_source_arguments(parser)
-    parser.add_argument(
-        "--referrer",
-        required=True,
-        metavar="gold|MODEL",
-        help="gold for GoldREC, or a referring model: a config, or resc-tiny",
-    )
-    parser.add_argument("--weights", metavar="FILE", help="the model's checkpoint")
-    first_stage = parser.add_mutually_exclusive_group()
-    first_stage.add_argument(
-        "--extractor",
-        choices=("spacy", "given"),
-        help="spaCy's noun chunks (the default), or the data set's own phrases",
-    )
-    first_stage.add_argument("--phrases", type=Path, metavar="FILE", help='lines of {"id", "phrases"} from any tool')
-    parser.add_argument("--spacy-model", default=extractors.SPACY_MODEL, help="a name or a folder (%(default)s)")
-    parser.add_argument("--device", help="such as cpu or cuda:0")
-    add_trust(parser)
-    parser.add_argument("--batch-size", type=data_options.positive_integer, default=16, help="phrases at once (16)")
-    parser.add_argument("--out", type=Path, required=True, metavar="PRED.jsonl", help="the predictions file to write")
-    add_overwrite(parser)
     data_options.add_view_arguments(parser)
+    group = data_options.option_group(parser, "phrase extraction")
+    source, meaning = group.add_mutually_exclusive_group(), "spaCy's noun chunks (the default), or the data's phrases"
+    source.add_argument("--extractor", choices=("spacy", "given"), help=meaning)
+    source.add_argument("--phrases", type=Path, metavar="FILE", help='lines of {"id", "phrases"} from any tool')
+    group.add_argument("--spacy-model", default=extractors.SPACY_MODEL, metavar="NAME", help="default: %(default)s")
+    group = data_options.option_group(parser, "model")
+    meaning = "gold for GoldREC, or a referring model such as resc-tiny"
+    group.add_argument("--referrer", required=True, metavar="gold|MODEL", help=meaning)
+    add_weights_and_device(parser)
+    add_batch_size(parser, 16)
+    add_trust(parser)
+    group = data_options.option_group(parser, "output")
+    group.add_argument("--out", type=Path, required=True, metavar="PRED", help="the JSONL file to write")
+    add_overwrite(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -64,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
     )
     with output.replacing() as path:
         write_predictions(path, lines)
-    print(f"Wrote the predictions for {len(records):,} samples to {args.out}")
+    print(f"Wrote the predictions for {counted(len(records), 'sample')} to {args.out}")
     return 0
 
 

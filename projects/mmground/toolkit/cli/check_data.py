@@ -13,14 +13,8 @@ from mmground.toolkit.cli.data_options import add_source_arguments, image_folder
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_source_arguments(parser)
-    parser.add_argument(
-        "--against",
-        action="append",
-        default=[],
-        type=Path,
-        metavar="OTHER",
-        help="an annotation file or a list of images that must share no image with DATA; may be repeated",
-    )
+    meaning = "annotations or an image list that must share no image with DATA; repeatable"
+    parser.add_argument("--against", action="append", default=[], type=Path, metavar="OTHER", help=meaning)
     parser.add_argument("--no-images", action="store_true", help="do not look at the images")
     parser.add_argument("--strict", action="store_true", help="exit with 1 if there is any problem")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
@@ -50,10 +44,10 @@ def run(args: argparse.Namespace) -> int:
 def _describe(report: Audit, args: argparse.Namespace) -> list[str]:
     """The problems come first, so that the summary stays on the screen."""
     lines = [f"{problem.kind}: {problem}" for problem in report.problems]
-    lines += [""] * bool(lines) + [f"{args.data} ({report.format})"]
+    lines += ["", f"{args.data} ({report.format})"] if lines else [f"{args.data} ({report.format})"]
     lines += [f"  {name.replace('_', ' '):<28}{count:>10,}" for name, count in report.counts.items()]
     lines += [f"  {'type ' + name:<28}{count:>10,}" for name, count in report.phrase_types.most_common()]
-    lines += ["", f"  {'class':<28}{'boxes':>10}{'images':>10}"] * bool(report.classes)
+    lines += ["", f"  {'class':<28}{'boxes':>10}{'images':>10}"] if report.classes else []
     lines += [f"  {n:<28}{report.class_boxes[n]:>10,}{report.class_images[n]:>10,}" for n in report.classes]
     lines += report.notes
     if not report.images_checked:

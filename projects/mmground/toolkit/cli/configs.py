@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 from mmground.errors import GroundingError
+from mmground.toolkit.cli.data_options import option_group
 from mmground.toolkit.cli.output_options import add_overwrite
 from mmground.toolkit.outputs import Output
 from mmground.utils import catalog
@@ -16,10 +17,9 @@ _LAUNCH_SCRIPTS = ("train.py", "test.py", "dist_*.sh", "slurm_*.sh", "find_pytho
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", metavar="NAME", nargs="?", help="a listed config, its file name, or a bundled model")
-    parser.add_argument(
-        "--out-dir", metavar="D", help="copy NAME and its bases into this folder; without it, print where NAME lies"
-    )
-    parser.add_argument("--tools", action="store_true", help="also copy the train and test scripts, to D/tools")
+    group = option_group(parser, "output")
+    group.add_argument("--out-dir", metavar="D", help="copy NAME and its bases here; without it, print NAME's path")
+    group.add_argument("--tools", action="store_true", help="also copy the train and test scripts, to D/tools")
     add_overwrite(parser, "--force")
 
 

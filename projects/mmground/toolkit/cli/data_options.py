@@ -11,32 +11,33 @@ from mmground.formats import Records, read_records
 from mmground.formats.records import ImageFolders
 
 
+def option_group(parser: argparse.ArgumentParser, title: str) -> argparse._ArgumentGroup:
+    """The section of `--help` with this title. Several functions may add options to it."""
+    existing = [group for group in parser._action_groups if group.title == title]
+    return existing[0] if existing else parser.add_argument_group(title)
+
+
 def add_source_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("data", metavar="DATA", type=Path, help="an annotation file or folder, in any supported format")
     add_split_and_images(parser)
 
 
-def add_split_and_images(parser: Any) -> None:
-    parser.add_argument("--split", help="which split to read, where DATA has several")
-    parser.add_argument(
-        "--images",
-        action="append",
-        metavar="FOLDER",
-        help="the image folder; for MDETR's mixed file, repeat it as coco=FOLDER and vg=FOLDER",
-    )
+def add_split_and_images(parser: argparse.ArgumentParser, title: str = "data") -> None:
+    group = option_group(parser, title)
+    group.add_argument("--split", help="which split to read, where DATA has several")
+    meaning = "the image folder; for MDETR's mixed file, repeat it as coco=FOLDER and vg=FOLDER"
+    group.add_argument("--images", action="append", metavar="FOLDER", help=meaning)
 
 
 def add_view_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--view", choices=("caption", "phrase"), default="caption", help="what one sample is")
-    parser.add_argument("--boxes", choices=("separate", "merged"), default="separate", help="a phrase's boxes")
-    parser.add_argument("--whole-caption", action="store_true", help="make the whole caption the one phrase")
-    parser.add_argument(
-        "--exclude-images",
-        action="append",
-        metavar="FILE",
-        help="leave out the images of this list or annotation file; may be repeated",
-    )
-    parser.add_argument("--skip-bad-samples", action="store_true", help="leave out samples with errors, and count them")
+    group = option_group(parser, "data")
+    group.add_argument("--view", choices=("caption", "phrase"), default="caption", help="what one sample is")
+    meaning = "whether a phrase's boxes merge into one"
+    group.add_argument("--boxes", choices=("separate", "merged"), default="separate", help=meaning)
+    group.add_argument("--whole-caption", action="store_true", help="make the whole caption the one phrase")
+    meaning = "leave out the images of this list or annotation file; repeatable"
+    group.add_argument("--exclude-images", action="append", metavar="FILE", help=meaning)
+    group.add_argument("--skip-bad-samples", action="store_true", help="leave out samples with errors, and count them")
 
 
 def image_folders(args: argparse.Namespace) -> ImageFolders:

@@ -31,9 +31,8 @@ def run(args: argparse.Namespace) -> int:
 
     from mmground.toolkit.serve.page import build_page, serve
 
-    others: dict[str, Any] = (
-        {} if args.model or args.weights else {"referring": REFERRING_MODEL, "baselines": _BASELINES}
-    )
+    has_model = args.model or args.weights
+    others: dict[str, Any] = {} if has_model else {"referring": REFERRING_MODEL, "baselines": _BASELINES}
     page = build_page(args.model or DEFAULT_MODEL, lambda model: load_inferencer(args, model, rounds=True), **others)
     print(f"The page is at {serve(page, args.port, args.open)} (Ctrl+C stops it)", flush=True)
     page.block_thread()

@@ -12,25 +12,15 @@ from typing import Any
 
 import numpy as np
 
-from mmground.errors import GroundingError, warn
+from mmground.errors import GroundingError, counted, warn
 from mmground.formats import Records
 from mmground.scoring import benchmarks, intervals, recall, referring
-from mmground.scoring.diagnosis import Curve, error_report
+from mmground.scoring.diagnosis import PRCurve, error_report
 from mmground.scoring.evaluation import Evaluation, evaluate
-from mmground.toolkit.cli import data_options
+from mmground.toolkit.cli import data_options, model_options
 from mmground.toolkit.cli.class_scores import class_details, class_lines
-from mmground.toolkit.cli.data_options import positive_integer
-from mmground.toolkit.cli.model_options import (
-    add_batch_size,
-    add_model_arguments,
-    add_steps,
-    add_threshold,
-    given_steps,
-    given_threshold,
-    load_any_inferencer,
-    logs_on_stderr,
-)
-from mmground.toolkit.cli.output_options import add_overwrite
+from mmground.toolkit.cli.data_options import option_group, positive_integer
+from mmground.toolkit.cli.output_options import add_json, add_overwrite
 from mmground.toolkit.cli.tables import aligned
 from mmground.toolkit.inference.thresholds import OTHERS, Threshold, by_name, check_threshold, settle
 from mmground.toolkit.outputs import Output
@@ -40,33 +30,38 @@ CONFUSION = Path("outputs", "confusion.png")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     data_options.add_source_arguments(parser)
-    meaning = "from predict or label, or results in the format of COCO, MDETR or GLIP; or give --model"
+    meaning = "from predict or label, or COCO, MDETR or GLIP results; or give --model"
     # With nargs="?", argparse would not find PRED behind an option.
     parser.add_argument("predictions", metavar="PRED", type=Path, help=meaning).required = False
     data_options.add_view_arguments(parser)
-    parser.add_argument("--partial", action="store_true", help="score only the samples that PRED has")
-    parser.add_argument("--topk", type=_counts, default=recall.TOP_K, metavar="K,K", help="default: 1,5,10")
-    parser.add_argument("--iou-type", choices=list(referring.OVERLAPS), default="iou", help="of referring accuracy")
-    parser.add_argument(
-        "--length-bins",
-        type=lambda text: text if text in referring.LENGTH_BINS else _counts(text),
-        default="refcoco",
-        metavar="BINS",
-        help="refcoco (the default), refcocog, referit, or the most words in each bin, such as 2,3,5",
-    )
-    parser.add_argument("--intervals", action="store_true", help="add 95%% intervals, by resampling images")
-    parser.add_argument("--compare", type=Path, metavar="BASELINE", help="a paired comparison with another file")
-    parser.add_argument("--resamples", type=positive_integer, default=intervals.RESAMPLES, help="default: 1000")
-    parser.add_argument("--seed", type=int, default=0, help="of the resampling (default: 0)")
-    add_threshold(parser, "count from this score up (default: the model's; where PRED does not tell it, the best F1's)")
-    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw precision against recall (.png, .pdf, .svg)")
-    drawn = f"draw the classes' confusion matrix (default: {CONFUSION}, for --model without --json)"
-    parser.add_argument("--confusion", type=Path, metavar="FILE", help=drawn)
-    add_steps(parser, for_videos=False)
+
+    group = option_group(parser, "metrics")
+    group.add_argument("--partial", action="store_true", help="score only the samples that PRED has")
+    model_options.add_threshold(group, "count boxes from this score up (default: the model's, or else the best F1's)")
+    group.add_argument("--topk", type=_counts, default=recall.TOP_K, metavar="K,K", help="ranks (default: 1,5,10)")
+    group.add_argument("--iou-type", choices=referring.OVERLAPS, default="iou", help="for referring accuracy")
+    meaning = "refcoco (default), refcocog, referit, or each bin's most words, such as 2,3,5"
+    group.add_argument("--length-bins", type=_length_bins, default="refcoco", metavar="BINS", help=meaning)
+
+    group = option_group(parser, "confidence intervals")
+    group.add_argument("--intervals", action="store_true", help="add 95%% intervals, by resampling images")
+    group.add_argument("--compare", type=Path, metavar="BASELINE", help="a paired comparison with another file")
+    group.add_argument("--resamples", type=positive_integer, default=intervals.RESAMPLES, help="default: %(default)s")
+    group.add_argument("--seed", type=int, default=0, metavar="N", help="the resampling's seed (default: 0)")
+
+    group = option_group(parser, "output")
+    group.add_argument("--plot", type=Path, metavar="FILE", help="draw precision against recall (.png, .pdf, .svg)")
+    meaning = f"draw the classes' confusion matrix (default: {CONFUSION.as_posix()}, for --model without --json)"
+    group.add_argument("--confusion", type=Path, metavar="FILE", help=meaning)
+    add_json(parser)
     add_overwrite(parser)
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
-    add_batch_size(parser)
-    add_model_arguments(parser, None)
+    model_options.add_model_arguments(parser, None)
+    model_options.add_batch_size(parser)
+    model_options.add_steps(parser, for_videos=False)
+
+
+def _length_bins(text: str) -> str | tuple[int, ...]:
+    return text if text in referring.LENGTH_BINS else _counts(text)
 
 
 def _counts(text: str) -> tuple[int, ...]:
@@ -98,7 +93,7 @@ def run(args: argparse.Namespace) -> int:
     options = (args.partial, args.iou_type, args.topk, args.length_bins, target_score, as_captions)
     ours = _of_model(args, records, options) if args.model else evaluate(records, args.predictions, *options)
     pool = ours.box_table.pooled() if ours.box_table else ours.cmap_table and ours.cmap_table.pairs
-    best = Curve.of(pool).best_f1() if pool else None
+    best = PRCurve.of(pool).best_f1() if pool else None
     known = by_name(threshold).get(OTHERS, ours.provenance.threshold)
     default = best["threshold"] if known is None and best else known
     least = settle(threshold, default or 0, ours.provenance.class_thresholds, {name: name for name in classes})
@@ -117,9 +112,8 @@ def run(args: argparse.Namespace) -> int:
         details["threshold"] = target_score
     if classes and ours.detections:
         details |= class_details(ours, classes, [least.of(name) for name in classes]) | {"best_box_f1": best}
-    details["caveats"] = _caveats("The predictions", ours) + (
-        _caveats("The baseline's predictions", baseline) if baseline else []
-    )
+    details["caveats"] = _caveats("The predictions", ours)
+    details["caveats"] += _caveats("The baseline's predictions", baseline) if baseline else []
     if args.predictions and not any(scores.values()):
         details["caveats"].append("Every score is 0. Check that the boxes are in the pixels of the original images.")
     if plot:
@@ -138,13 +132,13 @@ def _threshold(args: argparse.Namespace) -> Threshold:
     with suppress(ValueError):
         if args.predictions and len(args.threshold or ()) == 1 and math.isfinite(value := float(args.threshold[0])):
             return value
-    return given_threshold(args)
+    return model_options.given_threshold(args)
 
 
 def _of_model(args: argparse.Namespace, records: Records, options: tuple[Any, ...]) -> Evaluation:
-    steps = given_steps(args)
-    with logs_on_stderr(), tempfile.TemporaryDirectory() as folder:
-        inferencer, path = load_any_inferencer(args, show_progress=True), Path(folder, "predictions.jsonl")
+    steps = model_options.given_steps(args)
+    with model_options.logs_on_stderr(), tempfile.TemporaryDirectory() as folder:
+        inferencer, path = model_options.load_any_inferencer(args, show_progress=True), Path(folder, "pred.jsonl")
 
         from mmground.toolkit.inference.dataset_runs import predict_records
 
@@ -162,7 +156,7 @@ def _caveats(whose: str, result: Evaluation) -> list[str]:
             "lower than the model's. For that, use --model, `predict`, or `label --threshold 0 --all-labels`."
         )
     if skipped := result.provenance.skipped:
-        caveats.append(f"{whose} lack {skipped:,} samples that were skipped, and which count as misses.")
+        caveats.append(f"{whose} lack {counted(skipped, 'sample')} that had to be skipped. Each counts as a miss.")
     return caveats
 
 
@@ -230,9 +224,9 @@ def _plot(args: argparse.Namespace, output: Output, ours: Evaluation, baseline: 
 
     if ours.cmap_table is None:
         raise GroundingError(f"{args.predictions}: the plot is of CMAP50, which needs spans, and this file has none")
-    curves = {str(args.predictions or args.model): Curve.of(ours.cmap_table.pairs)}
+    curves = {str(args.predictions or args.model): PRCurve.of(ours.cmap_table.pairs)}
     if baseline is not None and baseline.cmap_table is not None:
-        curves[str(args.compare)] = Curve.of(baseline.cmap_table.pairs)
+        curves[str(args.compare)] = PRCurve.of(baseline.cmap_table.pairs)
     with output.replacing() as path:
         plot_curves(curves, "Dual IoU ≥ 0.5" + (", from given phrases" if ours.uses_given_phrases else ""), path)
 
@@ -241,7 +235,7 @@ def _heading(details: dict[str, Any], ours: Evaluation) -> list[str]:
     if details["partial"]:
         lines = [f"Partial score: only {details['samples']:,} of {details['dataset_samples']:,} samples."]
     else:
-        lines = [f"Scored all {details['samples']:,} samples."]
+        lines = [f"Scored all {counted(details['samples'], 'sample')}."]
     if sets := details.get("sets"):
         sizes = ", ".join(f"{name} ({count:,})" for name, count in sets.items())
         others = "the mean over the sets" if ours.benchmark == "sets" else "of all together"
@@ -279,15 +273,12 @@ def _error_table(details: dict[str, Any]) -> list[str]:
     level = "any score" if details["threshold"] is None else f"score >= {details['threshold']:.4g}"
     rows = [["Why CMAP50 was lost", "in all", level, "gain without"]]
     for name, error in details["errors"].items():
-        rows.append(
-            [name.replace("_", " "), f"{error['count']:,}", f"{error['at_threshold']:,}", f"{error['gain']:+.2f}"]
-        )
+        counts = f"{error['count']:,}", f"{error['at_threshold']:,}"
+        rows.append([name.replace("_", " "), *counts, f"{error['gain']:+.2f}"])
     lines = ["", *aligned(rows), ""]
     if (alarms := details["false_alarms"])["rate"] is not None:
-        lines.append(
-            f"False alarms at {level}: {alarms['count']:,} of {alarms['phrases_without_a_box']:,} phrases "
-            f"that have no box ({alarms['rate']:.2f}%)"
-        )
+        phrases = counted(alarms["phrases_without_a_box"], "phrase that has", "phrases that have")
+        lines.append(f"False alarms at {level}: {alarms['count']:,} of {phrases} no box ({alarms['rate']:.2f}%)")
     return lines
 
 

@@ -5,15 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from mmground.compat import allocator
-from mmground.errors import GroundingError
-from mmground.toolkit.cli.data_options import printable
-from mmground.toolkit.cli.model_options import add_model_arguments, asked_classes, logs_on_stderr, parse_cfg_options
+from mmground.errors import GroundingError, counted
+from mmground.toolkit.cli.data_options import option_group, printable
+from mmground.toolkit.cli.model_options import add_model_arguments, logs_on_stderr, parse_cfg_options, requested_classes
 from mmground.toolkit.cli.output_options import add_overwrite
 from mmground.toolkit.deploy import require_onnx
 from mmground.toolkit.inference.requests import list_images
-from mmground.toolkit.model_zoo.folders import ONNX_WEIGHTS, READER, read_export_settings
+from mmground.toolkit.model_zoo.folders import ONNX_WEIGHTS, READER, read_export_settings, resolve_model
 from mmground.toolkit.outputs import Output
-from mmground.utils.catalog import resolve_model
 
 _PHOTOGRAPHS = 9
 
@@ -21,12 +20,12 @@ _PHOTOGRAPHS = 9
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Nothing is written unless the ONNX model matches PyTorch at sizes other than the traced one."
     add_model_arguments(parser, without="--device --fast")
-    files = "the folder for model.onnx, tokenizer.json and preprocessing.json"
-    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help=files)
+    group, files = option_group(parser, "output"), "the folder to write"
+    group.add_argument("--out", type=Path, required=True, metavar="DIR", help=files)
     quantised = f"quantise the image encoder for this CPU, by {_PHOTOGRAPHS} typical photographs of this folder"
-    parser.add_argument("--int8", type=Path, metavar="PHOTOS", help=quantised)
-    fixed = "answer only these classes, or with no NAME a model folder's own, and leave the text encoders out"
-    parser.add_argument("--classes", nargs="*", metavar="NAME", help=fixed)
+    group.add_argument("--int8", type=Path, metavar="PHOTOS", help=quantised)
+    fixed = "detect only these classes, without a text encoder; with no NAME, a model folder's own"
+    group.add_argument("--classes", nargs="*", metavar="NAME", help=fixed)
     add_overwrite(parser)
 
 
@@ -35,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
     if args.out.is_file() or (args.out.suffix == ".onnx" and not args.out.is_dir()):
         raise GroundingError(f"{args.out}: --out names a folder, since an export has three files")
     require_onnx("an export")
-    classes = None if args.classes is None else asked_classes(args, None)
+    classes = None if args.classes is None else requested_classes(args, None)
     if args.classes is not None and not classes:
         raise GroundingError(f"{args.model} has no classes of its own; name some after --classes")
     photographs: list[Any] = list_images(args.int8) if args.int8 else []
@@ -56,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
             checks = export_model(model, cfg, folder, photographs, classes)
     print(f"Traced on {TRACED}")
     for check in checks:
-        ties = f", after {check.ties} batches that differed by more, as near ties do" if check.ties else ""
+        ties = f", after {counted(check.ties, 'batch')} that differed by more, as near ties do" if check.ties else ""
         print(f"Checked on {check.sizes}: within {check.error:.1e} of PyTorch (limit {TOLERANCE:g}){ties}")
     if photographs:
         score = read_export_settings(args.out)["int8_agreement"]

@@ -11,16 +11,17 @@ from mmground.compat import allocator
 from mmground.errors import GroundingError, warn
 from mmground.formats.class_data import Examples, read_examples
 from mmground.formats.class_lists import default_prompt, read_classes, spelling_among, with_known_prompts
-from mmground.toolkit.cli.data_options import add_split_and_images, image_folders, positive_integer, printable
+from mmground.toolkit.cli import data_options
+from mmground.toolkit.cli.data_options import option_group, positive_integer, printable
 from mmground.toolkit.deploy import require_onnx
 from mmground.toolkit.inference.candidates import CandidateFile
 from mmground.toolkit.inference.options import FRAME_RATE, PostProcessing
 from mmground.toolkit.inference.postprocessing.tile_merger import parse_tile
 from mmground.toolkit.inference.requests import Request
 from mmground.toolkit.inference.thresholds import Threshold, parse_threshold
-from mmground.toolkit.model_zoo.folders import PARTS, is_export, is_model_folder, read_export_settings, read_manifest
+from mmground.toolkit.model_zoo.folders import PARTS, is_export, read_export_settings, read_manifest, resolve_model
 from mmground.toolkit.outputs import Output
-from mmground.utils.catalog import BUNDLED, DEFAULT_MODEL, resolve_model
+from mmground.utils.catalog import BUNDLED, DEFAULT_MODEL, is_model_folder
 from mmground.utils.files import os_to_text
 
 if TYPE_CHECKING:
@@ -29,28 +30,34 @@ if TYPE_CHECKING:
 
 def add_model_arguments(parser: Any, default: str | None = DEFAULT_MODEL, without: str = "") -> None:
     """`without` names the ones among --device and --fast that the command lacks."""
-    group = parser.add_argument_group("model")
-    names = f"a model folder, a config, or a bundled model: {', '.join(BUNDLED)}"
-    group.add_argument("--model", default=default, metavar="M", help=names + f" (default: {default})" * bool(default))
-    group.add_argument("--weights", metavar="F", help="a .pth or .safetensors file; a config needs one")
-    if "--device" not in without:
-        group.add_argument("--device", help="such as cpu or cuda:1 (default: the GPU where there is one)")
+    group = option_group(parser, "model")
+    names = f"a model folder, a config, or {', '.join(BUNDLED)}"
+    meaning = f"{names} (default: {default})" if default else names
+    group.add_argument("--model", default=default, metavar="M", help=meaning)
+    add_weights_and_device(parser, "--device" not in without)
     if "--fast" not in without:
         group.add_argument("--fast", action="store_true", help="take the fastest path, which may lower the precision")
-    smaller = "scale each image's long side to N pixels; smaller is faster, and finds less (default: the model's own)"
+    smaller = "each image's long side; smaller is faster, and finds less (default: the model's)"
     group.add_argument("--size", type=positive_integer, metavar="N", help=smaller)
     group.add_argument("--cfg-options", nargs="+", default=[], metavar="KEY=VALUE", help="changes to the config")
-    add_trust(group)
+    add_trust(parser)
 
 
-def add_trust(parser: Any) -> None:
-    meaning = "let a model folder run code of its own, and read files outside itself"
-    parser.add_argument("--trust", action="store_true", help=meaning)
+def add_weights_and_device(parser: argparse.ArgumentParser, with_device: bool = True) -> None:
+    group = option_group(parser, "model")
+    group.add_argument("--weights", metavar="F", help="a .pth or .safetensors file; a config needs one")
+    if with_device:
+        group.add_argument("--device", help="such as cpu or cuda:1 (default: a GPU if present)")
+
+
+def add_trust(parser: argparse.ArgumentParser) -> None:
+    meaning = "let a model folder run code and read files outside itself"
+    option_group(parser, "model").add_argument("--trust", action="store_true", help=meaning)
 
 
 def add_candidates(parser: argparse.ArgumentParser) -> None:
-    described = "have resc-open choose among the boxes of this predictions file, from another detector"
-    parser.add_argument("--candidates", metavar="PRED", help=described)
+    described = "another detector's predictions, among which resc-open chooses"
+    option_group(parser, "model").add_argument("--candidates", metavar="PRED", help=described)
 
 
 def given_candidates(args: argparse.Namespace) -> Callable[[Request], Request]:
@@ -58,20 +65,20 @@ def given_candidates(args: argparse.Namespace) -> Callable[[Request], Request]:
 
 
 def add_batch_size(parser: argparse.ArgumentParser, default: int = 8) -> None:
-    meaning = f"questions that run together (default: {default})"
-    parser.add_argument("--batch-size", type=positive_integer, default=default, metavar="N", help=meaning)
+    group, meaning = option_group(parser, "model"), f"requests that run together (default: {default})"
+    group.add_argument("--batch-size", type=positive_integer, default=default, metavar="N", help=meaning)
 
 
 def add_classes(parser: argparse.ArgumentParser) -> None:
-    meaning = "class names, or a text file with one a line; NAME=PROMPT asks for other words, and NAME=A|B for several"
+    meaning = "class names or a file of them; NAME=PROMPT sets a prompt, NAME=A|B several"
     parser.add_argument("--classes", nargs="+", metavar="NAME", help=f"{meaning} (default: a model folder's own)")
 
 
 def add_examples(parser: argparse.ArgumentParser) -> None:
     """`given_examples` reads them."""
-    group = parser.add_argument_group("examples in place of words")
+    group = option_group(parser, "examples")
     group.add_argument("--like", type=Path, metavar="DATA", help="find what these few labelled images mark")
-    add_split_and_images(group)
+    data_options.add_split_and_images(parser, "examples")
     group.add_argument("--save-model", type=Path, metavar="DIR", help="write what was learned as a model folder")
 
 
@@ -82,12 +89,12 @@ def given_examples(args: argparse.Namespace) -> Examples | None:
         return None
     if is_export(args.model):
         raise GroundingError(f"{args.model}: an export cannot learn from examples; give its model, and --save-model")
-    return read_examples(args.like, args.split, image_folders(args))
+    return read_examples(args.like, args.split, data_options.image_folders(args))
 
 
-def asked_classes(args: argparse.Namespace, examples: Examples | None) -> dict[str, str] | None:
+def requested_classes(args: argparse.Namespace, examples: Examples | None) -> dict[str, str] | None:
     """Those of the examples and of --classes, or else the model's own."""
-    given, known = read_classes(args.classes) if args.classes else {}, own_classes(args.model) or {}
+    given, known = read_classes(args.classes) if args.classes else {}, model_classes(args.model) or {}
     if examples is not None:
         find = spelling_among(examples.classes)
         marked = {name: default_prompt(name) for name in examples.classes}
@@ -97,15 +104,15 @@ def asked_classes(args: argparse.Namespace, examples: Examples | None) -> dict[s
 
 def add_steps(parser: argparse.ArgumentParser, for_videos: bool = True) -> None:
     """`given_steps` reads them."""
-    group = parser.add_argument_group("small things, masks and tracks" if for_videos else "small things and masks")
-    meaning = "also ask tiles of N pixels, for small things; auto chooses N (default: a model folder's own, or 0: none)"
+    group = option_group(parser, "post-processing")
+    meaning = "also run on tiles of N pixels, for small objects; 0 for none (default: the model's)"
     group.add_argument("--tile", metavar="N|auto", help=meaning)
-    group.add_argument("--masks", action="store_true", help="give each thing a mask, from SAM 2")
+    group.add_argument("--masks", action="store_true", help="give each object a mask, from SAM 2")
     if not for_videos:
         return
-    group.add_argument("--track", action="store_true", help="follow things through a video, or a folder of its frames")
-    group.add_argument("--every", type=positive_integer, default=1, metavar="N", help="answer one of N frames")
-    meaning = "of a folder of frames, per second (default: %(default)g)"
+    group.add_argument("--track", action="store_true", help="track objects in a video or a folder of frames")
+    group.add_argument("--every", type=positive_integer, default=1, metavar="N", help="run on every Nth frame")
+    meaning = "frames per second of a folder of frames (default: %(default)g)"
     group.add_argument("--frame-rate", type=float, default=FRAME_RATE, metavar="F", help=meaning)
 
 
@@ -114,7 +121,7 @@ def given_steps(args: argparse.Namespace) -> PostProcessing:
     return PostProcessing(parse_tile(args.tile), **options)
 
 
-def add_threshold(parser: argparse.ArgumentParser, meaning: str) -> None:
+def add_threshold(parser: argparse._ActionsContainer, meaning: str) -> None:
     """`given_threshold` reads it."""
     parser.add_argument("--threshold", action="append", metavar="T", help=f"{meaning}; NAME=T sets one class's")
 
@@ -123,7 +130,7 @@ def given_threshold(args: argparse.Namespace) -> Threshold:
     return parse_threshold(map(os_to_text, args.threshold or ()))
 
 
-def own_classes(model: str) -> dict[str, str] | None:
+def model_classes(model: str) -> dict[str, str] | None:
     """The classes of a model folder or an export that has some."""
     if is_export(model):
         return read_export_settings(model).get("classes")
@@ -161,11 +168,11 @@ def load_inferencer(args: argparse.Namespace, model: str | None = None, **option
     return GroundingInferencer(model, args.weights, args.device, size=args.size, **options)
 
 
-def _load_taught(args: argparse.Namespace, examples: Examples, **options: Any) -> "GroundingInferencer":
+def _load_fitted(args: argparse.Namespace, examples: Examples, **options: Any) -> "GroundingInferencer":
     inputs = [args.like, *resolve_model(args.model, args.weights)]
     output = args.save_model and Output.folder(args.save_model, "examples", args.overwrite, inputs, PARTS)
     prompts = read_classes(args.classes) if getattr(args, "classes", None) else None
-    if (tile := parse_tile(getattr(args, "tile", None))) is not None:  # the examples are learned as they will be asked
+    if (tile := parse_tile(getattr(args, "tile", None))) is not None:  # fit with the tiles that inference will use
         args = argparse.Namespace(**{**vars(args), "cfg_options": [*args.cfg_options, f"tile={tile}"]})
     inferencer = load_inferencer(args, examples=examples, prompts=prompts, **options)
     if output:
@@ -184,7 +191,7 @@ def load_any_inferencer(
 ) -> Any:
     """`load_inferencer`, or for an export one that imports neither torch nor the OpenMMLab packages."""
     if examples is not None:
-        return _load_taught(args, examples, **options)
+        return _load_fitted(args, examples, **options)
     if not is_export(args.model):
         return load_inferencer(args, **options)
     if rules_out_export(args) or options.pop("rounds", False):

@@ -4,12 +4,17 @@ import argparse
 from collections.abc import Iterator
 
 from mmground.formats import Records
+from mmground.toolkit.cli.data_options import option_group
 from mmground.utils.files import PathLike
 
 
 def add_overwrite(parser: argparse.ArgumentParser, *other_names: str) -> None:
     meaning = "also replace files that this command did not write, or that were changed since"
-    parser.add_argument("--overwrite", *other_names, action="store_true", help=meaning)
+    option_group(parser, "output").add_argument("--overwrite", *other_names, action="store_true", help=meaning)
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    option_group(parser, "output").add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def input_files(args: argparse.Namespace, records: Records) -> Iterator[PathLike | None]:

@@ -1,20 +1,12 @@
 """`mmground serve`: a small HTTP service around one model."""
 
 import argparse
-import importlib.util
 import socket
 from pathlib import Path
 
-from mmground.errors import GroundingError
+from mmground.errors import GroundingError, require_extra
+from mmground.toolkit.cli import model_options
 from mmground.toolkit.cli.data_options import positive_integer
-from mmground.toolkit.cli.model_options import (
-    add_examples,
-    add_model_arguments,
-    add_steps,
-    given_examples,
-    given_steps,
-    load_any_inferencer,
-)
 from mmground.toolkit.cli.output_options import add_overwrite
 
 
@@ -24,10 +16,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     parser.add_argument("--port", type=int, default=8000, metavar="N", help="0 takes a free one (default: 8000)")
     parser.add_argument("--max-upload-mb", type=positive_integer, default=20, metavar="N", help="default: 20")
-    add_examples(parser)
-    add_steps(parser)
+    model_options.add_examples(parser)
+    model_options.add_steps(parser)
     add_overwrite(parser)
-    add_model_arguments(parser)
+    model_options.add_model_arguments(parser)
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -35,19 +27,18 @@ def listen(host: str, port: int) -> socket.socket:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except (OSError, OverflowError) as error:
         raise GroundingError(f"cannot listen on {host} at port {port}: {error}; choose another --port") from None
-    # Connections inherit this. Without it, each answer on a kept connection waits 40 ms for the client's ACK.
+    # Connections inherit this. Without it, each response on a kept connection waits 40 ms for the client's ACK.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 
 
 def run(args: argparse.Namespace) -> int:
-    if not all(map(importlib.util.find_spec, ("fastapi", "python_multipart", "uvicorn"))):
-        raise GroundingError("the service needs the `serve` extra: pip install fastapi python-multipart uvicorn")
+    require_extra("the service", "serve", "fastapi", "python_multipart", "uvicorn")
     from mmground.toolkit.serve.service import build_server
 
-    steps = given_steps(args)
+    steps = model_options.given_steps(args)
     with listen(args.host, args.port) as listener:  # a busy port shows before the model is loaded
-        inferencer = load_any_inferencer(args, given_examples(args))
+        inferencer = model_options.load_any_inferencer(args, model_options.given_examples(args))
         _ = steps.masks and inferencer.masker
         server = build_server(inferencer, Path(args.model).name, args.max_upload_mb * 2**20, steps)
         host = f"[{args.host}]" if ":" in args.host else args.host

@@ -38,7 +38,7 @@ _PACKAGE_OF = {"cv2": "opencv-python-headless", "PIL": "pillow", "yaml": "pyyaml
 
 
 @dataclass(frozen=True)
-class Problem:
+class StackProblem:
     cause: str
     fix: str
 
@@ -57,7 +57,7 @@ def stack_name(versions: Mapping[str, str]) -> str:
     return "OneDL" if "onedl-mmdetection" in versions else "classic" if "mmcv" in versions else "current"
 
 
-def version_problems(versions: Mapping[str, str]) -> list[Problem]:
+def version_problems(versions: Mapping[str, str]) -> list[StackProblem]:
     """The combinations of versions that are known to fail."""
 
     def has(name: str, condition: str) -> bool:
@@ -67,10 +67,11 @@ def version_problems(versions: Mapping[str, str]) -> list[Problem]:
     if twins := [name for name, fork in _TWINS.items() if name in versions and fork in versions]:
         forks = " ".join(dict.fromkeys(_TWINS[name] for name in twins))
         fix = f"{PIP} uninstall -y {' '.join(twins)} {forks} && {PIP} install {forks}"
-        problems.append(Problem(f"{', '.join(twins)} and the OneDL forks have overwritten each other's files", fix))
+        cause = f"{', '.join(twins)} and the OneDL forks have overwritten each other's files"
+        problems.append(StackProblem(cause, fix))
     if "mmdet" in versions and (has("mmcv", ">=2.2") or has("mmcv-lite", ">=2.2")):
         fix = f"{PIP} uninstall -y mmcv mmcv-lite && {PIP} install {_MMCV}"
-        problems.append(Problem("mmdet refuses mmcv 2.2 and later", fix))
+        problems.append(StackProblem("mmdet refuses mmcv 2.2 and later", fix))
     known = [
         (has("mmdet", "<3.3"), "mmdet is older than 3.3", _MODULES["mmdet.models"]),
         (has("torch", "<2.1"), "torch is older than 2.1", _MODULES["torch"]),
@@ -92,27 +93,28 @@ def version_problems(versions: Mapping[str, str]) -> list[Problem]:
             "--upgrade openxlab==0.0.11 'setuptools<81' rich filelock",
         ),
     ]
-    return problems + [Problem(cause, f"{PIP} install {packages}") for fails, cause, packages in known if fails]
+    return problems + [StackProblem(cause, f"{PIP} install {packages}") for fails, cause, packages in known if fails]
 
 
-def import_problem(module: str, error: BaseException) -> Problem:
+def import_problem(module: str, error: BaseException) -> StackProblem:
     """What a failed import means."""
     text = " ".join(f"{error} {error.__cause__ or ''}".split())
     cause = f"`import {module}` fails: {type(error).__name__}: {text}"
     if "libGL" in text or "libgthread" in text:
-        return Problem(cause, f"{PIP} install --force-reinstall --no-deps opencv-python-headless")
+        return StackProblem(cause, f"{PIP} install --force-reinstall --no-deps opencv-python-headless")
     if "torchvision" in text:  # built for another torch; neither model needs it
-        return Problem(cause, f"{PIP} uninstall -y torchvision")
+        return StackProblem(cause, f"{PIP} uninstall -y torchvision")
     if module == "mmcv.ops" and not isinstance(error, ModuleNotFoundError):  # ops compiled for another torch
-        return Problem(cause, f"{PIP} uninstall -y mmcv mmcv-lite && {PIP} install {_MMCV}")
+        return StackProblem(cause, f"{PIP} uninstall -y mmcv mmcv-lite && {PIP} install {_MMCV}")
     if isinstance(error, ModuleNotFoundError) and error.name and "." not in error.name:
-        own = error.name == module.split(".")[0] and module in _MODULES
-        return Problem(cause, f"{PIP} install {_MODULES[module] if own else _PACKAGE_OF.get(error.name, error.name)}")
-    package = _MODULES.get(module, ".  # in a checkout of mmground")
-    return Problem(cause, f"{PIP} install --force-reinstall --no-deps {package.removesuffix(' torch transformers')}")
+        is_the_module = error.name == module.split(".")[0] and module in _MODULES
+        package = _MODULES[module] if is_the_module else _PACKAGE_OF.get(error.name, error.name)
+        return StackProblem(cause, f"{PIP} install {package}")
+    package = _MODULES.get(module, ".  # in a checkout of mmground").removesuffix(" torch transformers")
+    return StackProblem(cause, f"{PIP} install --force-reinstall --no-deps {package}")
 
 
-def first_import_problem() -> Problem | None:
+def first_import_problem() -> StackProblem | None:
     """Import the stack from the bottom up. Later failures would only repeat the first."""
     compat.start_up()
     for module in (*(name for name in _MODULES if name != "mim"), "dq_detr", "resc", "open_vocab", "mim"):
@@ -123,7 +125,7 @@ def first_import_problem() -> Problem | None:
     return None
 
 
-def start_up_problem() -> Problem | None:
+def start_up_problem() -> StackProblem | None:
     """Whether a new interpreter gets the remedies that must come before mim and mmdet."""
     probe = "import sys; sys.exit('mmground.compat' not in sys.modules)"
     if subprocess.run([sys.executable, "-c", probe], check=False).returncode == 0:
@@ -133,7 +135,7 @@ def start_up_problem() -> Problem | None:
     fix = f"{PIP} install --force-reinstall --no-deps .  # in a checkout of mmground"
     if any(metadata.distributions(name="mmground")):
         fix = f"echo {shlex.quote(line)} > {shlex.quote(str(target))}"
-    return Problem("mmground.pth does not run at start-up; `mim test` and several ranks need it", fix)
+    return StackProblem("mmground.pth does not run at start-up; `mim test` and several ranks need it", fix)
 
 
 def active_remedies() -> dict[str, bool]:

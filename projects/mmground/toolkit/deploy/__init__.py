@@ -1,4 +1,4 @@
-"""The one path of inference: queries, prepared images, stages, instances. Import each part from its own module."""
+"""ONNX export, and the backends of `--fast`: ONNX Runtime, int8 and half precision."""
 
 import importlib.util
 

@@ -47,7 +47,7 @@ def agreement(outputs: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
 
 
 @dataclass
-class Choice:
+class BackendChoice:
     """The path that a stage took, and why it did not take each faster one."""
 
     engine: Engine
@@ -61,7 +61,7 @@ class FastStages:
 
     def __init__(self, plain: FusedStages) -> None:
         self.plain = plain
-        self.choices: dict[str, Choice] = {}
+        self.choices: dict[str, BackendChoice] = {}
         self._on_trial: dict[str, Iterator[Backend]] = {}
         self._device = next(plain.model.parameters()).device
         self._folder = cache(lambda: GraphFolder(model_key(plain.model)))
@@ -78,7 +78,7 @@ class FastStages:
         if isinstance(engine := self.choices[call.name].engine, RuntimeEngine):
             with suppress(*RUNTIME_ERRORS):  # one at a time, the batch that fails falls back on PyTorch
                 return engine.each(inputs)
-        return [self._answer(call, each) for each in inputs]
+        return [self._call_engine(call, each) for each in inputs]
 
     def encode_tokens(self, tokens: Tokens) -> tuple[Tensor, ...]:
         if tokens.is_class is not None and tokens.is_class.all():  # encoded once, and its error would meet every image
@@ -93,18 +93,18 @@ class FastStages:
 
     def _run(self, call: StageCall, inputs: Inputs) -> tuple[Tensor, ...]:
         self._settle(call, [inputs])
-        return self._answer(call, inputs)
+        return self._call_engine(call, inputs)
 
     @torch.no_grad()
     def _settle(self, call: StageCall, batches: Sequence[Inputs]) -> None:
         if call.name not in self.choices:
-            self.choices[call.name] = Choice(call)
+            self.choices[call.name] = BackendChoice(call)
             self._choose(call, batches[0], backends(call, batches, self._folder), "first")
         elif call.name in self._on_trial:
             self._choose(call, batches[0], self._on_trial.pop(call.name), "next")
 
     @torch.no_grad()
-    def _answer(self, call: StageCall, inputs: Inputs) -> tuple[Tensor, ...]:
+    def _call_engine(self, call: StageCall, inputs: Inputs) -> tuple[Tensor, ...]:
         choice = self.choices[call.name]
         try:
             return choice.engine(inputs)

@@ -20,8 +20,8 @@ def attributes(node: onnx.NodeProto) -> dict[str, Any]:
     return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
 
 
-class Reader:
-    """Answers questions about `graph`."""
+class GraphIndex:
+    """Looks up the producers, readers and constant values of a graph's tensors."""
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
@@ -59,7 +59,7 @@ class Reader:
         return readers[0] if is_only else None
 
 
-class Rewriter(Reader):
+class Rewriter(GraphIndex):
     """Collects the nodes and weights of the graph's successor."""
 
     def __init__(self, graph: Graph) -> None:

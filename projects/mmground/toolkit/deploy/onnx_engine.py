@@ -59,7 +59,7 @@ class RuntimeEngine:
         results = side_by_side(partial(self._run, self.narrow()), parts[:shared]) if shared else []
         remaining = iter(results + [self._run(self.wide, part) for part in parts[shared:]])
         outputs = (list(islice(remaining, len(group))) for group in groups)
-        return [own[0] if len(own) == 1 else tuple(map(joined, zip(*own, strict=True))) for own in outputs]
+        return [runs[0] if len(runs) == 1 else tuple(map(joined, zip(*runs, strict=True))) for runs in outputs]
 
     def _rows_at_once(self, inputs: Inputs) -> int:
         if self.takes_one_row:

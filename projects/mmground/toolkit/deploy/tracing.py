@@ -1,9 +1,10 @@
 """From a function of a model to an ONNX graph."""
 
+import copy
 import inspect
 import io
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,15 +27,21 @@ class Graph:
     weights: dict[str, np.ndarray]
     left_out: frozenset[str] = frozenset()  # weights that stay inputs for good
 
-    def with_weights(self) -> onnx.ModelProto:
-        """The model with its weights inside, and without the nodes and weights that no output needs."""
-        model = onnx.ModelProto()
-        model.CopyFrom(self.model)
-        needed, nodes = {output.name for output in model.graph.output}, []
+    def nodes_leading_to(self, names: Iterable[str]) -> list[onnx.NodeProto]:
+        """The nodes that some tensors depend on, last first."""
+        needed, nodes = set(names), []
         for node in reversed(self.model.graph.node):
             if needed.intersection(node.output):
                 needed.update(names_read(node))
                 nodes.append(node)
+        return nodes
+
+    def with_weights(self) -> onnx.ModelProto:
+        """The model with its weights inside, and without the nodes and weights that no output needs."""
+        model = copy.deepcopy(self.model)
+        outputs = {output.name for output in model.graph.output}
+        nodes = self.nodes_leading_to(outputs)
+        needed = outputs.union(*map(names_read, nodes))
         del model.graph.node[:], model.graph.input[:]
         model.graph.node.extend(reversed(nodes))
         model.graph.input.extend(value for value in self.model.graph.input if value.name not in self.weights)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from mmground.formats import Record
-from mmground.formats.predictions import Predictions, to_array
+from mmground.formats.predictions import Predictions
 from mmground.scoring.samples import Truth
 from mmground.scoring.word_sets import word_iou
 from mmground.spans import Phrase, phrase_text
@@ -34,10 +34,7 @@ def gold_rec(record: Record, phrases: list[Phrase]) -> Predictions:
 
 def referred(inferencer: "GroundingInferencer", samples: Iterable[Extracted], batch_size: int) -> Iterator[Predictions]:
     """A model's best box and its score for each phrase, which it reads alone, without the caption."""
-    from mmground.toolkit.inference.requests import (
-        Photo,  # imports torch, which GoldREC does without
-        Request,  # imports torch, which GoldREC does without
-    )
+    from mmground.toolkit.inference.requests import Photo, Request  # imports torch, which GoldREC does without
 
     remaining = iter(samples)
     while chunk := list(islice(remaining, _SAMPLES_AT_ONCE)):
@@ -48,8 +45,8 @@ def referred(inferencer: "GroundingInferencer", samples: Iterable[Extracted], ba
             for place, (record, phrases) in zip(places, chunk, strict=True)
             for phrase in phrases
         )
-        answers = inferencer.stream(requests, batch_size)
+        results = inferencer.stream(requests, batch_size)
         for record, phrases in chunk:
-            found = [sample.pred_instances for _, sample in islice(answers, len(phrases))]
-            boxes = np.array([to_array(item.bboxes[item.scores.argmax()]) for item in found]).reshape(-1, 4)
-            yield Predictions(record["img_id"], boxes, np.array([float(item.scores.max()) for item in found]), phrases)
+            found = [result.predictions for result in islice(results, len(phrases))]
+            boxes = np.array([item.boxes[0] for item in found]).reshape(-1, 4)
+            yield Predictions(record["img_id"], boxes, np.array([item.scores[0] for item in found]), phrases)

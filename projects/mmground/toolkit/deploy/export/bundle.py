@@ -56,7 +56,7 @@ def export_model(
     """Write `FILES` into `folder`, but only once the ONNX model has matched `model`, which is on the CPU.
 
     Given photographs as `int8`, the image encoder is then quantised: the last one checks it, and the others calibrate.
-    Given `classes` with their prompts, the export answers only those, and has no text encoder.
+    Given `classes` with their prompts, the export detects only those, and has no text encoder.
     """
     if not isinstance(model, GroundingDetector):
         raise GroundingError(f"an export needs a `GroundingDetector`, and {type(model).__name__} is none")

@@ -9,9 +9,7 @@ from torch import Tensor
 
 from mmground.formats.class_lists import class_caption
 from mmground.models import GroundingDetector, ImageFeatures, TextFeatures, Tokens
-from mmground.models.batches import encode_texts
 from mmground.models.probes import probe_pixels, probe_tokens
-from mmground.models.samples import rows_of
 from mmground.toolkit.deploy.tracing import Graph, trace
 from mmground.toolkit.inference.postprocessing.prompts import alternatives
 
@@ -48,8 +46,9 @@ class Network:
             prompts = [prompt for pair in classes.items() for prompt in alternatives(*pair)]
             text, phrases = class_caption(prompts)
             sample = DetDataSample(metainfo={"text": text, "tokens_positive": phrases, "class_prompts": prompts})
-            self.fixed_texts = [row.text for row in rows_of(model, sample)]
-            self._fixed = encode_texts(model, [sample])[0]
+            self.fixed_texts = [row.text for row in model.prompts(sample)]
+            self._fixed = model.encode_texts([sample])[0]
+            model.fix_classes(self._fixed)
 
     def made_up_inputs(self, sizes: Sizes, seed: int = 0) -> dict[str, Tensor]:
         rows, pixels = torch.arange(len(sizes.words)), self.model.probe_size(sizes.height, sizes.width)

@@ -8,13 +8,12 @@ from mmdet.datasets.transforms import PackDetInputs, Resize
 from mmengine.config import Config
 from tokenizers import Tokenizer
 
-from mmground.datasets.transforms.grid import ResizeToGrid
-from mmground.datasets.transforms.letterbox import Letterbox
+from mmground.datasets.transforms.geometric import Letterbox, ResizeToGrid
 from mmground.errors import GroundingError
+from mmground.formats.limits import DEFAULT_THRESHOLD
 from mmground.models import GroundingDetector
 from mmground.toolkit.inference.preprocessing import ImagePreprocessor
 from mmground.toolkit.model_zoo.configs import class_settings
-from mmground.visualization.panels import DEFAULT_THRESHOLD
 
 FORMAT_VERSION = 1
 
@@ -23,7 +22,7 @@ def describe_preprocessing(
     model: GroundingDetector, cfg: Config, classes: Mapping[str, str] | None = None
 ) -> dict[str, Any]:
     """The content of preprocessing.json; docs/export.md describes its fields. `classes` replace the model's own."""
-    asked = class_settings(cfg, classes)
+    of_classes = class_settings(cfg, classes)
     steps = [step for step in ImagePreprocessor(cfg, model).pipeline.transforms if not isinstance(step, PackDetInputs)]
     normaliser = model.data_preprocessor
     normalises = normaliser._enable_normalize
@@ -36,9 +35,9 @@ def describe_preprocessing(
         "std": _numbers(normaliser.std) if normalises else [1.0] * 3,
         "max_tokens": model.tokenizer.max_tokens,
         "score_threshold": cfg.get("score_threshold", DEFAULT_THRESHOLD),
-        "classes": asked["class_prompts"] or None,
-        "class_thresholds": asked["class_thresholds"],
-        "nms_thresholds": asked["nms_thresholds"],
+        "classes": of_classes["class_prompts"] or None,
+        "class_thresholds": of_classes["class_thresholds"],
+        "nms_thresholds": of_classes["nms_thresholds"],
         "tile": cfg.get("tile", 0),
         "chooses_one": model.chooses_one,
         "class_prefix": model.reading.class_template.removesuffix("{}"),

@@ -1,4 +1,4 @@
-"""Which layers of a traced graph gain from int8. `convolutions`, `products` and `vision` rewrite them."""
+"""Which layers of a traced graph gain from int8. The modules `conv`, `matmul` and `vit` rewrite them."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -6,11 +6,11 @@ import numpy as np
 import onnx
 from torch import Tensor
 
-from mmground.toolkit.deploy.graph_editing import Reader, attributes
+from mmground.toolkit.deploy.graph_editing import GraphIndex, attributes
 from mmground.toolkit.deploy.quantization.calibration import measure_ranges
 from mmground.toolkit.deploy.quantization.conv import quantise_convolutions
-from mmground.toolkit.deploy.quantization.matmul import Products
-from mmground.toolkit.deploy.quantization.vit import VisionProducts
+from mmground.toolkit.deploy.quantization.matmul import MatMulQuantiser
+from mmground.toolkit.deploy.quantization.vit import ViTQuantiser
 from mmground.toolkit.deploy.tracing import Graph, names_read
 
 MIN_STAGE_WEIGHTS = 1_000_000  # in a smaller stage the conversions cost what the products gain
@@ -19,7 +19,7 @@ MIN_MATRIX_WEIGHTS = 256 * 256
 _LEAST_CHANNELS = 16  # the layer that reads the pixels has no precision to spare
 
 
-class Quantiser(Reader):
+class Quantiser(GraphIndex):
     """Finds the layers that gain from int8, and rewrites them.
 
     Args:
@@ -30,24 +30,24 @@ class Quantiser(Reader):
 
     def __init__(self, graph: Graph, limit: int, stage: str, ends: Iterable[str] = ()) -> None:
         super().__init__(graph)
-        self.stage_nodes = self._leading_to(set(ends) or self.outputs)
+        self.stage_nodes = graph.nodes_leading_to(set(ends) or self.outputs)
         self.limit = limit
         self.stage = stage
         self.convolutions = self._layers("Conv")
-        self.products = self._layers("MatMul")
-        if stage == "image" and sum(weight.size for weight in self.products.values()) < MIN_VISION_WEIGHTS:
-            self.products = {}
+        self.matmuls = self._layers("MatMul")
+        if stage == "image" and sum(weight.size for weight in self.matmuls.values()) < MIN_VISION_WEIGHTS:
+            self.matmuls = {}
         # A transformer head has as many tokens as an image, and does with one scale for a tensor.
         self.by_tensor = stage == "head" and not self.convolutions
 
     @property
     def pays(self) -> bool:
-        return bool(self.convolutions or self.products)
+        return bool(self.convolutions or self.matmuls)
 
     @property
     def mixes_rows(self) -> bool:
         """Whether the samples of a batch would share a scale, so that each must run by itself."""
-        return bool(self.products) and (self.by_tensor or self.stage == "image")
+        return bool(self.matmuls) and (self.by_tensor or self.stage == "image")
 
     def _layers(self, op_type: str) -> dict[str, np.ndarray]:
         """The weights of the chosen nodes, by their output. The last layer before an output keeps its precision."""
@@ -63,15 +63,6 @@ class Quantiser(Reader):
         least = MIN_STAGE_WEIGHTS * (20 if self.stage == "text" else 1)  # a text has few tokens to gain on
         return layers if sum(weight.size for weight in layers.values()) >= least else {}
 
-    def _leading_to(self, names: set[str]) -> list[onnx.NodeProto]:
-        """The nodes that some tensors depend on, last first."""
-        names, nodes = set(names), []
-        for node in reversed(self.old):
-            if names.intersection(node.output):
-                names.update(names_read(node))
-                nodes.append(node)
-        return nodes
-
     def _suits(self, node: onnx.NodeProto, weight: np.ndarray) -> bool:
         if node.op_type == "MatMul":
             # The second layer of a text encoder's feed-forward network would cause four fifths of its error.
@@ -84,11 +75,11 @@ class Quantiser(Reader):
     def quantise(self, samples: Sequence[Mapping[str, Tensor]]) -> Graph:
         """The int8 graph, calibrated on `samples`."""
         graph, saturates = self.graph, self.limit < 127
-        widths = {self.producer[output].input[0]: len(weight) for output, weight in self.products.items()}
+        widths = {self.producer[output].input[0]: len(weight) for output, weight in self.matmuls.items()}
         ranges = measure_ranges(graph, widths, samples) if widths and not self.by_tensor else {}
         if self.convolutions:
             graph = quantise_convolutions(graph, self.convolutions, samples, saturates)
-        arguments = graph, self.products, ranges, saturates
-        if self.stage == "image" and self.products:
-            return VisionProducts({node.output[0] for node in self.stage_nodes}, *arguments).rewritten()
-        return Products(*arguments).rewritten()
+        arguments = graph, self.matmuls, ranges, saturates
+        if self.stage == "image" and self.matmuls:
+            return ViTQuantiser({node.output[0] for node in self.stage_nodes}, *arguments).rewritten()
+        return MatMulQuantiser(*arguments).rewritten()

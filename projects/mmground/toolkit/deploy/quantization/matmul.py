@@ -30,8 +30,8 @@ class Rounded:
     centre: np.ndarray | float = 0
 
 
-class Products(Rewriter):
-    """Rewrites the products whose outputs have `matrices`.
+class MatMulQuantiser(Rewriter):
+    """Rewrites in int8 the MatMul nodes whose outputs have `matrices`.
 
     With the `ranges` of their inputs, each token gets a scale. Without, a whole tensor has one.
     """

@@ -8,15 +8,15 @@ import onnx
 
 from mmground.toolkit.deploy.graph_editing import RUNTIME_DOMAIN, attributes
 from mmground.toolkit.deploy.quantization.calibration import Range
-from mmground.toolkit.deploy.quantization.matmul import Products, Rounded
+from mmground.toolkit.deploy.quantization.matmul import MatMulQuantiser, Rounded
 from mmground.toolkit.deploy.quantization.rounding import channel_balance
 
 _NORM_SHARE = 0.7  # of the channels' spread that moves into the weights, where a whole tensor has one scale
 _LEAST_PATCH = 14  # pixels a side
 
 
-class VisionProducts(Products):
-    """`stage` has the outputs of the transformer's nodes, in a graph that may hold more."""
+class ViTQuantiser(MatMulQuantiser):
+    """Rewrites a vision transformer in int8. `stage` names the outputs of its nodes, as the graph may hold others."""
 
     def __init__(self, stage: Collection[str], *arguments: Any) -> None:
         super().__init__(*arguments)

@@ -1,12 +1,10 @@
-"""The results of `parts` as text."""
+"""The results of `mmground benchmark` as text."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from rich.console import Console
-from rich.table import Table
-
 from mmground.toolkit.benchmark.workload import PAN_BOXES, PAN_SIZE
+from mmground.toolkit.cli.tables import aligned
 
 _PATHS = {
     "plain": "plain fp32",
@@ -14,7 +12,7 @@ _PATHS = {
     "fast": "--fast",
     "grounding_dino": "Grounding DINO",
     "proposer": "transformers",
-    "onnx": "ONNX peer",
+    "onnx": "ONNX baseline",
 }
 _HEADLINES = ("bbox/AP50", "bbox/AP"), ("CMAP50", "given_phrases/CMAP50", "any_box/R@1", "Acc@0.5")
 _CASES = {
@@ -34,11 +32,8 @@ def _memory(facts: Mapping[str, Any]) -> str:
     return host + (f", GPU {facts['peak_gpu_memory_mb']:,.0f} MB" if "peak_gpu_memory_mb" in facts else "")
 
 
-def _drawn(table: Table, fast: Mapping[str, Any]) -> Iterator[str]:
-    console = Console(width=160, color_system=None)
-    with console.capture() as captured:
-        console.print(table)
-    yield from (line.rstrip() for line in captured.get().splitlines())
+def _table(rows: list[list[str]], fast: Mapping[str, Any]) -> Iterator[str]:
+    yield from (f" {line}" for line in aligned(rows, left=range(len(rows[0]))))
     for stage, choice in fast["stages"].items():
         yield f" --fast {stage}: {choice['path']}, agreement with fp32 {choice['agreement']:.1%}"
 
@@ -47,35 +42,33 @@ def data_lines(results: Mapping[str, Any]) -> Iterator[str]:
     yield f"One pass over the data on {results['default']['hardware']}"
     scores = results["default"]["scores"]
     names = [name for name in _HEADLINES["bbox/AP" not in scores] if name in scores]
-    table = Table("Path", "ms a sample", *names, "Peak memory", box=None)
+    table = [["Path", "ms a sample", *names, "Peak memory"]]
     for path, facts in results.items():
-        table.add_row(
-            _PATHS[path], f"{facts['ms']:,.1f}", *(f"{facts['scores'][n]:.2f}" for n in names), _memory(facts)
-        )
-    yield from _drawn(table, results["fast"])
+        values = (f"{facts['scores'][name]:.2f}" for name in names)
+        table.append([_PATHS[path], f"{facts['ms']:,.1f}", *values, _memory(facts)])
+    yield from _table(table, results["fast"])
 
 
 def inference_lines(results: Mapping[str, Any]) -> Iterator[str]:
     yield "Inference at {}x{} on {}".format(*results["plain"]["input_size"], results["plain"]["hardware"])
-    table = Table("Path", "Case", "ms a sample", "Samples/s", "Speed-up", "Peak memory", box=None)
+    table = [["Path", "Case", "ms a sample", "Samples/s", "Speed-up", "Peak memory"]]
     for name, facts in results.items():
         for row, case in enumerate(case for case in _CASES if case in facts):
             measured = facts[case]
             rate, speedup = f"{measured['samples_per_second']['median']:,.2f}", _figure(measured["speedup"], ".2f")
-            table.add_row(
-                _PATHS[name], _CASES[case], _figure(measured["ms"]), rate, speedup, "" if row else _memory(facts)
-            )
-    yield from _drawn(table, results["fast"])
-    for peer in results.values():
-        for case, paths in peer.get("against", {}).items():
+            memory = "" if row else _memory(facts)
+            table.append([_PATHS[name], _CASES[case], _figure(measured["ms"]), rate, speedup, memory])
+    yield from _table(table, results["fast"])
+    for baseline in results.values():
+        for case, paths in baseline.get("against", {}).items():
             for name, ratio in paths.items():
-                yield f" {_PATHS[name]}, {_CASES[case]}: {_figure(ratio, '.2f')} times as fast as {peer['name']}"
+                yield f" {_PATHS[name]}, {_CASES[case]}: {_figure(ratio, '.2f')} times as fast as {baseline['name']}"
     if "grounding_dino" in results:
         yield " Grounding DINO: random weights, forward pass at {}x{}".format(*results["grounding_dino"]["input_size"])
 
 
 def start_lines(results: Mapping[str, Any]) -> Iterator[str]:
-    yield f"The first answer of a new process on {results['hardware']}"
+    yield f"The first prediction of a new process on {results['hardware']}"
     yield f" mmground infer: {_figure(results['seconds'], '.2f')} s"
     if "share" in results:
         yield f" A script with transformers' OWL-ViT: {_figure(results['script_seconds'], '.2f')} s"
@@ -85,10 +78,8 @@ def start_lines(results: Mapping[str, Any]) -> Iterator[str]:
 def steps_lines(results: Mapping[str, Any]) -> Iterator[str]:
     width, height = PAN_SIZE
     yield f"ms a frame of {width}x{height} with about {PAN_BOXES} boxes on {results['default']['hardware']}"
-    table = Table("Path", *results["default"]["ms"], box=None)
-    for path, facts in results.items():
-        table.add_row(_PATHS[path], *map(_figure, facts["ms"].values()))
-    yield from _drawn(table, results["fast"])
+    rows = [[_PATHS[path], *map(_figure, facts["ms"].values())] for path, facts in results.items()]
+    yield from _table([["Path", *results["default"]["ms"]], *rows], results["fast"])
 
 
 def training_lines(results: Mapping[str, Any]) -> Iterator[str]:
