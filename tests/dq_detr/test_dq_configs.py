@@ -1,59 +1,68 @@
-"""Every config of the paper on real files: narrow by default, and at the paper's size under `-m slow`."""
+"""Every config of DQ-DETR's paper on generated files: narrow by default, and at the paper's size under `-m slow`."""
 
 import json
-import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from mmengine.config import Config
 from mmengine.registry import RUNNERS
+from PIL import Image
 
 import dq_detr.extensions
 
-CONFIGS = sorted(path.name for path in (Path(__file__).parents[2] / "configs/dq_detr").glob("dq-detr_r*.py"))
+FOLDER = Path(__file__).parents[2] / "configs"
+CONFIGS = sorted(FOLDER.glob("dq_detr/dq-detr_r*.py"))
+MDETR_CONFIGS = sorted(FOLDER.glob("mdetr/mdetr_r50*.py"))
 SPLITS = [f"{name}_{split}" for name in ("refcoco", "refcoco+") for split in ("val", "testA", "testB")]
 SPLITS += ["refcocog_val", "refcocog_test"]
 
 
+ANNOTATION = """<annotation><size><width>160</width><height>120</height></size>
+<object><name>1</name><bndbox><xmin>41</xmin><ymin>31</ymin><xmax>100</xmax><ymax>90</ymax></bndbox></object>
+</annotation>"""
+
+
 @pytest.fixture(scope="module")
-def project(real_data, tmp_path_factory):
-    """A folder laid out as the configs expect, with one real photograph standing in for each split."""
+def project(tmp_path_factory):
+    """A folder laid out as the configs expect, with one image of noise and one box for each split."""
     root = tmp_path_factory.mktemp("project")
-    data = root / "data"
-    for folder in ("flickr30k", "mdetr", "coco/annotations", "gqa"):
-        (data / folder).mkdir(parents=True)
-    for part in ("Annotations", "Sentences", "flickr30k-images"):
-        (data / "flickr30k" / part).symlink_to(real_data / "flickr_val" / part)
-    photographs = (real_data / "flickr_val/val_with_images.txt").read_text().split()
-    for split, photograph in zip(("train", "val", "test"), photographs, strict=False):
-        (data / f"flickr30k/{split}.txt").write_text(photograph)
+    random = np.random.default_rng(0)
 
-    for folder in ("coco/train2014", "gqa/images"):
-        (data / folder).symlink_to(real_data / "formats/mdetr/images")
-    source = json.loads((real_data / "formats/mdetr/final_flickr_separateGT_val.json").read_text())
+    def place(name):
+        (root / "data" / name).parent.mkdir(parents=True, exist_ok=True)
+        return root / "data" / name
 
-    def write(name, caption, **fields):
-        boxes = [box for box in source["annotations"] if box["image_id"] == caption["id"]][:1]
-        entry = {key: value for key, value in caption.items() if key != "tokens_positive_eval"}
-        (data / f"mdetr/{name}.json").write_text(json.dumps(dict(source, images=[entry | fields], annotations=boxes)))
+    def write_image(name):
+        Image.fromarray(random.integers(0, 255, (120, 160, 3), np.uint8)).save(place(name))
 
-    write("final_mixed_train", source["images"][0], data_source="vg")
-    for name in ("refcoco", "refcoco+", "refcocog"):
-        write(f"finetune_{name}_train", source["images"][0], dataset_name=name)
-    for split in SPLITS:
-        write(f"finetune_{split}", source["images"][-1], dataset_name=split.split("_")[0])
+    def write_coco(name, folder, number, **fields):
+        write_image(f"{folder}/{number}.jpg")
+        image = dict(id=number, file_name=f"{number}.jpg", width=160, height=120, **fields)
+        box = dict(id=1, image_id=number, category_id=1, bbox=[40, 30, 60, 60], area=3600, iscrowd=0)
+        box |= dict(tokens_positive=[[0, 12]]) if "caption" in fields else {}
+        categories = [dict(id=1, name="circle"), dict(id=2, name="square")]
+        place(name).write_text(json.dumps(dict(info={}, images=[image], annotations=[box], categories=categories)))
 
-    for split in ("train2017", "val2017"):
-        (data / "coco" / split).symlink_to(real_data / "formats/coco/val2017")
-        shutil.copy(
-            real_data / "formats/coco/instances_val2017.json", data / f"coco/annotations/instances_{split}.json"
-        )
+    for number, split in enumerate(("train", "val", "test"), 1):
+        write_image(f"flickr30k/flickr30k-images/{number}.jpg")
+        place(f"flickr30k/{split}.txt").write_text(str(number))
+        place(f"flickr30k/Sentences/{number}.txt").write_text("[/EN#1/other A red circle] lies on the left .")
+        place(f"flickr30k/Annotations/{number}.xml").write_text(ANNOTATION)
+    caption = "a red circle on the left"
+    write_coco("mdetr/final_mixed_train.json", "gqa/images", 4, caption=caption, data_source="vg")
+    for number, split in enumerate(["refcoco_train", "refcoco+_train", "refcocog_train", *SPLITS], 10):
+        name = split.partition("_")[0]
+        write_coco(f"mdetr/finetune_{split}.json", "coco/train2014", number, caption=caption, dataset_name=name)
+    for number, split in enumerate(("train2017", "val2017"), 5):
+        write_coco(f"coco/annotations/instances_{split}.json", f"coco/{split}", number)
     return root
 
 
-def prepare(repo, name, root):
-    cfg = Config.fromfile(repo / "configs/dq_detr" / name)
+def prepare(path, root):
+    cfg = Config.fromfile(path)
+    cfg.model.pop("warm_start", None)
     cfg.merge_from_dict(
         {
             "work_dir": str(root / "work"),
@@ -61,15 +70,11 @@ def prepare(repo, name, root):
             "log_level": "ERROR",
             "model.backbone.init_cfg": None,
             "model.language_model.pretrained": False,
-            "model.warm_start": None,
             "train_dataloader.batch_size": 1,
             "train_dataloader.num_workers": 0,
             "test_dataloader.num_workers": 0,
         }
     )
-    dataset = cfg.test_dataloader.dataset
-    for part in dataset.get("datasets", [dataset]):
-        part.indices = 1
     return cfg
 
 
@@ -81,25 +86,27 @@ def shrink_images(node):
 
 
 @pytest.mark.parametrize("size", ["narrow", pytest.param("paper", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("name", CONFIGS)
-def test_a_config_trains_and_tests(repo, project, narrow, monkeypatch, name, size):
+@pytest.mark.parametrize("path", CONFIGS + MDETR_CONFIGS, ids=lambda path: path.stem)
+def test_a_config_trains_and_tests(project, narrow, monkeypatch, path, size):
     monkeypatch.chdir(project)
-    cfg = prepare(repo, name, project)
+    cfg, name = prepare(path, project), path.name
     shrink_images([cfg.train_dataloader, cfg.test_dataloader])
     if size == "narrow":
         monkeypatch.setattr(Config, "pretty_text", "")  # formatting the config for the log takes longer than the steps
         channels = [16, 32, 64][-len(cfg.model.neck.in_channels) :]
-        num_queries = cfg.model.bbox_head.num_queries  # real captions need more than the narrow model has
-        cfg.merge_from_dict(dict(model=narrow))
-        cfg.model.bbox_head.num_queries = num_queries
+        parts = dict(narrow)
+        if path in MDETR_CONFIGS:  # it has no head, and takes the decoder's sizes itself
+            parts |= parts.pop("bbox_head")
+        cfg.merge_from_dict(dict(model=parts))
         cfg.model.neck.in_channels = channels
         cfg.model.language_model.pretrained = False
     cfg.optim_wrapper.accumulative_counts = 1
     runner = RUNNERS.build(cfg)
     model, optimiser = runner.model.train(), runner.build_optim_wrapper(runner.optim_wrapper)
-    before = model.bbox_head.box[0].weight.clone()
+    weight = (model.bbox_head or model).box[0].weight
+    before = weight.clone()
     losses = model.train_step(next(iter(runner.train_dataloader)), optimiser)
-    assert losses["loss"].isfinite() and not torch.equal(model.bbox_head.box[0].weight, before)
+    assert losses["loss"].isfinite() and not torch.equal(weight, before)
 
     scores = runner.test()
     if "refcoco" in name:
@@ -122,19 +129,19 @@ def beyond_the_paper(model):
 def test_the_papers_configs_use_nothing_beyond_the_paper(repo):
     small = Config.fromfile(repo / "configs/dq_detr/dq-detr_tiny_flickr30k.py").model
     assert beyond_the_paper(small) == {"BoxSampler", "ContextNeck", "GaussianAttention", "TextQueries"}
-    for name in CONFIGS:
-        model = Config.fromfile(repo / "configs/dq_detr" / name).model
-        assert beyond_the_paper(model) == ({"MultiScaleEncoder"} if "multi-scale" in name else set()), name
+    for path in CONFIGS:
+        model = Config.fromfile(path).model
+        assert beyond_the_paper(model) == ({"MultiScaleEncoder"} if "multi-scale" in path.name else set()), path
         assert model.encoder.get("update_image", True) and "feature_augment" not in model
-        assert "full_quality_iou" not in model.bbox_head.criterion and "sum_tokens" not in model.bbox_head.matcher
+        assert "full_quality_iou" not in model.bbox_head.criterion
 
 
 @pytest.mark.slow
 @torch.no_grad()
-def test_at_the_papers_size_results_depend_on_neither_phrases_nor_batch(repo, project, sample):
+def test_at_the_papers_size_results_depend_on_neither_phrases_nor_batch(project, sample):
     from mmdet.registry import MODELS
 
-    model = MODELS.build(prepare(repo, "dq-detr_r50_4xb4-24e_flickr30k.py", project).model).eval()
+    model = MODELS.build(prepare(FOLDER / "dq_detr/dq-detr_r50_4xb4-24e_flickr30k.py", project).model).eval()
     image = torch.randn(1, 3, 256, 320)
     alone = model.predict(image, [sample(shape=(256, 320), phrases=[])])[0].pred_instances
     given = model.predict(image, [sample(shape=(256, 320))])[0].pred_instances

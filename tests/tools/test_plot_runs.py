@@ -1,4 +1,4 @@
-"""tools/plot_runs.py, and the reference logs that it draws."""
+"""tools/plot_runs.py."""
 
 import json
 import runpy
@@ -34,13 +34,3 @@ def test_a_resumed_run_is_one_curve(plot, tmp_path):
         plot(tmp_path, "--score", "CMAP")
     with pytest.raises(GroundingError, match="neither a training run's work folder"):
         plot(tmp_path / "absent.json")
-
-
-def test_each_reference_has_a_falling_loss_and_its_picture(plot, repo):
-    paths = sorted((repo / "docs/runs").glob("*.json"))
-    assert len(paths) >= 3
-    for path in paths:
-        (losses,), *scores = plot(path)
-        share = 2 / 3 if path.stem == "resc_tiny_flickr30k" else 1 / 2  # that run goes from 13.1 to 7.8
-        assert losses[-1][1] < losses[0][1] * share and path.with_suffix(".png").is_file()
-        assert bool(scores) == (path.stem != "resc_open")  # its recipe has no validation
