@@ -14,12 +14,12 @@ from dq_detr.extensions.text_queries import HIDDEN, pick
 from mmground.formats.limits import LEAST_CLASS_SCORE
 from open_vocab.class_adapter import ClassAdapter
 from open_vocab.class_heads import ClassHeads, moved_boxes
-from open_vocab.hypernyms import GeneralWords
+from open_vocab.hypernyms import Hypernyms
 from open_vocab.phrase_finder import FoundPhrases, span_masks
 
 
 class Cells(NamedTuple):
-    """The image stage's maps. The last two are there only for a model that was taught K classes."""
+    """The image stage's maps. Only a model with heads for K classes has the last two."""
 
     features: Tensor  # (N, C, H, W)
     keys: Tensor  # (N, D, H, W); a key's product with a phrase's vector is the cell's logit
@@ -29,9 +29,9 @@ class Cells(NamedTuple):
 
 
 class Matched(NamedTuple):
-    """The frozen detector's answer for M phrases at the S cells of their images."""
+    """The frozen detector's predictions for M phrases at the S cells of their images."""
 
-    logits: Tensor  # (M, S) its own, not calibrated
+    logits: Tensor  # (M, S) not calibrated
     boxes: Tensor  # (M, S, 4) xyxy fractions
 
 
@@ -55,13 +55,13 @@ def rows_or_first(is_wanted: Tensor) -> Tensor:
     return (is_wanted | (torch.ones_like(is_wanted, dtype=torch.long).cumsum(0) == 1)).nonzero()[:, 0]
 
 
-def merged(own: Tensor, other: Tensor, rows: Tensor, is_other: Tensor) -> Tensor:
-    """(B, Q, ...) values in which `other`, given for `rows`, stands where `is_other`. Fewer boxes get zeros."""
-    own, other = (
+def merged(base: Tensor, other: Tensor, rows: Tensor, is_other: Tensor) -> Tensor:
+    """The (B, Q, ...) `base`, replaced by `other` where `is_other`. `other` has only `rows`. Zeros pad Q."""
+    base, other = (
         torch.cat([one, torch.zeros_like(one[:, :1]).expand(-1, two.shape[1], *one.shape[2:])[:, one.shape[1] :]], 1)
-        for one, two in ((own, other), (other, own))
+        for one, two in ((base, other), (other, base))
     )
-    return torch.where(is_other.reshape(-1, *[1] * (own.dim() - 1)), own.index_put((rows,), other), own)
+    return torch.where(is_other.reshape(-1, *[1] * (base.dim() - 1)), base.index_put((rows,), other), base)
 
 
 def mutual_overlaps(boxes: Tensor) -> Tensor:
@@ -76,7 +76,7 @@ def mutual_overlaps(boxes: Tensor) -> Tensor:
 
 
 def distinct_boxes(matched: Matched, count: int | Tensor, window: int, iou: float) -> tuple[Tensor, Tensor, Tensor]:
-    """The `count` best cells of each phrase, with their logits and boxes. Repeats of a better box come last.
+    """The `count` best cells of each phrase, with their logits and boxes. Duplicates come last.
 
     A box is the mean of those among the `window` best that overlap it, weighted by their scores.
     """
@@ -96,9 +96,10 @@ def distinct_boxes(matched: Matched, count: int | Tensor, window: int, iou: floa
 
 @MODELS.register_module()
 class ProposalNeck(nn.Module):
-    """From a frozen detector's three maps to `Cells`, whose features have the decoder's width.
+    """Projects a frozen detector's features to the decoder's width, and applies any class heads.
 
     Args:
+        in_channels, out_channels, dropout: Of the projection.
         heads: Arguments of `ClassHeads`, which need the fourth map of a `DescribedProposer`.
         adapter: Arguments of a `ClassAdapter`, whose classes come first.
     """
@@ -114,6 +115,7 @@ class ProposalNeck(nn.Module):
         super().__init__()
         self.in_channels, self.heads = in_channels, ClassHeads(**heads) if heads else None
         self.adapter = ClassAdapter(in_channels, **adapter) if adapter else None
+        self.num_adapted: int = adapter["num_classes"] if adapter else 0
         self.project = nn.Sequential(
             nn.Linear(in_channels, out_channels), nn.LayerNorm(out_channels), nn.Dropout(dropout)
         )
@@ -121,15 +123,13 @@ class ProposalNeck(nn.Module):
     def forward(self, maps: Sequence[Tensor]) -> tuple[Tensor, ...]:
         features, keys, boxes = maps[:3]
         narrow = self.project(features.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+        if not (count := int(self.heads.weight.shape[1]) if self.heads else self.num_adapted):
+            return narrow, keys, boxes
+        logits, moved = self.before_heads(maps, count)
         if self.heads:
             outputs = self.heads(maps)
-            logits, own = self.before_heads(maps, int(self.heads.weight.shape[1]))
-            logits, own = logits + outputs[..., 0], moved_boxes(own, outputs[..., 1:])
-        elif self.adapter:
-            logits, own = self.before_heads(maps, self.adapter.logits.out_features)
-        else:
-            return narrow, keys, boxes
-        return narrow, keys, boxes, logits.permute(0, 3, 1, 2), own.flatten(3).permute(0, 3, 1, 2)
+            logits, moved = logits + outputs[..., 0], moved_boxes(moved, outputs[..., 1:])
+        return narrow, keys, boxes, logits.permute(0, 3, 1, 2), moved.flatten(3).permute(0, 3, 1, 2)
 
     def before_heads(self, maps: Sequence[Tensor], count: int) -> tuple[Tensor, Tensor]:
         """The (N, H, W, K) corrections and (N, H, W, K, 4) boxes of `count` classes, to which their heads add."""
@@ -137,10 +137,9 @@ class ProposalNeck(nn.Module):
         logits = torch.zeros_like(boxes[..., 0])
         if not self.adapter:
             return logits, boxes
-        own_logits, own = (part.float().permute(0, 2, 3, 1) for part in self.adapter(*maps[:3]))
-        first = self.adapter.logits.out_features
-        own = own[:, :, :, None].repeat(1, 1, 1, first, 1)
-        return torch.cat([own_logits, logits[..., first:]], 3), torch.cat([own, boxes[:, :, :, first:]], 3)
+        added, moved = (part.float() for part in self.adapter(*maps[:3]))
+        moved, rest = moved[:, :, :, None].repeat(1, 1, 1, self.num_adapted, 1), slice(self.num_adapted, None)
+        return torch.cat([added, logits[..., rest]], 3), torch.cat([moved, boxes[:, :, :, rest]], 3)
 
 
 def match(
@@ -149,22 +148,22 @@ def match(
     images: Tensor,
     vectors: Tensor,
     known: Tensor | None,
-    general: GeneralWords | None = None,
+    hypernyms: Hypernyms | None = None,
 ) -> Matched:
-    """Join image and text as the frozen detector does: by the product of each cell's key and each phrase's vector.
+    """Score M phrases as the frozen detector does: by the product of each cell's key and each phrase's vector.
 
-    `images` (M,) is the image of each of the (M, D) `vectors`, and `known` its place among the taught classes, or -1.
+    `images` (M,) is the image of each of the (M, D) `vectors`, and `known` the index of its class head, or -1.
     """
     keys = cells.keys.float().flatten(2).transpose(1, 2)
     products = (vectors.float() @ keys.flatten(0, 1).T).reshape(-1, *keys.shape[:2])
     logits = products.gather(1, images[:, None, None].expand(-1, 1, keys.shape[1]))[:, 0]
-    logits = logits if general is None else general(logits, keys, images, vectors)
+    logits = logits if hypernyms is None else hypernyms(logits, keys, images, vectors)
     boxes = cells.boxes.float().flatten(2)[images]
     if known is not None and cells.class_logits is not None and cells.class_boxes is not None:
         logits = logits + cells.class_logits.float().flatten(2)[images, known.clamp(min=0)] * (known >= 0)[:, None]
         sides = 4 * known.clamp(min=0)[:, None] + torch.arange(4, device=known.device)
-        own = cells.class_boxes.float().flatten(2)[images[:, None], sides]
-        boxes = torch.where((known >= 0)[:, None, None], own, boxes)
+        moved = cells.class_boxes.float().flatten(2)[images[:, None], sides]
+        boxes = torch.where((known >= 0)[:, None, None], moved, boxes)
     if is_padding is not None:
         logits = logits.masked_fill(is_padding.flatten(1)[images], HIDDEN)
     return Matched(logits, bbox_cxcywh_to_xyxy(boxes.transpose(1, 2)))
@@ -172,12 +171,12 @@ def match(
 
 @MODELS.register_module()
 class ProposalEncoder(nn.Module):
-    """Choose and calibrate the frozen detector's boxes. It has no weights.
+    """Selects the frozen detector's best boxes and calibrates their scores, without any weights.
 
     Args:
         num_proposals: For a text. Training takes only the first `num_trained`, which is cheaper. A class gets more
             where more cells reach `LEAST_CLASS_SCORE`.
-        iou: A box that overlaps a better one by more is a repeat.
+        iou: A box that overlaps a better one by more is a duplicate.
         scale, shift: Calibrate the frozen detector's logits, so that one threshold serves every kind of text.
     """
 
@@ -197,17 +196,17 @@ class ProposalEncoder(nn.Module):
 
     def best(self, matched: Matched, count: int | Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """`distinct_boxes`, with calibrated logits."""
-        window = self.count + max(self.count // 2, 32)  # more than are kept, since some repeat a better one
+        window = self.count + max(self.count // 2, 32)  # more than are kept, since some are duplicates
         cells, logits, boxes = distinct_boxes(matched, count, window, self.iou)
         return cells, self.calibrated(logits).clamp(min=-20), boxes
 
     def of_classes(self, matched: Matched, is_class: Tensor, repeat_iou: float) -> tuple[Tensor, Tensor]:
-        """(M, Q, 4) boxes and (M, Q) scores. Things of a class may stand in a crowd, so only a close repeat loses."""
+        """(M, Q, 4) boxes and (M, Q) scores. Objects may stand in a crowd, so only a close duplicate loses score."""
 
         def scored(matched: Matched, count: int | Tensor) -> tuple[Tensor, Tensor]:
             _, logits, boxes = self.best(matched, count)
-            repeats = (mutual_overlaps(boxes).triu(1).amax(1) / repeat_iou).clamp(max=1)
-            return boxes, logits.sigmoid() * (1 - 0.98 * repeats**4)
+            overlap = (mutual_overlaps(boxes).triu(1).amax(1) / repeat_iou).clamp(max=1)
+            return boxes, logits.sigmoid() * (1 - 0.98 * overlap**4)
 
         # Few classes are crowded, and comparing all cells with each other for every class would be slow.
         is_likely = self.calibrated(matched.logits).sigmoid() >= LEAST_CLASS_SCORE

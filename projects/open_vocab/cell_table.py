@@ -12,14 +12,14 @@ from mmground.models.learning import Example
 from open_vocab.descriptors import appearances, describe_cells
 
 _OF_AN_IMAGE, _OF_FEW_IMAGES, _MOST = 96, 3000, 100_000  # rows; the last are a gigabyte of descriptors
-_NEAR, _LIKELIEST, _MOST_LIKE_THINGS = 0.2, 12, 24
+_NEAR, _LIKELIEST, _BY_OBJECTNESS = 0.2, 12, 24
 
 
-class Start(NamedTuple):
-    """What the model answers before the fit, for K classes at the S cells of an image."""
+class CellOutputs(NamedTuple):
+    """The model's outputs for K classes at the S cells of an image."""
 
     names: Tensor  # (S, K) the calibrated logits of the names alone
-    logits: Tensor  # (S, K) with what it has been taught
+    logits: Tensor  # (S, K) with the class heads that it has
     boxes: Tensor  # (S, K, 4) cx, cy, w, h, before any head moves them
     steps: Tensor  # (S, K, 4) by which the heads do
 
@@ -33,7 +33,7 @@ class CellTable:
     objectness: Tensor  # (R,) the part of a logit that no word changes
     weights: Tensor  # (R,) how many cells the row stands for
     images: Tensor  # (R,)
-    names: Tensor  # (R, K) and the next three as in `Start`
+    names: Tensor  # (R, K); this and the next three are the `CellOutputs` before the fit
     logits: Tensor
     boxes: Tensor
     steps: Tensor
@@ -43,30 +43,29 @@ class CellTable:
     truth: Tensor  # (T, 4) cx, cy, w, h
 
     @classmethod
-    def of(
-        cls, examples: Sequence[Example], start: Callable[[Sequence[Tensor]], Start], is_complete: bool
-    ) -> "CellTable":
+    def of(cls, examples: Sequence[Example], run: Callable[..., CellOutputs], is_complete: bool) -> "CellTable":
+        """Sample the examples' cells. `run` gives the model's outputs for an image's maps."""
         generator, total = torch.Generator().manual_seed(0), sum(len(each.boxes) for each in examples)
         rest = max(_OF_AN_IMAGE, _OF_FEW_IMAGES / len(examples))
         thinning = min(1, _MOST / (len(examples) * (rest + 4 * _LIKELIEST) + 20 * total))
         parts, first = [], 0
         for number, example in enumerate(examples):
             maps = example.maps()
-            own = start(maps)
-            overlaps, owners, best = _nearest(example, own.boxes)
+            outputs = run(maps)
+            overlaps, owners, best = _nearest(example, outputs.boxes)
             objectness = maps[1][0, -1].flatten()
             chances = torch.full_like(objectness, min(1, rest / len(objectness)))
             chances[overlaps.amax(1) > _NEAR] = 1
-            chances[own.logits.topk(min(_LIKELIEST, len(chances)), 0).indices.flatten()] = 1
-            chances[objectness.topk(min(_MOST_LIKE_THINGS, len(chances))).indices] = 1
+            chances[outputs.logits.topk(min(_LIKELIEST, len(chances)), 0).indices.flatten()] = 1
+            chances[objectness.topk(min(_BY_OBJECTNESS, len(chances))).indices] = 1
             chances *= thinning
             chances[best] = min(1, 8 * thinning)
             rows = torch.rand(len(chances), generator=generator).to(chances) < chances
             descriptors = describe_cells(maps).flatten(0, 2)
             looks = descriptors[:, :0] if is_complete else appearances(maps).flatten(0, 2)
             owners = torch.where(owners < 0, total, owners + first)
-            columns = [descriptors, looks, objectness, 1 / chances, torch.full_like(owners[:, 0], number), *own]
-            columns += [overlaps, owners, _counted(example, own.boxes, overlaps)]
+            columns = [descriptors, looks, objectness, 1 / chances, torch.full_like(owners[:, 0], number), *outputs]
+            columns += [overlaps, owners, _counted(example, outputs.boxes, overlaps)]
             parts.append(cls(*(column[rows] for column in columns), bbox_xyxy_to_cxcywh(example.boxes).to(chances)))  # type: ignore[call-arg]
             first += len(example.boxes)
         return cls(*(torch.cat([vars(part).pop(field.name) for part in parts]) for field in fields(cls)))

@@ -1,4 +1,4 @@
-"""The class adapter in the model folders that release 0.1.0 fine-tuned. It is only read; `ClassHeads` learn on top."""
+"""The class adapter in the model folders that release 0.1.0 fine-tuned. It is only read, and `ClassHeads` add to it."""
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +20,7 @@ class ClassAdapter(nn.Module):
         self.requires_grad_(False)
 
     def forward(self, features: Tensor, keys: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
-        """(N, classes, H, W) corrections and (N, 4, H, W) boxes. A padded cell is known by its box of no width."""
+        """(N, H, W, classes) corrections and (N, H, W, 4) boxes. A padded cell has a box of no width."""
         is_image = boxes[:, 2] > 0
         centres = cell_centres(~is_image).reshape(*is_image.shape, 2)
         cell, boxes = 2 * centres[:, :1, :1], boxes.permute(0, 2, 3, 1)
@@ -33,4 +33,4 @@ class ClassAdapter(nn.Module):
         cells = self.norm(cells)
         shift, growth = (0.25 * self.box(cells).float()).chunk(2, -1)
         moved = torch.cat([middle + 0.5 * shift * (size + cell), size * growth.clamp(max=4).exp()], -1)
-        return self.logits(cells).permute(0, 3, 1, 2), moved.permute(0, 3, 1, 2)
+        return self.logits(cells), moved

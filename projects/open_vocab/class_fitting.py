@@ -1,6 +1,6 @@
-"""Fitting class heads: a ridge regression moves the boxes, and a logistic one scores them as they then lie.
+"""Fitting class heads: a ridge regression refines the boxes, and a logistic regression scores the refined boxes.
 
-Both are drawn towards the model's present answer, and the more so, the better it already finds the examples.
+Both are regularised towards the base model's predictions: the better it finds the examples, the more strongly.
 """
 
 from typing import NamedTuple
@@ -16,13 +16,13 @@ from open_vocab.solvers import logistic, ridge
 
 # Each pair is for a class that the model does not find at all, and for one that it finds well.
 _SCORE_PENALTY, _BOX_PENALTY, _NAME_PENALTY = (0.03, 1.8), (0.3, 90.0), (3.0, 180.0)
-_FAITH_PENALTY, _BIAS_PENALTY = (1.0, 10.0), (0.1, 0.1)
-SURE_NAME, _FAITH = -2.5, 2.0  # the logit from which a name counts extra, and by how much at first
-_IMAGE_POWER = 0.4  # n things of one image count as n ** (1 - this): they are more alike than those of n images
+_SURE_PENALTY, _BIAS_PENALTY = (1.0, 10.0), (0.1, 0.1)
+SURE_NAME, _SURE_WEIGHT = -2.5, 2.0  # the logit from which a name counts extra, and by how much at first
+_IMAGE_POWER = 0.4  # n objects of one image count as n ** (1 - this): they are more alike than those of n images
 _SURE_SCORE = 0.3  # from which a box counts as found
 _TOUCHES, _MOVABLE, _SAME = 0.1, 0.3, 0.5  # IoUs
 _TARGET_RAMP = (0.5, 0.9)  # of IoUs, over which the wanted score rises from 0 to 1
-_MARKED = 0.7  # the share of the things that examples are taken to mark
+_MARKED = 0.7  # the share of the objects that examples are taken to mark
 _COLUMNS = 48  # fitted together
 
 
@@ -45,25 +45,25 @@ class _Problem(NamedTuple):
     marked: Tensor  # (R,)
 
 
-def fit_heads(table: CellTable, wanted: Tensor, subsets: Tensor, is_taught: Tensor) -> dict[tuple[int, int], Fitted]:
+def fit_heads(table: CellTable, wanted: Tensor, subsets: Tensor, has_head: Tensor) -> dict[tuple[int, int], Fitted]:
     """A fit for each (subset, class) that the (F, K) `wanted` marks and that has a box. This uses up the `table`.
 
-    `subsets` is (F, images). `is_taught` (K,) marks the classes whose present answer is more than their name's.
+    `subsets` is (F, images). `has_head` (K,) marks the classes that have a head or an adapter already.
     """
     mean = table.weights @ table.descriptors / table.weights.sum()
     table.descriptors -= mean
     skill, fits = _skill(table), dict[tuple[int, int], Fitted]()
-    skill = torch.where(is_taught, skill / 2, skill)  # it may have been taught with these very images
+    skill = torch.where(has_head, skill / 2, skill)  # it may have been fitted on these very images
     labels = wanted.any(0).nonzero()[:, 0].tolist()
     step = max(1, _COLUMNS // len(subsets))
     for first in range(0, len(labels), step):
         problems: dict[tuple[int, int], _Problem] = {}
         for label in labels[first : first + step]:
             chosen = wanted[:, label].nonzero()[:, 0]
-            own = _problems(table, label, subsets[chosen][:, table.images].T, float(skill[label]))
-            problems |= {(n, label): each for n, each in zip(chosen.tolist(), own, strict=True) if each.positive.any()}
+            posed = _problems(table, label, subsets[chosen][:, table.images].T, float(skill[label]))
+            problems |= {(n, label): one for n, one in zip(chosen.tolist(), posed, strict=True) if one.positive.any()}
         if problems:
-            fits |= dict(zip(problems, _solve(table, list(problems.values()), skill, is_taught, mean), strict=True))
+            fits |= dict(zip(problems, _solve(table, list(problems.values()), skill, has_head, mean), strict=True))
     return fits
 
 
@@ -78,15 +78,14 @@ def _skill(table: CellTable) -> Tensor:
     """
     skills, images = torch.zeros_like(table.logits[0]), torch.zeros_like(table.logits[0])
     is_known = (table.overlaps.amax(1) > _SAME) | (table.appearances.shape[1] == 0)
-    for label, (logits, overlaps, owners) in enumerate(
-        zip(table.logits.T, table.overlaps.T, table.owners.T, strict=True)
-    ):
-        if len(own := owners[overlaps > 0].unique()):
-            best = _most(torch.where(overlaps > _SAME, logits, -30.0), owners, len(table.truth), -30.0)[own]
+    for label in range(len(skills)):
+        logits, overlaps, owners = table.logits[:, label], table.overlaps[:, label], table.owners[:, label]
+        if len(touched := owners[overlaps > 0].unique()):
+            best = _most(torch.where(overlaps > _SAME, logits, -30.0), owners, len(table.truth), -30.0)[touched]
             best = best.sort(descending=True).values
             wrong = logits[(overlaps < _TOUCHES) & is_known & table.counts[:, label]].neg().sort().values
             found = torch.ones_like(best).cumsum(0)
-            precision = found / (found + torch.searchsorted(wrong, -best) / 2)  # cells repeat each other
+            precision = found / (found + torch.searchsorted(wrong, -best) / 2)  # many cells are duplicates
             skills[label] = ((best.sigmoid() / _SURE_SCORE).clamp(max=1) * precision).mean()
             images[label] = len(table.images[overlaps > 0].unique())
     return (images * skills + 2 * skills[images > 0].mean().nan_to_num()) / (images + 2)
@@ -112,24 +111,24 @@ def _problems(table: CellTable, label: int, subsets: Tensor, skill: float) -> li
         is_sure = (overlaps > _TOUCHES) | (table.overlaps.amax(1) > _SAME)
         marked, is_unlike = torch.where(is_sure, 1, _MARKED), 1 - _likeness(table, label, is_sure)
     problems, (low, high) = [], _TARGET_RAMP
-    for own, is_in in zip(solution.split(4, 1), subsets.T, strict=True):
-        moved = moved_boxes(boxes, steps + inputs @ own)
+    for regressor, is_in in zip(solution.split(4, 1), subsets.T, strict=True):
+        moved = moved_boxes(boxes, steps + inputs @ regressor)
         fit = bbox_overlaps(bbox_cxcywh_to_xyxy(moved), bbox_cxcywh_to_xyxy(truth), is_aligned=True, eps=1e-12)
         lift = (high - _most(fit, owners, len(table.truth))[owners]).clamp(0, 0.25)  # for a box that none fits well
         wanted, shares = torch.zeros_like(weights), weights * is_in
         wanted[near] = ((fit + lift - low) / (high - low)).clamp(0, 1)
         totals = fit.new_zeros(len(table.truth)).index_add(0, owners, wanted[near])[owners]
-        shares[near] /= torch.where(wanted[near] > 0, totals.clamp(min=1), 1)  # a large thing has many cells
-        things = fit.new_zeros(int(table.images.max()) + 1).index_add(0, table.images, shares * wanted)
-        shares[near] /= things[table.images[near]].clamp(min=1) ** _IMAGE_POWER
-        problems.append(_Problem(label, own, shares * wanted, shares * (1 - wanted) * is_unlike, marked))
+        shares[near] /= torch.where(wanted[near] > 0, totals.clamp(min=1), 1)  # a large object has many cells
+        objects = fit.new_zeros(int(table.images.max()) + 1).index_add(0, table.images, shares * wanted)
+        shares[near] /= objects[table.images[near]].clamp(min=1) ** _IMAGE_POWER
+        problems.append(_Problem(label, regressor, shares * wanted, shares * (1 - wanted) * is_unlike, marked))
     return problems
 
 
 def _likeness(table: CellTable, label: int, is_sure: Tensor) -> Tensor:
-    """(R,) from 0 to 1: how much each cell looks like an unmarked thing of the class.
+    """(R,) from 0 to 1: how much each cell looks like an unmarked object of the class.
 
-    It must resemble a marked one in itself, in size, in how it differs from the usual cell, and in being a thing.
+    It must resemble a marked one in appearance, size, difference from the mean cell, and objectness.
     """
     overlaps, owners, boxes = table.overlaps[:, label], table.owners[:, label], table.boxes[:, label]
     marks = ((overlaps > 0) & (overlaps == _most(overlaps, owners, len(table.truth))[owners])).nonzero()[:, 0]
@@ -146,29 +145,29 @@ def _likeness(table: CellTable, label: int, is_sure: Tensor) -> Tensor:
             (F.normalize(looks[rows] - mean, dim=1) @ F.normalize(looks[marks] - mean, dim=1).T - 0.2) / 0.2,
             table.objectness[rows, None] - table.objectness[marks] + 1,
         )
-        own, corners = (torch.stack(margins).amin(0).amax(1) + 0.5).clamp(0, 1), bbox_cxcywh_to_xyxy(boxes[rows])
+        alike, corners = (torch.stack(margins).amin(0).amax(1) + 0.5).clamp(0, 1), bbox_cxcywh_to_xyxy(boxes[rows])
         if len(rows):
-            likeness[rows] = (own * (bbox_overlaps(corners, corners, eps=1e-12) > _SAME)).amax(1)
+            likeness[rows] = (alike * (bbox_overlaps(corners, corners, eps=1e-12) > _SAME)).amax(1)
     return likeness
 
 
-def _solve(table: CellTable, problems: list[_Problem], skill: Tensor, is_taught: Tensor, mean: Tensor) -> list[Fitted]:
+def _solve(table: CellTable, problems: list[_Problem], skill: Tensor, has_head: Tensor, mean: Tensor) -> list[Fitted]:
     labels = [each.label for each in problems]
     columns = zip(*((each.positive, each.negative, each.marked) for each in problems), strict=True)
     positive, negative, marked = (torch.stack(column, 1) for column in columns)
     names, logits, skill = table.names[:, labels], table.logits[:, labels], skill[labels]
     usual_name, usual = ((positive * each).sum(0) / positive.sum(0) for each in (names, logits))
-    # The fit starts with the examples at a score that can be seen, and with less faith in a name that misses them.
-    # Yet what the name is sure of stays on top until the examples say otherwise: they may all be of one odd kind.
-    is_new, lift = ~is_taught[labels], (-2 - usual).clamp(min=0)
-    doubt, faith = (skill - 1) / 2 * is_new, _FAITH * (1 - skill) * is_new
-    own = torch.stack([names - usual_name, (names - SURE_NAME).relu() * is_new, torch.ones_like(names)])
-    ends = (*[_SCORE_PENALTY] * len(mean), _NAME_PENALTY, _FAITH_PENALTY, _BIAS_PENALTY)
-    priors, scales = torch.stack([doubt, faith, lift]), own.new_tensor([0.25, 1, 1])[:, None]  # alike in size
-    penalties = _between(own.new_tensor(ends).T[..., None], skill)
+    # The prior lifts the examples to a visible score, and lowers the weight of a name that misses them.
+    # Boxes that the name scores high stay on top, since the examples may all be of one unusual kind.
+    is_new, lift = ~has_head[labels], (-2 - usual).clamp(min=0)
+    name_prior, sure_prior = (skill - 1) / 2 * is_new, _SURE_WEIGHT * (1 - skill) * is_new
+    extras = torch.stack([names - usual_name, (names - SURE_NAME).relu() * is_new, torch.ones_like(names)])
+    ends = (*[_SCORE_PENALTY] * len(mean), _NAME_PENALTY, _SURE_PENALTY, _BIAS_PENALTY)
+    priors, scales = torch.stack([name_prior, sure_prior, lift]), extras.new_tensor([0.25, 1, 1])[:, None]
+    penalties = _between(extras.new_tensor(ends).T[..., None], skill)
     penalties[-3:] *= scales.square()
-    offsets = logits + (own * priors[:, None]).sum(0)
-    solution = logistic(table.descriptors, own * scales[..., None], offsets, positive, negative, marked, penalties)
+    offsets = logits + (extras * priors[:, None]).sum(0)
+    solution = logistic(table.descriptors, extras * scales[..., None], offsets, positive, negative, marked, penalties)
     name_weights, sure_weights, biases = priors + scales * solution[-3:]
     fits = []
     for column, problem in enumerate(problems):

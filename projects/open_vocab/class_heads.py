@@ -1,4 +1,4 @@
-"""What a frozen detector has been taught of some classes. Every other word keeps the detector's own answer."""
+"""Linear class heads on a frozen detector. A word without a head keeps the detector's predictions."""
 
 from collections.abc import Sequence
 
@@ -14,17 +14,17 @@ _SAME_WORDS = 0.98  # the cosine from which a phrase is a known class; rounding 
 
 
 class KnownClasses(nn.Module):
-    """The vectors by which the taught classes are recognised, as classes and as a sentence's phrases."""
+    """Recognises the prompts that have a class head by their vectors, as classes and as a sentence's phrases."""
 
     vectors: Tensor  # (2, K, D)
 
     def __init__(self, prompts: Sequence[str], finder: PhraseFinder) -> None:
         super().__init__()
         self.prompts = list(prompts)
-        own = finder.vectors_of(prompts, are_classes=True)
-        self.register_buffer("vectors", torch.stack([own, finder.vectors_of(prompts)]), persistent=False)
-        first, second = divmod(int((own @ own.T).triu(1).argmax()), len(prompts))
-        if first != second and torch.allclose(own[first], own[second], atol=1e-4):
+        vectors = finder.vectors_of(prompts, are_classes=True)
+        self.register_buffer("vectors", torch.stack([vectors, finder.vectors_of(prompts)]), persistent=False)
+        first, second = divmod(int((vectors @ vectors.T).triu(1).argmax()), len(prompts))
+        if first != second and torch.allclose(vectors[first], vectors[second], atol=1e-4):
             raise GroundingError(
                 f"the classes {prompts[first]!r} and {prompts[second]!r} read alike; give one a prompt"
             )

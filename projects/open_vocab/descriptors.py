@@ -1,4 +1,4 @@
-"""What a cell and its box look like, for telling apart things that a detector has no word for."""
+"""Appearance descriptors of each cell and its box, which tell apart objects that a detector has no word for."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +17,7 @@ _CELL = 1 / 24  # of the image's side
 
 @MODELS.register_module()
 class DescribedProposer(nn.Module):
-    """A frozen detector's three maps, and a fourth with a second encoder's view of each cell and its box.
+    """Adds a second encoder's features of each cell and its box to a frozen detector's three maps.
 
     The second encoder sees the image at 14/32 of its size, so that DINOv2 has a patch for each cell of OWL-ViT B/32.
 
@@ -52,7 +52,7 @@ def _looks(patches: Tensor, colours: Tensor, boxes: Tensor) -> Tensor:
     cell = torch.stack([1 / ones.sum(2, keepdim=True) * ones, 1 / ones.sum(1, keepdim=True) * ones], -1)
     centres = (torch.stack([ones.cumsum(2), ones.cumsum(1)], -1) - 0.5) * cell
     middle, size = boxes[:, :2].permute(0, 2, 3, 1), boxes[:, 2:].permute(0, 2, 3, 1).clamp(min=1e-3)
-    inside, around, own = (
+    inside, around, in_cell = (
         F.normalize(box_means(patches, torch.cat(box, -1)), dim=-1)
         for box in ((middle, size), (middle, 1.5 * size + _CELL), (centres, cell))
     )
@@ -60,7 +60,7 @@ def _looks(patches: Tensor, colours: Tensor, boxes: Tensor) -> Tensor:
     off_centre = 2 * ((middle - centres) / (size + _CELL)).abs().clamp(max=2)
     shape = [sides, sides.mean(-1, keepdim=True).square() / 2, (sides[..., :1] - sides[..., 1:]).abs(), off_centre]
     plain = [0.25 * torch.cat(shape, -1), 0.2 * box_means(colours, torch.cat([middle, 0.7 * size], -1))]
-    return torch.cat([inside, inside - around, 0.5 * own, *plain], -1).permute(0, 3, 1, 2)
+    return torch.cat([inside, inside - around, 0.5 * in_cell, *plain], -1).permute(0, 3, 1, 2)
 
 
 def box_means(patches: Tensor, boxes: Tensor) -> Tensor:

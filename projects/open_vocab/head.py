@@ -25,15 +25,15 @@ INCOMPLETE = "incomplete"  # the type of a phrase that may have more boxes than 
 
 @MODELS.register_module()
 class ProposalHead(DualQueryDecoder):
-    """DQ-DETR's decoder over `Proposals`. Its corrections start at zero.
+    """DQ-DETR's decoder, which corrects a frozen detector's `Proposals`. Its corrections start at zero.
 
     Each pair already has a phrase, so there is no matching: a pair's score learns whether its box is one of that
-    phrase's, and repeats are scored down afterwards. Where a phrase is of the type "incomplete", the pairs away from
+    phrase's, and duplicates are scored down afterwards. Where a phrase is of the type "incomplete", the pairs away from
     its boxes learn the frozen detector's own score, which keeps that detector's vocabulary and its sense of absence.
 
     Args:
         repeat_iou: A box loses score as it overlaps a better one of the same words, and from this IoU on keeps a
-            fiftieth. A class loses less on the way there, since its things may well stand in a crowd.
+            fiftieth. A class loses less on the way there, since its objects may stand in a crowd.
         rank_weight: Of the loss that asks for a phrase's best box to be a right one.
         criterion: The `phrase_weight`, `bbox_weight` and `iou_weight` of the other losses.
         kwargs: As in `DualQueryDecoder`.
@@ -55,8 +55,8 @@ class ProposalHead(DualQueryDecoder):
         merit, ranks = (words.sum(-1) * proposals.certainty)[:, None], proposals.ranks[:, None]
         beats = (merit > merit.transpose(1, 2)) | ((merit == merit.transpose(1, 2)) & (ranks < ranks.transpose(1, 2)))
         shares_words = proposals.in_phrase.float() @ proposals.in_phrase.float().transpose(1, 2) > 0
-        repeats = ((mutual_overlaps(boxes) * (beats & shares_words)).amax(-1) / self.repeat_iou).clamp(max=1)
-        return boxes, words * (proposals.certainty * (1 - 0.98 * repeats))[..., None]
+        overlap = ((mutual_overlaps(boxes) * (beats & shares_words)).amax(-1) / self.repeat_iou).clamp(max=1)
+        return boxes, words * (proposals.certainty * (1 - 0.98 * overlap))[..., None]
 
     def loss(self, memory: Memory, proposals: Proposals, samples: Sequence[DetDataSample]) -> dict[str, Tensor]:
         """The losses, summed over the batch."""
@@ -71,14 +71,14 @@ class ProposalHead(DualQueryDecoder):
     ) -> dict[str, Tensor]:
         """The losses of (L, B, Q, 4) xyxy boxes and their phrase log-probabilities, summed over the layers."""
         truth, places = bbox_cxcywh_to_xyxy(targets.boxes), torch.arange(targets.tokens.shape[2], device=boxes.device)
-        is_own = (proposals.ends[..., None] == (targets.tokens * places).amax(-1)[:, None]) & targets.is_real[:, None]
-        start_iou, nearest = (bbox_overlaps(proposals.boxes, truth) * is_own).max(-1)  # (B, Q)
-        iou = (bbox_overlaps(boxes.detach(), truth.expand(len(boxes), -1, -1, -1)) * is_own).amax(-1)  # (L, B, Q)
+        is_gt = (proposals.ends[..., None] == (targets.tokens * places).amax(-1)[:, None]) & targets.is_real[:, None]
+        start_iou, nearest = (bbox_overlaps(proposals.boxes, truth) * is_gt).max(-1)  # (B, Q)
+        iou = (bbox_overlaps(boxes.detach(), truth.expand(len(boxes), -1, -1, -1)) * is_gt).amax(-1)  # (L, B, Q)
         is_right = ((iou - 0.3) / 0.4).clamp(0, 1)
-        own_score, is_free = proposals.logits.detach().sigmoid(), is_incomplete & (start_iou < 0.1)
+        old_score, is_free = proposals.logits.detach().sigmoid(), is_incomplete & (start_iou < 0.1)
         log_score = phrases[..., :-1].logsumexp(-1)
         logits = log_score - phrases[..., -1]
-        score = F.binary_cross_entropy_with_logits(logits, torch.where(is_free, own_score, is_right), reduction="sum")
+        score = F.binary_cross_entropy_with_logits(logits, torch.where(is_free, old_score, is_right), reduction="sum")
         shares = F.normalize(proposals.in_phrase.float(), p=1, dim=-1)
         spread = (shares * (shares.clamp(min=1e-9).log() - phrases[..., :-1] + log_score[..., None])).sum(-1).mean(-1)
 
@@ -90,7 +90,7 @@ class ProposalHead(DualQueryDecoder):
         rank = -(hit.clamp(min=1e-6).log() * best * (proposals.ranks == 0)).sum()
 
         # A box near a true one moves to it. A free one stays where it is, as firmly as the detector believes in it.
-        weights = (start_iou - 0.3).clamp(min=0).square() + is_free * own_score / 4
+        weights = (start_iou - 0.3).clamp(min=0).square() + is_free * old_score / 4
         weights = weights / (is_same * weights[:, None]).sum(-1).clamp(min=0.25)
         wanted = truth.gather(1, nearest[..., None].expand(-1, -1, 4))
         wanted = torch.where(is_free[..., None], proposals.boxes.detach(), wanted).expand_as(boxes)

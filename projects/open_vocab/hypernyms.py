@@ -1,4 +1,4 @@
-"""Words such as "person" and "vehicle", which the frozen detector knows far less well than "man" and "bus"."""
+"""Hypernyms such as "person" and "vehicle", which the frozen detector scores far below "man" and "bus"."""
 
 from pathlib import Path
 
@@ -13,10 +13,10 @@ from open_vocab.class_heads import nearest_words
 TABLES = {"owlvit-b32-1": Path(__file__).with_name("general_words_1.safetensors")}
 
 
-class GeneralWords(nn.Module):
-    """A general word's logit is the best of its kinds'. tools/make_general_words.py writes the table.
+class Hypernyms(nn.Module):
+    """Gives a hypernym the best logit of its kinds (hyponyms). tools/make_general_words.py writes the table.
 
-    There are G words with A spellings, each with up to K kinds among V vectors. The first kind is the word itself.
+    It has G hypernyms in A spellings, each with up to K kinds among V vectors. The first kind is the hypernym itself.
     """
 
     spellings: Tensor  # (2, A, D) as a class, and as a sentence's phrase
@@ -36,13 +36,19 @@ class GeneralWords(nn.Module):
         index = nearest_words(vectors, self.spellings)
         return self.words[index.clamp(min=0)], (index >= 0)[:, None]
 
-    def own_vectors(self, vectors: Tensor) -> Tensor:
-        """(M, D) vectors, with the table's own in the place of each general word's."""
-        words, is_general = self._index_of(vectors)
-        return torch.where(is_general, self.vectors[self.kinds[words, 0]], vectors)
+    def table_vectors(self, vectors: Tensor) -> Tensor:
+        """The (M, D) phrase vectors, with that of each hypernym replaced by the table's."""
+        words, is_hypernym = self._index_of(vectors)
+        return torch.where(is_hypernym, self.vectors[self.kinds[words, 0]], vectors)
+
+    def keep_only(self, vectors: Tensor) -> None:
+        """Zero the table's vectors that none of these (M, D) phrase vectors needs."""
+        words, is_hypernym = self._index_of(vectors)
+        is_needed = torch.isin(torch.arange(len(self.vectors)).to(words), self.kinds[words[is_hypernym[:, 0]]])
+        self.vectors = torch.where(is_needed[:, None], self.vectors, 0)
 
     def forward(self, logits: Tensor, keys: Tensor, images: Tensor, vectors: Tensor) -> Tensor:
-        """The (M, S) `logits` of (M, D) `vectors` at the (N, S, D) `keys` of their `images`, put right."""
-        words, is_general = self._index_of(vectors)
+        """The (M, S) `logits` of (M, D) `vectors`, with each hypernym's recomputed from its image's (S, D) `keys`."""
+        words, is_hypernym = self._index_of(vectors)
         best = ((keys @ self.vectors.T).transpose(1, 2)[:, self.kinds] + self.offsets[..., None]).amax(2)
-        return torch.where(is_general, best[images, words], logits)
+        return torch.where(is_hypernym, best[images, words], logits)

@@ -37,6 +37,9 @@ class OwlProposer(_OwlHalf):
 
     An image smaller than the model's own size lies in the top left corner of its grid, as in its training, and the
     rest of the grid is left out. That costs far less accuracy than stretching the position embeddings does.
+
+    Args:
+        name, revision: An OWL-ViT or OWLv2 on the Hugging Face hub and its commit, or a folder.
     """
 
     def __init__(self, name: str, revision: str | None = None) -> None:
@@ -66,17 +69,18 @@ class OwlProposer(_OwlHalf):
         keys = keys * (F.elu(head.logit_scale(cells)) + 1)
 
         ones = torch.ones_like(cells[0, :, :, 0], dtype=torch.float32)
-        own_patch = torch.stack([ones.cumsum(1), ones.cumsum(0), ones, ones], -1) / self.side
-        boxes = (self.model.box_head(cells) + (own_patch + 1e-4).log() - (1.0001 - own_patch).log()).sigmoid()
-        boxes = boxes / own_patch[-1, -1, :2].repeat(2)
+        patch_box = torch.stack([ones.cumsum(1), ones.cumsum(0), ones, ones], -1) / self.side
+        boxes = (self.model.box_head(cells) + (patch_box + 1e-4).log() - (1.0001 - patch_box).log()).sigmoid()
+        boxes = boxes / patch_box[-1, -1, :2].repeat(2)
         return tuple(level.permute(0, 3, 1, 2) for level in (cells, keys, boxes))
 
 
 @MODELS.register_module()
 class OwlPhraseEncoder(_OwlHalf):
-    """From a phrase to the vector that meets `OwlProposer`'s keys.
+    """Encodes a phrase as the vector whose product with `OwlProposer`'s keys gives its logits.
 
     Args:
+        name, revision: As in `OwlProposer`.
         prompts: Words that go before the phrase. The vectors of all prompts are averaged. Behind all but the first,
             "woman's hat" loses its owner, who would draw the vector away from the hat. A class keeps it.
         class_prompts: Those of a class's name, one in place of each, wherever the whole name fits behind it.
@@ -103,7 +107,7 @@ class OwlPhraseEncoder(_OwlHalf):
         self.out_channels: int = self.model.text_projection.out_features + 1
 
     def embed(self, ids: Tensor) -> Tensor:
-        """What the model knows of each token by itself."""
+        """The token embeddings, without context."""
         return self.model.text_model.embeddings.token_embedding(ids)
 
     def forward(self, ids: Tensor, in_phrase: Tensor, is_class: Tensor) -> Tensor:

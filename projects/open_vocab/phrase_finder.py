@@ -41,7 +41,7 @@ def span_masks(ends: Tensor, lengths: Tensor, like: Tensor) -> Tensor:
 
 
 def boundary_loss(end_logits: Tensor, link_logits: Tensor, lengths: Tensor, texts: TextFeatures) -> Tensor:
-    """For each phrase, the loss of not marking just the phrases of these (B, T) `lengths`."""
+    """The cross-entropy of the end and link logits against the true (B, T) `lengths`, averaged over the phrases."""
     back = torch.arange(lengths.shape[1], device=lengths.device)
     back = back[:, None] - back  # (end, token)
     is_linked = ((back >= 0) & (back < lengths[..., None] - 1)).any(1)
@@ -56,9 +56,9 @@ def boundary_loss(end_logits: Tensor, link_logits: Tensor, lengths: Tensor, text
 
 @MODELS.register_module()
 class PhraseFinder(nn.Module):
-    """Marks where phrases end and how far back they reach. It reads no label, so CMAP is fair.
+    """Finds the phrases of a text, and encodes each for the frozen detector.
 
-    A class's prompt is one phrase, as it stands.
+    It reads no given phrase, so CMAP is fair. A class's prompt is always one phrase.
 
     Args:
         phrase_encoder: The frozen detector's text half, such as `OwlPhraseEncoder`. The text must be in its tokens.
@@ -99,14 +99,12 @@ class PhraseFinder(nn.Module):
 
     def read(self, texts: TextFeatures) -> tuple[Tensor, Tensor, Tensor]:
         """Each token's feature in context, the logit that it ends a phrase, and that it shares one with the last."""
-        own, is_token = self.phrase_encoder.embed(texts.ids), texts.is_token
-        tokens = self.input(torch.cat([texts.features, F.layer_norm(own, (self.phrase_encoder.token_dims,))], -1))
+        embedded, is_token = self.phrase_encoder.embed(texts.ids), texts.is_token
+        tokens = self.input(torch.cat([texts.features, F.layer_norm(embedded, (self.phrase_encoder.token_dims,))], -1))
         for convolution in self.local:
             tokens = tokens + convolution((tokens * is_token[..., None]).transpose(1, 2)).transpose(1, 2).relu()
-        position = sine_code(
-            (torch.ones_like(is_token, dtype=torch.long).cumsum(1)[..., None] - 1) / 8, self.embed_dims, 100
-        )
-        tokens = self.context(tokens, position, is_token[:, None, None])
+        places = torch.ones_like(is_token, dtype=torch.long).cumsum(1)[..., None] - 1
+        tokens = self.context(tokens, sine_code(places / 8, self.embed_dims, 100), is_token[:, None, None])
         end_logits, link_logits = self.boundaries(tokens).float().unbind(-1)
         return tokens, end_logits, link_logits
 
@@ -149,6 +147,7 @@ class PhraseFinder(nn.Module):
 
     @torch.no_grad()
     def vectors_of(self, phrases: Sequence[str], are_classes: bool = False) -> Tensor:
+        """The frozen detector's (M, D) vectors of M phrases, or of M class prompts."""
         tokens = self.tokenizer(phrases)
         ids, is_word = (part.to(self.spare_words.device) for part in (tokens.ids, tokens.is_word))
         return self.encode(ids, is_word, torch.full_like(is_word[:, :1], are_classes))
@@ -158,12 +157,11 @@ class PhraseFinder(nn.Module):
         return [phrase_text(sample.text, spans).lower() for spans in given_phrases(sample)] or [sample.text.lower()]
 
     def loss(self, texts: TextFeatures, samples: Sequence[DetDataSample]) -> tuple[FoundPhrases, Tensor]:
-        """The samples' true phrases, for the decoder to train on, and the loss of not finding just those."""
+        """The samples' true phrases, for the decoder to train on, and the `boundary_loss`."""
         tokens, end_logits, link_logits = self.read(texts)
         lengths, vectors = (upload(part, tokens.device) for part in self._truth(texts, samples))
-        return FoundPhrases(tokens, end_logits, lengths, vectors), boundary_loss(
-            end_logits, link_logits, lengths, texts
-        )
+        loss = boundary_loss(end_logits, link_logits, lengths, texts)
+        return FoundPhrases(tokens, end_logits, lengths, vectors), loss
 
     def known_vectors(self, phrases: Iterable[str], samples: Sequence[DetDataSample]) -> dict[str, Tensor]:
         """At least the vectors of these phrases, on the host. Those in the feature cache are not computed again."""
@@ -174,11 +172,11 @@ class PhraseFinder(nn.Module):
 
     def _truth(self, texts: TextFeatures, samples: Sequence[DetDataSample]) -> tuple[Tensor, Tensor]:
         phrases = [self.true_phrases(sample) for sample in samples]
-        known = self.known_vectors((text for own in phrases for text in own), samples)
+        known = self.known_vectors((text for of_sample in phrases for text in of_sample), samples)
         lengths = torch.zeros(texts.is_token.shape)
         vectors = torch.zeros(*lengths.shape, self.phrase_encoder.out_channels)
-        for row, (sample, own) in enumerate(zip(samples, phrases, strict=True)):
-            for mask, text in zip(sample_token_masks(sample, texts.offsets[row].numpy()), own, strict=True):
+        for row, (sample, of_sample) in enumerate(zip(samples, phrases, strict=True)):
+            for mask, text in zip(sample_token_masks(sample, texts.offsets[row].numpy()), of_sample, strict=True):
                 if len(places := np.flatnonzero(mask)):
                     lengths[row, places[-1]], vectors[row, places[-1]] = int(places[-1] - places[0] + 1), known[text]
         return lengths, vectors

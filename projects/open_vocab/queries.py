@@ -1,4 +1,4 @@
-"""Query pairs that start at a frozen detector's proposals, knowing how each lies among the others."""
+"""Query pairs that start at a frozen detector's proposals, with features of their spatial relations."""
 
 import torch
 from mmdet.registry import MODELS
@@ -18,17 +18,17 @@ RELATIONS, CLUES = 6, 47
 
 def relations(boxes: Tensor, others: Tensor) -> Tensor:
     """(B, Q, K, 6): IoU, the share of each box in the other, and which way the other's centre and size lie."""
-    own, other = boxes[:, :, None], others[:, None]
-    sides = (torch.minimum(own[..., 2:], other[..., 2:]) - torch.maximum(own[..., :2], other[..., :2])).clamp(min=0)
-    own_size, size = ((each[..., 2:] - each[..., :2]).clamp(min=1e-3) for each in (own, other))
-    shared, own_area, area = (each[..., :1] * each[..., 1:] for each in (sides, own_size, size))
-    away = (other[..., :2] + other[..., 2:] - own[..., :2] - own[..., 2:]) / (own_size + size)
-    overlaps = [shared / (own_area + area - shared), shared / own_area, shared / area]
-    return torch.cat([*overlaps, (2 * away).tanh(), (area.log() - own_area.log()).tanh()], -1)
+    box, other = boxes[:, :, None], others[:, None]
+    sides = (torch.minimum(box[..., 2:], other[..., 2:]) - torch.maximum(box[..., :2], other[..., :2])).clamp(min=0)
+    box_size, size = ((each[..., 2:] - each[..., :2]).clamp(min=1e-3) for each in (box, other))
+    shared, box_area, area = (each[..., :1] * each[..., 1:] for each in (sides, box_size, size))
+    away = (other[..., :2] + other[..., 2:] - box[..., :2] - box[..., 2:]) / (box_size + size)
+    overlaps = [shared / (box_area + area - shared), shared / box_area, shared / area]
+    return torch.cat([*overlaps, (2 * away).tanh(), (area.log() - box_area.log()).tanh()], -1)
 
 
 def rival_clues(proposals: Proposals, related: Tensor, is_same: Tensor) -> Tensor:
-    """(B, Q, 15): how likely the phrase has no other thing to each side, above, below, larger or smaller."""
+    """(B, Q, 15): how likely the phrase has no other object to each side, above, below, larger or smaller."""
     count = related.shape[2]
     beats = (proposals.ranks[:, None, :count] < proposals.ranks[..., None]) & is_same
     covered = (related[..., :3] * beats[..., None]).amax(2)  # by better boxes of the phrase
@@ -42,7 +42,7 @@ def rival_clues(proposals: Proposals, related: Tensor, is_same: Tensor) -> Tenso
 
 @MODELS.register_module()
 class ProposalQueries(QueryStart):
-    """A pair for each proposal of a `ProposalEncoder`. Its score starts as the frozen detector's.
+    """Starts a query pair at each proposal of a `ProposalEncoder`, with the frozen detector's score.
 
     Pairs look only at the first `num_queries` proposals, so those that training leaves out change nothing.
     """
@@ -72,9 +72,9 @@ class ProposalQueries(QueryStart):
             weights = (proposals.logits - proposals.best_logits)[:, None, None, :count].exp() * groups
             nearby = (weights / (weights.sum(-1, keepdim=True) + 1e-3)) @ related
             logits = torch.stack([proposals.logits, proposals.best_logits], -1).clamp(min=-12) / 3
-            own = [logits, 1 / (1 + proposals.ranks[..., None]), 4 * anchors[..., :2] - 2, anchors[..., 2:].log() / 2]
-            own.append((proposals.logits - proposals.best_logits).exp()[..., None])
-            clues = torch.cat([*own, 2 * rival_clues(proposals, related, is_same), 2 * nearby.flatten(2)], -1)
+            alone = [logits, 1 / (1 + proposals.ranks[..., None]), 4 * anchors[..., :2] - 2, anchors[..., 2:].log() / 2]
+            alone.append((proposals.logits - proposals.best_logits).exp()[..., None])
+            clues = torch.cat([*alone, 2 * rival_clues(proposals, related, is_same), 2 * nearby.flatten(2)], -1)
             likely = (proposals.logits - proposals.best_logits).clamp(min=-6)[:, None, :count, None] / 3
             pairs = torch.cat([related, groups[:, :, :3].transpose(2, 3), likely.expand_as(related[..., :1])], -1)
 
@@ -93,7 +93,7 @@ class ProposalQueries(QueryStart):
 
 @MODELS.register_module()
 class TextAttention(Attention):
-    """Cross-attention to the text alone, for queries that bring their part of the image with them."""
+    """Cross-attention to the text alone, for queries that already hold their image features."""
 
     def __init__(self, embed_dims: int, num_heads: int, dropout: float, is_first: bool = False) -> None:
         super().__init__(embed_dims, num_heads, dropout)

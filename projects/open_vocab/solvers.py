@@ -12,7 +12,7 @@ _STEPS, _MEMORY, _HALVINGS = 30, 10, 5
 def minimise(loss: Callable[[Tensor], tuple[Tensor, Tensor]], weights: Tensor) -> Tensor:
     """L-BFGS for each column of the (D, M) `weights`. `loss` gives the (M,) losses and their gradients.
 
-    torch's own optimiser would solve their sum, in which one column's course depends on the others.
+    torch's optimiser would solve their sum, in which one column's steps depend on the others.
     """
     value, gradient = loss(weights)
     history: list[tuple[Tensor, Tensor, Tensor]] = []
@@ -57,26 +57,26 @@ def ridge(inputs: Tensor, targets: Tensor, weights: Tensor, penalty: float) -> T
 
 
 def logistic(
-    inputs: Tensor, own: Tensor, offsets: Tensor, positive: Tensor, negative: Tensor, marked: Tensor, penalties: Tensor
+    inputs: Tensor, extras: Tensor, prior: Tensor, positive: Tensor, negative: Tensor, marked: Tensor, penalties: Tensor
 ) -> Tensor:
-    """(D + E, M) logistic regressions: weights of the (R, D) `inputs`, and of each column's `own`.
+    """(D + E, M) logistic regressions: weights of the (R, D) `inputs`, and of each column's `extras`.
 
     Args:
-        own: (E, R, M).
-        offsets: (R, M) what is added to the logit.
+        extras: (E, R, M) inputs that differ from column to column.
+        prior: (R, M) what is added to the logit.
         positive, negative: (R, M) the weight of each row as an example for the column, and against it.
-        marked: (R, M) the chance that the row would be a positive example if it showed the thing. Under 1, a row
+        marked: (R, M) the chance that the row would be a positive example if it showed the object. Under 1, a row
             that clearly does hardly counts against it (Elkan and Noto, 2008).
         penalties: (D + E, M) on the squared weights.
     """
 
     def loss(solution: Tensor) -> tuple[Tensor, Tensor]:
-        logits = inputs @ solution[: -len(own)] + (own * solution[-len(own) :, None]).sum(0) + offsets
+        logits = inputs @ solution[: -len(extras)] + (extras * solution[-len(extras) :, None]).sum(0) + prior
         chance, rest = logits.sigmoid(), (-logits).sigmoid()
         unmarked = (rest + (1 - marked) * chance).clamp(min=1e-30)
         value = (-positive * F.logsigmoid(logits) - negative * unmarked.log()).sum(0)
         pull = rest * (negative * marked * chance / unmarked - positive)
-        gradient = torch.cat([(pull.T @ inputs).T, (pull * own).sum(1)])
+        gradient = torch.cat([(pull.T @ inputs).T, (pull * extras).sum(1)])
         return value + (penalties * solution.square()).sum(0) / 2, gradient + penalties * solution
 
     return minimise(loss, torch.zeros_like(penalties))

@@ -21,7 +21,7 @@ def piece_table(source: Tokenizer, target: Tokenizer, max_pieces: int, spell_wor
 
 @MODELS.register_module()
 class RetokenisedTextEncoder(HFTextEncoder):
-    """An encoder that reads another model's tokens, each as the mean of its own pieces of that token's letters.
+    """A text encoder that reads another model's tokens, each as the mean embedding of its own subwords for it.
 
     One tokenizer then serves two text models, and an export needs no second one.
 
@@ -37,12 +37,12 @@ class RetokenisedTextEncoder(HFTextEncoder):
         self, tokenizer: dict[str, str], max_pieces: int = 4, spell_word_end: bool = True, **kwargs: Any
     ) -> None:
         super().__init__(**kwargs)
-        own, (backend, pad_id, _) = self.tokenizer, hub_backend(**tokenizer)
-        table = piece_table(backend, own.backend, max_pieces, spell_word_end)
-        table[backend.encode("").ids, 0] = torch.tensor(own.backend.encode("").ids)  # the tokens that start and end
+        native, (backend, pad_id, _) = self.tokenizer, hub_backend(**tokenizer)
+        table = piece_table(backend, native.backend, max_pieces, spell_word_end)
+        table[backend.encode("").ids, 0] = torch.tensor(native.backend.encode("").ids)  # the tokens that start and end
         self.register_buffer("pieces", table, persistent=False)
-        self.tokenizer = TextTokenizer(backend, pad_id, own.max_tokens, own.truncate)
-        self.tokenizer.reader = own.backend
+        self.tokenizer = TextTokenizer(backend, pad_id, native.max_tokens, native.truncate)
+        self.tokenizer.reader = native.backend
 
     def forward(self, ids: Tensor, is_token: Tensor) -> Tensor:
         pieces = self.pieces[ids]

@@ -1,4 +1,4 @@
-"""What a model offers that can be taught classes in seconds, over the stored maps of a frozen encoder."""
+"""The interface for few-shot learning: fitting class heads on the cached maps of a frozen encoder."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,28 +14,33 @@ class Example:
     maps: Callable[[], tuple[Tensor, ...]]  # reads the encoder's (1, C, H, W) maps
     boxes: Tensor  # (T, 4)
     labels: Tensor  # (T,)
-    crowds: Tensor  # (C, 4) regions that say nothing about their class
+    crowds: Tensor  # (C, 4) regions that are ignored for their class
     crowd_labels: Tensor  # (C,)
     is_labelled: Tensor  # (K,) False for a class that nobody looked for in this image
 
 
 class ClassLearner(Protocol):
-    """Fits lessons for K classes. What a lesson says of one class does not touch any other class or word."""
+    """Fits a head for each of K classes. A class's head changes no other class or word."""
 
     encoder: nn.Module  # from a normalised image to its maps
 
     def fit(
         self, examples: Sequence[Example], subsets: Tensor, wanted: Tensor, afresh: Tensor, is_complete: bool
     ) -> list[Any]:
-        """A lesson from each of the (F, examples) `subsets`, for the classes that the (F, K) `wanted` marks.
+        """Fit the heads F times, each time on a subset of the examples.
 
         Args:
-            afresh: (K,) the classes whose earlier lessons are set aside, since the examples hold all that made them.
-            is_complete: Every thing of a class is marked. Otherwise what looks like a marked one may be one.
+            subsets: (F, examples) True for the examples of each fit.
+            wanted: (F, K) True for the classes of each fit.
+            afresh: (K,) True where a class's earlier head is discarded, since its images are all among the examples.
+            is_complete: Every object of a class has a box. Otherwise a look-alike without one is no counter-example.
+
+        Returns:
+            The heads of each fit, in any form that `detect` and `adopt` take.
         """
 
-    def detect(self, maps: Sequence[Tensor], lesson: Any = None) -> tuple[Tensor, Tensor]:
-        """One image's (K, Q, 4) boxes and (K, Q) scores, as the model would answer with the lesson or does without."""
+    def detect(self, maps: Sequence[Tensor], heads: Any = None) -> tuple[Tensor, Tensor]:
+        """One image's (K, Q, 4) boxes and (K, Q) scores, with these heads or else with the model's own."""
 
-    def adopt(self, lesson: Any, labels: Collection[int], config: Mapping[str, Any]) -> dict[str, Any]:
-        """Give the model these classes of a lesson, changing none of its tensors. Returns its new `config`."""
+    def adopt(self, heads: Any, labels: Collection[int], config: Mapping[str, Any]) -> dict[str, Any]:
+        """Give the model the heads of these classes, without writing to its tensors. Returns its new `config`."""

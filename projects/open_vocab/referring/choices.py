@@ -16,7 +16,7 @@ from open_vocab.phrase_finder import PhraseFinder, span_masks
 from open_vocab.referring.parser import Parsed
 
 _COLOURED = ("shirt", "car", "cup", "bag", "dog")  # a colour's vector is what its word adds to these, on average
-_REPEAT = -25  # `distinct_boxes` puts a repeated or hidden box below this logit
+_DUPLICATE = -25  # `distinct_boxes` puts a duplicate or hidden box below this logit
 
 
 class Maps(NamedTuple):
@@ -26,7 +26,7 @@ class Maps(NamedTuple):
     keys: Tensor  # (N, D, H, W)
     boxes: Tensor  # (N, 4, H, W) cx, cy, w, h as fractions
     given: Tensor  # (N, 4, H, W) another detector's xyxy box that each cell stands for; all 0 without one
-    pixels: Tensor | None = None  # (N, 3, height, width) for the second look
+    pixels: Tensor | None = None  # (N, 3, height, width) for the re-ranker
 
 
 class Choices(NamedTuple):
@@ -50,7 +50,7 @@ def _scaled(logits: Tensor) -> Tensor:
 
 @MODELS.register_module()
 class CandidateFinder(nn.Module):
-    """Asks the frozen detector for the phrases of an expression. It has no trained weights.
+    """Gets the frozen detector's boxes for an expression's subject and landmarks, without trained weights.
 
     Args:
         people: Words that also propose boxes when the subject is a person. "Person" alone finds few.
@@ -73,11 +73,8 @@ class CandidateFinder(nn.Module):
     ) -> None:
         super().__init__()
         self.people, self.anything, self.colours = list(people), list(anything), list(colours)
-        self.num_candidates, self.num_landmarks, self.boxes_per_landmark = (
-            num_candidates,
-            num_landmarks,
-            boxes_per_landmark,
-        )
+        self.num_candidates, self.num_landmarks = num_candidates, num_landmarks
+        self.boxes_per_landmark = boxes_per_landmark
         self.sizes = [len(people), len(anything), len(colours)]
         self.num_clues = 10 + len(people) + len(colours)
         self.register_buffer("probes", torch.zeros(sum(self.sizes), parser.phrase_encoder.out_channels))
@@ -91,7 +88,7 @@ class CandidateFinder(nn.Module):
         self.probes.copy_(torch.cat([parser.vectors_of(self.people + self.anything), colours - colours.mean(0)]))
 
     @torch.no_grad()
-    def _asked(self, images: ImageFeatures, rows: Tensor, vectors: Tensor) -> tuple[Tensor, Tensor]:
+    def _logits(self, images: ImageFeatures, rows: Tensor, vectors: Tensor) -> tuple[Tensor, Tensor]:
         """The (B, P, S) logits of (B, P, D) vectors in the images `rows`, and the (N, S, probes) logits."""
         keys = Maps(*images.maps).keys.float().flatten(2).transpose(1, 2)
         products = (vectors.flatten(0, 1) @ keys.flatten(0, 1).T).reshape(*vectors.shape[:2], *keys.shape[:2])
@@ -101,17 +98,16 @@ class CandidateFinder(nn.Module):
     def forward(self, images: ImageFeatures, texts: TextFeatures, parsed: Parsed) -> Choices:
         assert texts.ids is not None
         maps, count = Maps(*images.maps), self.num_landmarks
-        own = torch.ones_like(texts.ids[:, :1]).cumsum(0) - 1
-        rows = own[:, 0] if images.index is None else images.index
+        every = torch.ones_like(texts.ids[:, :1]).cumsum(0) - 1
+        rows = every[:, 0] if images.index is None else images.index
         earliness = (parsed.lengths > 0.5) * (1 - parsed.subject) / torch.ones_like(texts.ids).cumsum(1)
         marks, ends = F.pad(earliness, (0, count)).topk(count)
         ends = torch.cat([parsed.subject.argmax(1, keepdim=True), ends * (marks > 0)], 1)  # (B, 1 + L)
-        in_phrase = span_masks(ends, parsed.lengths.gather(1, ends), texts.ids) & (
-            parsed.subject[:, None] < 0.5
-        )  # "an orange"
+        in_phrase = span_masks(ends, parsed.lengths.gather(1, ends), texts.ids)
+        in_phrase = in_phrase & (parsed.subject[:, None] < 0.5)  # "an orange" names no colour
         is_said = in_phrase.float() @ (texts.ids[..., None] == self.colour_ids).float() > 0  # (B, 1 + L, colours)
 
-        logits, probes = self._asked(images, rows, pick(parsed.vectors, own, ends).float())
+        logits, probes = self._logits(images, rows, pick(parsed.vectors, every, ends).float())
         people, anything, colours = probes.split(self.sizes, -1)
         hidden = HIDDEN * images.is_padding[0].flatten(1)[rows] if images.is_padding else torch.zeros_like(logits[:, 0])
         person, is_named = parsed.person.sum(1, keepdim=True), ends[:, :1] > 0
@@ -121,11 +117,10 @@ class CandidateFinder(nn.Module):
         given = maps.given.float().flatten(2).transpose(1, 2)[rows]
         is_given = given[..., 2] > 0
         has_given = is_given.any(1, keepdim=True)
-        offered = Matched(
-            proposed.masked_fill(has_given & ~is_given, HIDDEN), torch.where(has_given[..., None], given, found)
-        )
+        proposed = proposed.masked_fill(has_given & ~is_given, HIDDEN)
+        offered = Matched(proposed, torch.where(has_given[..., None], given, found))
         cells, values, boxes = distinct_boxes(offered, self.num_candidates, 3 * self.num_candidates, 0.6)
-        boxes = torch.where(has_given[..., None], pick(given, own, cells), boxes)
+        boxes = torch.where(has_given[..., None], pick(given, every, cells), boxes)
 
         def colour_clues(cells: Tensor, is_said: Tensor) -> tuple[Tensor, Tensor]:
             """Each colour's fit, and two clues: whether the phrase names any, and how well the best of those fits."""
@@ -141,10 +136,7 @@ class CandidateFinder(nn.Module):
         clues = [each.expand_as(values)[..., None] for each in clues]
         clues += [(humans - human[..., None]) * person[..., None] / 2, *colour_clues(cells, is_said[:, 0])]
 
-        marked = Matched(
-            (logits + hidden[:, None])[:, 1:].flatten(0, 1),
-            found[own.expand(-1, count).flatten()],
-        )
+        marked = Matched((logits + hidden[:, None])[:, 1:].flatten(0, 1), found[every.expand(-1, count).flatten()])
         mark_cells, mark_logits, mark_boxes = (
             part.reshape(-1, count, *part.shape[1:])
             for part in distinct_boxes(marked, self.boxes_per_landmark, 12, 0.6)
@@ -152,13 +144,13 @@ class CandidateFinder(nn.Module):
         strengths = torch.stack([_scaled(mark_logits), (mark_logits - mark_logits[..., :1]).clamp(min=-6) / 2], -1)
         return Choices(
             boxes=boxes,
-            is_real=values > _REPEAT,
+            is_real=values > _DUPLICATE,
             logits=(values - best).clamp(min=-8),
             clues=torch.cat(clues, -1),
             features=pick(maps.features.flatten(2).transpose(1, 2), rows[:, None], cells),
-            subject=pick(parsed.tokens, own, ends[:, :1])[:, 0],
+            subject=pick(parsed.tokens, every, ends[:, :1])[:, 0],
             landmark_boxes=mark_boxes,
             landmark_clues=torch.cat([strengths, colour_clues(mark_cells, is_said[:, 1:])[1]], -1),
-            landmarks=pick(parsed.tokens, own, ends[:, 1:]),
+            landmarks=pick(parsed.tokens, every, ends[:, 1:]),
             is_landmark=marks > 0,
         )

@@ -20,11 +20,11 @@ from resc.sub_query import RoundState
 
 
 class Choice(NamedTuple):
-    """What the rounds make of K candidates."""
+    """The rounds' outputs for K candidates."""
 
     logits: Tensor  # (B, rounds, K) after each round
     exists: Tensor  # (B,) the logit that any of them fits
-    is_rival: Tensor  # (B, K) the logit that it is one whole thing of the subject's kind
+    is_rival: Tensor  # (B, K) the logit that it is one whole object of the subject's kind
     word_attention: Tensor  # (B, rounds, T)
     place_spread: Tensor  # (B,) the standard deviation, over the rivals, of what their places add to their logits
 
@@ -45,8 +45,8 @@ class LandmarkReader(nn.Module):
         pairs = layout.pair_clues(choices.boxes, choices.landmark_boxes.flatten(1, 2), chances.detach())
         pairs = self.pairs(pairs).reshape(*pairs.shape[:2], shape[1], shape[2], self.sizes[0])  # (B, K, L, M, hidden)
         scale, shift, gate, bias = self.words(choices.landmarks)[:, None].split(self.sizes, -1)
-        own = self.boxes(choices.landmark_clues)[:, None] + shift[..., None, :]
-        fits = self.fits(torch.addcmul(own, pairs, 1 + scale[..., None, :]).relu())
+        alone = self.boxes(choices.landmark_clues)[:, None] + shift[..., None, :]
+        fits = self.fits(torch.addcmul(alone, pairs, 1 + scale[..., None, :]).relu())
         fits = (fits + choices.landmark_clues[:, None, ..., :1]).max(3).values
         best = (fits + (chances.detach()[..., None, None] + 0.02).log()).max(1, keepdim=True).values
         read = self.out(torch.cat([fits, fits - best], -1)) * gate + bias
@@ -70,19 +70,18 @@ class Round(nn.Module):
         # A way and a number are read apart, so that "third" need not be learned again for each side.
         weights, ways, numbers = self.wanted(sub_query[:, 0, 0]).float().split([layout.RIVAL_CLUES, 10, 5], -1)
         numbers = (3 * numbers - torch.arange(5, device=numbers.device) / 2).softmax(-1)
-        gain = (clues * weights[:, None]).sum(-1) + (
-            layout.counted(clues, numbers) * F.softplus(3 * ways - 3)[:, None]
-        ).sum(-1)
+        by_count = (layout.counted(clues, numbers) * F.softplus(3 * ways - 3)[:, None]).sum(-1)
+        gain = (clues * weights[:, None]).sum(-1) + by_count
         return self.refine(fused[..., 0].transpose(1, 2)), gain
 
 
 @MODELS.register_module()
 class CandidateRounds(nn.Module):
-    """Chooses among `Choices`. Each round reads some of the words, and sees the rivals that the last one left.
+    """Chooses one candidate in ReSC's rounds, each of which reads some of the words.
 
     Args:
         in_channels, num_clues: Of the candidates.
-        look_dims, dropout: A candidate's appearance passes through so few numbers, or it would be learned by heart.
+        look_dims, dropout: Of the bottleneck for a candidate's appearance, which prevents overfitting.
         sub_query: A `SubQuery` of ReSC.
         word_weight: Of ReSC's two regularisers, which spread the words over the rounds.
     """
@@ -140,22 +139,20 @@ class CandidateRounds(nn.Module):
     def loss(
         self, choice: Choice, choices: Choices, truth: Tensor, rivals: Tensor, is_word: Tensor
     ) -> dict[str, Tensor]:
-        """`truth` and `rivals` are (B, N, 4) boxes. An expression whose box is no candidate teaches nothing."""
+        """`truth` and `rivals` are (B, N, 4) boxes. An expression whose box is no candidate gives no loss."""
         is_right = ((bbox_overlaps(choices.boxes, truth).amax(-1) - 0.4) / 0.3).clamp(0, 1) * choices.is_real
         best, is_there = is_right.amax(1), truth[:, 0, 2] > 0
-        hits = (
-            choice.logits.log_softmax(-1) + (is_right / best.clamp(min=1e-3)[:, None] + 1e-9).log()[:, None]
-        ).logsumexp(-1)
+        log_targets = (is_right / best.clamp(min=1e-3)[:, None] + 1e-9).log()
+        hits = (choice.logits.log_softmax(-1) + log_targets[:, None]).logsumexp(-1)
         errors = -(hits * best[:, None]).mean(0)
         overlaps = bbox_overlaps(choices.boxes, rivals) * choices.is_real[..., None]
         stands_for_one = ((overlaps > 0.5) & (overlaps == overlaps.amax(1, keepdim=True))).any(-1).float()
         is_known = (rivals[:, :1, 2] > 0) & choices.is_real
         words = diversity_loss(choice.word_attention) + coverage_loss(choice.word_attention, is_word)
+        exists = F.binary_cross_entropy_with_logits(choice.exists, is_there.float(), torch.where(is_there, best, 1))
         return {
             "loss_choice": errors[-1] + 0.2 * errors[:-1].sum(),
-            "loss_exists": F.binary_cross_entropy_with_logits(
-                choice.exists, is_there.float(), torch.where(is_there, best, 1)
-            ),
+            "loss_exists": exists,
             "loss_rivals": 3 * F.binary_cross_entropy_with_logits(choice.is_rival, stands_for_one, is_known.float()),
             "loss_words": self.word_weight * words.mean(),
         }

@@ -1,11 +1,11 @@
 """A training sample's expressions.
 
-Each phrase of a sample is an expression, and any of its boxes is right. Generated data also teaches the parser: after
+Each phrase of a sample is an expression, and any of its boxes is right. Generated data also trains the parser: after
 an expression of the type "parsed" come its parts, as phrases of the types "subject" and "landmark". A subject's boxes
 are the rivals, and "people" marks a person. A part of the type "as NOUN" is shown to the detector as that noun.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 from mmdet.structures import DetDataSample
@@ -27,12 +27,12 @@ class Part:
 
 @dataclass
 class Expression:
-    """`parts` is None where the data does not give them. `label` and `rivals_label` say which boxes are its own."""
+    """`parts` is None where the data does not give them. The labels select its boxes and those of its rivals."""
 
     text: str
     label: int
     is_person: bool = False
-    parts: list[Part] | None = field(default=None)
+    parts: list[Part] | None = None
     rivals_label: int = -1
 
 
@@ -46,14 +46,11 @@ def part_words(text: str, types: list[str]) -> str | None:
 def expressions_of(sample: DetDataSample) -> list[Expression]:
     phrases, text = given_phrases(sample), sample.text
     expressions: list[Expression] = []
-    for label, (spans, types) in enumerate(
-        zip(phrases, sample.get("phrase_types") or [[]] * len(phrases), strict=True)
-    ):
-        words, last = part_words(phrase_text(text, spans), types), expressions[-1] if expressions else None
-        if words is None or last is None or last.parts is None:
-            expressions.append(
-                Expression(phrase_text(text, spans), label, PEOPLE in types, [] if PARSED in types else None)
-            )
+    phrase_types = sample.get("phrase_types") or [[]] * len(phrases)
+    for label, (spans, types) in enumerate(zip(phrases, phrase_types, strict=True)):
+        phrase, last = phrase_text(text, spans), expressions[-1] if expressions else None
+        if (words := part_words(phrase, types)) is None or last is None or last.parts is None:
+            expressions.append(Expression(phrase, label, PEOPLE in types, [] if PARSED in types else None))
             continue
         start = phrases[last.label][0][0]
         last.parts.append(Part(spans[0][0] - start, spans[0][1] - start, words, SUBJECT in types))
@@ -67,8 +64,8 @@ def true_boxes(samples: list[DetDataSample], labels: list[list[int]]) -> np.ndar
     rows = []
     for sample, wanted in zip(samples, labels, strict=True):
         height, width = sample.img_shape[:2]
-        boxes, own = (part.cpu().numpy() for part in (sample.gt_instances.bboxes, sample.gt_instances.labels))
-        rows += [boxes[own == label] / [width, height, width, height] for label in wanted]
+        boxes, owners = (part.cpu().numpy() for part in (sample.gt_instances.bboxes, sample.gt_instances.labels))
+        rows += [boxes[owners == label] / [width, height, width, height] for label in wanted]
     padded = np.zeros((len(rows), max(1, *map(len, rows)), 4), np.float32)
     for row, boxes in zip(padded, rows, strict=True):
         row[: len(boxes)] = boxes

@@ -29,7 +29,7 @@ class Parsed(NamedTuple):
 
 @MODELS.register_module()
 class ExpressionParser(PhraseFinder):
-    """A `PhraseFinder` that also marks the subject. In "blue shirt" or "second from left" there is none in words."""
+    """A `PhraseFinder` that also marks an expression's subject, which is only implied in "second from left"."""
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -60,12 +60,11 @@ class ExpressionParser(PhraseFinder):
     def parse_loss(
         self, texts: TextFeatures, expressions: Sequence[Expression], samples: Sequence[DetDataSample]
     ) -> tuple[Parsed, Tensor]:
-        """The true parts, for the rounds to train on, and the loss of not finding just those."""
+        """The true parts, for the rounds to train on, and the parser's loss against them."""
         tokens, end_logits, link_logits = self.read(texts)
         subject_logits, person_logits = self.role_logits(tokens, texts)
-        lengths, vectors, subjects, is_person = (
-            upload(part, tokens.device) for part in self._parts(texts, expressions, samples)
-        )
+        targets = self._parts(texts, expressions, samples)
+        lengths, vectors, subjects, is_person = (upload(part, tokens.device) for part in targets)
         loss = boundary_loss(end_logits, link_logits, lengths, texts) + F.cross_entropy(subject_logits, subjects)
         loss = loss + F.binary_cross_entropy_with_logits(person_logits.gather(1, subjects[:, None])[:, 0], is_person)
         subject = F.one_hot(subjects, tokens.shape[1]).float()

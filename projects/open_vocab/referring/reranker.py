@@ -1,4 +1,4 @@
-"""A frozen SigLIP (Zhai et al., 2023) compares the whole expression with the crops of the best few candidates."""
+"""The re-ranker: a frozen SigLIP (Zhai et al., 2023) compares the whole expression with the best crops."""
 
 from collections.abc import Sequence
 
@@ -17,9 +17,12 @@ from open_vocab.text_encoder import piece_table
 
 @MODELS.register_module()
 class SecondLook(HFEncoder):
-    """It runs only for an expression that leaves rivals, and does not tell them apart by their places.
+    """Re-ranks the best candidates of an expression by SigLIP's similarity between the text and their crops.
+
+    It runs only where several candidates are likely, and their positions do not decide among them.
 
     Args:
+        name, revision: A SigLIP on the Hugging Face hub and its commit, or a folder.
         source: The tokenizer whose ids it is given.
         mean, std: With which the pixels were normalised.
         size: Of a crop. The time grows with its square.
@@ -50,9 +53,9 @@ class SecondLook(HFEncoder):
             raise GroundingError(f"{name}: SecondLook reads SigLIP, not {self.model.config.model_type}")
         self.size, self.num_crops, self.least_probability, self.weight = size, num_crops, least_probability, weight
         self.most_place_spread = most_place_spread
-        own = Tokenizer.from_file(str(hub.folder(name, self.revision, hub.TOKENIZER) / "tokenizer.json"))
-        self.end_id = own.encode("").ids[-1]
-        self.register_buffer("pieces", piece_table(source, own, 4), persistent=False)
+        siglip = Tokenizer.from_file(str(hub.folder(name, self.revision, hub.TOKENIZER) / "tokenizer.json"))
+        self.end_id = siglip.encode("").ids[-1]
+        self.register_buffer("pieces", piece_table(source, siglip, 4), persistent=False)
         self.register_buffer("pixel_scale", torch.tensor(std)[:, None, None] / 127.5, persistent=False)
         self.register_buffer("pixel_shift", torch.tensor(mean)[:, None, None] / 127.5 - 1, persistent=False)
 
@@ -62,8 +65,8 @@ class SecondLook(HFEncoder):
         is_piece = ((self.pieces[ids] >= 0) & is_word[..., None]).flatten(1)
         places = torch.arange(1, self.model.config.text_config.max_position_embeddings, device=ids.device)
         is_source = is_piece[:, None] & (is_piece.long().cumsum(1)[:, None] == places[:, None])
-        own = torch.where(is_source.any(2), (is_source * pieces[:, None]).sum(2), self.end_id)
-        return F.normalize(self.model.text_model(input_ids=F.pad(own, (0, 1), value=self.end_id))[1].float(), dim=-1)
+        ids = torch.where(is_source.any(2), (is_source * pieces[:, None]).sum(2), self.end_id)
+        return F.normalize(self.model.text_model(input_ids=F.pad(ids, (0, 1), value=self.end_id))[1].float(), dim=-1)
 
     def encode_crops(self, pixels: Tensor, boxes: Tensor) -> Tensor:
         """(R, C) unit vectors of one box in each of (R, 3, H, W) images, stretched to a square."""
@@ -86,16 +89,15 @@ class SecondLook(HFEncoder):
             return logits
         is_first = torch.ones_like(best).flatten().cumsum(0).reshape(best.shape) == 1  # a graph takes no empty batch
         is_seen = is_rival | (is_first & ~is_rival.any())
-        (rows, ranks), asked = is_seen.nonzero().unbind(1), is_seen.any(1).nonzero()[:, 0]
+        (rows, ranks), seen_rows = is_seen.nonzero().unbind(1), is_seen.any(1).nonzero()[:, 0]
         # Texts about one image often share a rival. On this grid they then share its crop too.
         corners = (boxes[rows, best[rows, ranks]] * 63).round().long()
         keys = (torch.cat([corners, images[rows, None]], 1) * 64 ** torch.arange(5, device=rows.device)).sum(1)
         keys, places = keys.unique(return_inverse=True)
-        corners = torch.stack([keys // 64**n % 64 for n in range(4)], 1) + corners.new_tensor(
-            [-0.5, -0.5, 0.5, 0.5], dtype=torch.float32
-        )
+        margin = corners.new_tensor([-0.5, -0.5, 0.5, 0.5], dtype=torch.float32)
+        corners = torch.stack([keys // 64**n % 64 for n in range(4)], 1) + margin
         crops = self.encode_crops(pixels[keys // 64**4], corners / 63)[places]
-        texts = self.encode_texts(ids[asked], is_word[asked])[(is_seen.any(1).long().cumsum(0) - 1)[rows]]
+        texts = self.encode_texts(ids[seen_rows], is_word[seen_rows])[(is_seen.any(1).long().cumsum(0) - 1)[rows]]
         fits = torch.zeros_like(likely).index_put((rows, ranks), (crops * texts).sum(1) * self.model.logit_scale.exp())
         worst = fits.masked_fill(~is_rival, 1e4).amin(1, keepdim=True)
         return logits + torch.zeros_like(logits).scatter(1, best, self.weight * (fits - worst) * is_rival)
