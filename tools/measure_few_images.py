@@ -2,7 +2,7 @@
 
     python tools/measure_few_images.py TRAIN TEST [--splits train test] [--classes NAME ...] [--draws 10]
 
-Each test image is encoded once, and every draw's model answers it from the feature cache.
+Each test image is encoded once, and every draw's model reads it from the feature cache.
 """
 
 import argparse
@@ -20,9 +20,9 @@ from mmground.formats.class_data import Examples, names_of, with_classes
 from mmground.scoring.box_ap import BoxAPTable, box_ap_result
 from mmground.scoring.samples import Sample, Truth
 from mmground.toolkit.finetune.data import Splits
-from mmground.toolkit.finetune.few_shot import learn_examples, learner_of, own_settings, prompts_of, stored_examples
-from mmground.toolkit.finetune.fitting import answer_of, fit_classes, predictions_of
-from mmground.toolkit.model_zoo.folders import History
+from mmground.toolkit.finetune.examples import after_nms, detect_in, stored_examples
+from mmground.toolkit.finetune.few_shot import learn_examples, learner_of, model_config, prompts_of
+from mmground.toolkit.finetune.fitting import fit_classes
 from mmground.toolkit.model_zoo.loading import load_model
 
 KINDS = ("one box", "two photographs", "like", "finetune")
@@ -44,19 +44,19 @@ def draw(records, kind, seed):
     for label in range(len(records[0]["tokens_positive"])):
         showing = [r for r in records if any(item["bbox_label"] == label for item in r["instances"])]
         for record in rng.sample(showing, min(len(showing), 1 if kind == "one box" else 2)):
-            own = chosen.setdefault(record["img_path"], {**record, "instances": []})
+            example = chosen.setdefault(record["img_path"], {**record, "instances": []})
             marked = rng.choice([item for item in record["instances"] if item["bbox_label"] == label])
-            own["instances"] = [*own["instances"], marked] if kind == "one box" else record["instances"]
+            example["instances"] = [*example["instances"], marked] if kind == "one box" else record["instances"]
     return list(chosen.values())
 
 
-def taught(model, cfg, classes, records, kind, seed):
+def fitted(model, cfg, classes, records, kind, seed):
     if kind != "finetune":
         return learn_examples(model, cfg, Examples(classes, [r for r in records if r["instances"]], []))
     model, cfg = shallow_copy(model), copy.deepcopy(cfg)
     learner, splits = learner_of(model, cfg, prompts_of(classes, cfg, None)), Splits(records, [], classes, [])
     with tempfile.TemporaryDirectory() as folder:
-        tuned = fit_classes(model, cfg, learner, splits, History(), seed, Path(folder))
+        tuned = fit_classes(model, cfg, learner, splits, seed, Path(folder), [0])
     return tuned.model, tuned.cfg
 
 
@@ -66,8 +66,8 @@ def scores(model, cfg, classes, records):
     learner = learner_of(model, cfg, prompts_of(classes, cfg, None))
     with stored_examples(learner, model, cfg, records) as examples:
         nms, pairs = cfg.get("nms_thresholds", {}), zip(examples, records, strict=True)
-        found = (predictions_of(answer_of(learner, each, r), r, nms) for each, r in pairs)
-        results = [box_ap_result(Sample(Truth.from_record(r), own)) for r, own in zip(records, found, strict=True)]
+        found = (after_nms(detect_in(learner, each, r), r, nms) for each, r in pairs)
+        results = [box_ap_result(Sample(Truth.from_record(r), each)) for r, each in zip(records, found, strict=True)]
     return BoxAPTable(results).scores_at_half()
 
 
@@ -75,8 +75,8 @@ def measure(model, cfg, classes, train, test, kinds=KINDS, draws=10):
     start = scores(model, cfg, classes, test)
     print("names alone:", ", ".join(f"{name} {value:.1f}" for name, value in start.items()))
     for kind in kinds:
-        models = (taught(model, cfg, classes, draw(train, kind, seed), kind, seed) for seed in range(draws))
-        table = np.array([list(scores(*own, classes, test).values()) for own in models])
+        models = (fitted(model, cfg, classes, draw(train, kind, seed), kind, seed) for seed in range(draws))
+        table = np.array([list(scores(*pair, classes, test).values()) for pair in models])
         print(f"{kind}: mean {table[:, 0].mean():.1f}, lowest {table[:, 0].min():.1f}", end="; ")
         print(f"draws {table[:, 0].round(1).tolist()}; classes {table[:, 1:].mean(0).round(1).tolist()}", flush=True)
 
@@ -91,13 +91,13 @@ def main():
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
     parser.add_argument("--draws", type=int, default=10)
     args = parser.parse_args()
-    parts = [read_records(*own) for own in zip(args.data, args.splits, args.images, strict=True)]
+    parts = [read_records(*source) for source in zip(args.data, args.splits, args.images, strict=True)]
     classes, sets = tuple(args.classes or parts[0].source.classes), []
     for part, most in zip(map(list, parts), args.most, strict=True):
         random.Random(0).shuffle(part)
         sets.append(of_classes(part[:most], classes))
     model, cfg = load_model("dq-detr-open", cfg_options={"tile": 0})
-    measure(model, own_settings(cfg), classes, *sets, args.kinds, args.draws)
+    measure(model, model_config(cfg), classes, *sets, args.kinds, args.draws)
 
 
 if __name__ == "__main__":

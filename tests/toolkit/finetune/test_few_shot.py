@@ -100,7 +100,7 @@ def test_a_tuned_class_is_found_by_its_name_in_any_case(weeks, home, tmp_path, m
     zorbs = [("ZORB", box) for name, box in truth if name == "zorb"]
     assert_finds(found(tuned, home / "new.png", classes=["ZORB"]), zorbs)
     assert_finds([{**item, "label": item["phrase"]} for item in found(tuned, home / "new.png", texts="ZORB")], zorbs)
-    monkeypatch.setattr("mmground.toolkit.cli.eval.load_any_inferencer", lambda *_, **__: tuned)
+    monkeypatch.setattr("mmground.toolkit.cli.model_options.load_any_inferencer", lambda *_, **__: tuned)
     assert (
         main(["eval", str(write(home / "upper.json", ["ZORB"], {"new.png": zorbs})), "--model", "two", "--json"]) == 0
     )
@@ -129,13 +129,13 @@ def test_the_folder_is_small_and_names_no_path(weeks, home):
 
 
 def test_before_is_the_true_start(weeks, home, open_model, monkeypatch, capsys):
-    monkeypatch.setattr("mmground.toolkit.cli.eval.load_any_inferencer", lambda *_, **__: open_model)
+    monkeypatch.setattr("mmground.toolkit.cli.model_options.load_any_inferencer", lambda *_, **__: open_model)
     assert main(["eval", str(home / "1.json"), "--model", "dq-detr-open", "--json"]) == 0
     start = json.loads(capsys.readouterr().out)["bbox/AP50/kip"]
     assert weeks[0][0].scores["bbox/AP50/kip"].baseline == pytest.approx(start, abs=0.5)
 
 
-def test_a_class_that_gets_worse_keeps_the_starts_answers(weeks, home, monkeypatch, capsys):
+def test_a_class_that_gets_worse_keeps_the_base_models_predictions(weeks, home, monkeypatch, capsys):
     """The val labels are right, and the new training labels call each wug a kip."""
     monkeypatch.setenv("MMGROUND_CACHE", str(home / "cache"))
     wrong = {
@@ -145,8 +145,8 @@ def test_a_class_that_gets_worse_keeps_the_starts_answers(weeks, home, monkeypat
     right = {f"{n}.png": scene(home / f"{n}.png", n, list(COLOURS)) for n in range(4, 8)}
     data = [str(write(home / name, ["kip"], marks)) for name, marks in (("wrong.json", wrong), ("right.json", right))]
     assert main(["finetune", data[0], "--val", data[1], "--model", str(home / "one"), "--out", str(home / "same")]) == 0
-    assert "keeps the start's answers" in capsys.readouterr().out
-    assert "keeps the start's answers" in (home / "same/README.md").read_text()
+    assert "keeps the base model's predictions" in capsys.readouterr().out
+    assert "keeps the base model's predictions" in (home / "same/README.md").read_text()
     weights, manifests = (
         [(home / each / name).read_bytes() for each in ("one", "same")]
         for name in ("weights.safetensors", "model.json")

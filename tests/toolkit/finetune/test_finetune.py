@@ -141,7 +141,7 @@ def test_a_run_that_lowers_the_score_keeps_the_starting_weights(demo_run, model_
     with_gain(monkeypatch, -1)
     assert main(demo_run) == 0
     said = capsys.readouterr()
-    assert "starting weights are kept" in said.out and "Training" in said.err and "Epoch" not in said.err + said.out
+    assert "base model is kept" in said.out and "Training" in said.err and "Epoch" not in said.err + said.out
     assert "Epoch(val)" in Path("tuned/run/log.txt").read_text()
     start, kept = (load_file(weights_path(name)) for name in (model_folder, "tuned"))
     assert all(value.equal(kept[key]) for key, value in start.items())

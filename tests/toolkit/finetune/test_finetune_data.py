@@ -6,9 +6,9 @@ import pytest
 
 from mmground.formats.class_data import names_of
 from mmground.scoring.intervals import Difference
+from mmground.toolkit.finetune.cross_validation import folds_of
 from mmground.toolkit.finetune.data import read_splits
-from mmground.toolkit.finetune.model_selection import folds_of
-from mmground.toolkit.finetune.outcome import Outcome
+from mmground.toolkit.finetune.report import Outcome
 from mmground.toolkit.model_zoo.folders import History
 from mmground.utils.images import image_digest
 
@@ -63,5 +63,5 @@ def test_a_videos_frames_share_a_fold(week):
 
 @pytest.mark.parametrize(("interval", "result"), [((1, 30), "better"), ((-1, 30), "no clear change"), (None, "")])
 def test_a_gain_is_claimed_only_where_its_interval_excludes_zero(interval, result):
-    outcome = Outcome("AP", {"AP": Difference(55.8, 39.5, 16.3, interval, None)}, None, "", shown=["AP"])
+    outcome = Outcome("AP", {"AP": Difference(55.8, 39.5, 16.3, interval, None)}, "")
     assert outcome.table()[1][-1] == result

@@ -6,13 +6,13 @@ from pathlib import Path
 from mmground.compat import allocator
 from mmground.errors import GroundingError
 from mmground.formats.class_lists import read_classes
-from mmground.toolkit.cli.data_options import add_split_and_images, image_folders, printable
-from mmground.toolkit.cli.model_options import add_trust, logs_on_stderr
+from mmground.toolkit.cli.data_options import add_split_and_images, image_folders, option_group, printable
+from mmground.toolkit.cli.model_options import add_trust, add_weights_and_device, logs_on_stderr
 from mmground.toolkit.cli.output_options import add_overwrite
 from mmground.toolkit.cli.tables import aligned
 from mmground.toolkit.inference.postprocessing.tile_merger import parse_tile
-from mmground.toolkit.model_zoo.folders import LOG, RUN
-from mmground.utils.catalog import DEFAULT_MODEL, resolve_model
+from mmground.toolkit.model_zoo.folders import LOG, RUN, resolve_model
+from mmground.utils.catalog import DEFAULT_MODEL
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,18 +21,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     meaning = "annotation files or folders, in any supported formats; they are merged by class name"
     parser.add_argument("data", metavar="DATA", type=Path, nargs="+", help=meaning)
     add_split_and_images(parser)
-    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="the model folder to write")
-    parser.add_argument("--val", type=Path, metavar="DATA", help="what judges the result")
-    parser.add_argument("--model", default=DEFAULT_MODEL, metavar="M", help="where to start (default: %(default)s)")
-    parser.add_argument("--weights", metavar="F", help="a .pth or .safetensors file; a config needs one")
+    data, model, output = (option_group(parser, title) for title in ("data", "model", "output"))
+    output.add_argument("--out", type=Path, required=True, metavar="DIR", help="the model folder to write")
+    data.add_argument("--val", type=Path, metavar="DATA", help="the validation data")
+    model.add_argument("--model", default=DEFAULT_MODEL, metavar="M", help="the base model (default: %(default)s)")
+    add_weights_and_device(parser)
     parser.add_argument("--minutes", type=float, default=15, metavar="N", help="the most to train for (default: 15)")
-    parser.add_argument(
-        "--classes", nargs="+", metavar="NAME=PROMPT", help="other words for some of the data's classes"
-    )
-    meaning = "learn and ask classes in tiles of N pixels; 0 takes none (default: chosen by validation)"
+    data.add_argument("--classes", nargs="+", metavar="NAME=PROMPT", help="prompts for some of the data's classes")
+    meaning = "fit and predict classes in tiles of N pixels; 0 takes none (default: chosen by validation)"
     parser.add_argument("--tile", metavar="N|auto", help=meaning)
     parser.add_argument("--seed", type=int, default=0, help="of the training, and of a val split that is made")
-    parser.add_argument("--device", help="such as cpu or cuda:1 (default: the GPU where there is one)")
     add_trust(parser)
     add_overwrite(parser)
 
@@ -53,8 +51,8 @@ def run(args: argparse.Namespace) -> int:
 
         outcome = finetune(args.data, args.out, args.val, args.model, args.weights, args.minutes, **options)
     print("\n".join(map(printable, [outcome.method, "", *aligned(outcome.table(), (0, 5)), ""])))
-    if outcome.keeps_start:
-        print("Nothing came out better, so the starting weights are kept. More data, or checking it, may help.")
-    use = f"--model {args.out}{' --trust' * outcome.needs_trust}"
+    if outcome.keeps_base:
+        print("Nothing came out better, so the base model is kept. More data, or checking it, may help.")
+    use = f"--model {args.out}{' --trust' if outcome.needs_trust else ''}"
     print(printable(f"Wrote the model folder {args.out}, with its log in {RUN}/{LOG}; use it with {use}"))
     return 0

@@ -1,11 +1,12 @@
 """From data in any formats to the train and the val records of a fine-tune. A test split is never read."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import chain, repeat
 from pathlib import Path
 
-from mmground.errors import GroundingError
+from mmground.errors import GroundingError, counted
 from mmground.formats import jsonl, read_records
 from mmground.formats.class_data import check_images, classes_of, first_spellings, names_of, with_classes
 from mmground.formats.exclusion import ImageSet
@@ -14,7 +15,7 @@ from mmground.formats.split_names import SplitNeeded, split_kind
 from mmground.formats.text_files import write_json_lines
 from mmground.toolkit.labeling.image_groups import image_groups
 from mmground.toolkit.labeling.splitting import classes_shown
-from mmground.toolkit.labeling.stratification import TRAIN, VAL_SHARE, divide
+from mmground.toolkit.labeling.stratification import TRAIN, VAL_SHARE, stratified_split
 from mmground.toolkit.model_zoo.folders import History
 from mmground.utils.files import PathLike
 from mmground.utils.images import image_digest
@@ -24,7 +25,7 @@ FEWEST_TO_SPARE = 100  # images; of fewer, a model that can be cross-validated t
 
 @dataclass
 class Splits:
-    """A record's `is_loose` says that its data has no val split, so that `hold_out` may move it there."""
+    """The train and val records. One that `is_loose` comes from data with no val split, so `hold_out` may move it."""
 
     train: list[Record]
     val: list[Record]
@@ -33,13 +34,9 @@ class Splits:
 
     @property
     def most_boxes(self) -> int:
-        """Of one text: a class in an image, or a caption."""
-        keys = (
-            (row, item["bbox_label"] * bool(self.classes))
-            for row, record in enumerate(self.train)
-            for item in record["instances"]
-        )
-        return max(Counter(keys).values())
+        """The most boxes of one text: a class in an image, or a caption."""
+        items = ((row, item) for row, record in enumerate(self.train) for item in record["instances"])
+        return max(Counter((row, item["bbox_label"] if self.classes else 0) for row, item in items).values())
 
     def write(self, folder: Path) -> None:
         for name, records in (("train", self.train), ("val", self.val)):
@@ -48,7 +45,7 @@ class Splits:
                 write_json_lines(folder / f"{name}.jsonl", (jsonl.to_line(each, folder) | flag for each in records))
 
     def hold_out(self, history: History, seed: int, needs_val: bool) -> None:
-        """Move a fifth of the loose images to val. An image keeps the side that it had for the starting model."""
+        """Move a fifth of the loose images to val. An image keeps the split that it had for the base model."""
         shown = classes_shown((record for record in self.train if record["is_loose"]), bool(self.classes))
         if not shown:
             return
@@ -60,15 +57,15 @@ class Splits:
             held -= {groups[path] for path, side in pinned.items() if side == TRAIN}
             split_of = {path: "val" if groups[path] in held and held != {*groups.values()} else TRAIN for path in shown}
         else:
-            split_of = divide(shown, {"val": VAL_SHARE}, seed, pinned, exact=False)
+            split_of = stratified_split(shown, {"val": VAL_SHARE}, seed, pinned, exact=False)
             if needs_val and not self.val and "val" not in split_of.values():
-                self.notes.append("the starting model was trained on these images, so its scores on val are too high")
-                split_of = divide(shown, {"val": VAL_SHARE}, seed, exact=False)
+                self.notes.append("the base model was trained on these images, so its scores on val are too high")
+                split_of = stratified_split(shown, {"val": VAL_SHARE}, seed, exact=False)
         held = {path for path, side in split_of.items() if side == "val"}
         self.val += [record for record in self.train if record["img_path"] in held]
         self.train = [record for record in self.train if record["img_path"] not in held]
         if held:
-            self.notes.append(f"{len(held):,} of the {len(shown):,} images without a val split are held out as one")
+            self.notes.append(f"val is {len(held):,} of the {counted(len(shown), 'image')} that had no val split")
 
     def check_boxes(self, where: object, needs_val: bool) -> None:
         for name, records in (("train", self.train), ("val", self.val))[: 1 + needs_val]:
@@ -79,9 +76,7 @@ class Splits:
             fate = "the model learns that they are absent" if needs_val else "they stay as they are"
             self.notes.append(f"train has no box of these classes, so {fate}: {', '.join(unseen)}")
         if needs_val and self.classes and any(len(record["labelled"]) < len(self.classes) for record in self.train):
-            self.notes.append(
-                "the data sets have different classes; this model takes a class to be absent from the others"
-            )
+            self.notes.append("the data sets have different classes; this model takes an unlabelled one to be absent")
 
 
 def _read_train(data: PathLike, split: str | None, images: ImageFolders) -> tuple[Records, str | None]:
@@ -93,9 +88,9 @@ def _read_train(data: PathLike, split: str | None, images: ImageFolders) -> tupl
     except SplitNeeded as error:
         names, is_held_out = tuple(error.names), True
     if is_held_out:
-        own = [name for name in names if split_kind(name) == "train"] or [name for name in names if name == "trainval"]
-        if split is None and len(own) == 1:
-            return _read_train(data, own[0], images)
+        train = [name for name in names if split_kind(name) == "train"] or [n for n in names if n == "trainval"]
+        if split is None and len(train) == 1:
+            return _read_train(data, train[0], images)
         raise GroundingError(f"{data}: it has the splits {', '.join(names)}; name the one to train on with --split")
     has_val = (split_kind(split or "") or split) not in ("val", "trainval", "all")
     return records, next((name for name in names if has_val and split_kind(name) == "val"), None)
@@ -108,21 +103,24 @@ def _read_val(val: PathLike, images: ImageFolders) -> Records:
         return read_records(val, "val", images)
 
 
-def _shared_images(train: Iterable[Record], val: Iterable[Record]) -> dict[str, str]:
-    """The images of val that train has too, by their name or as a copy, each with its path in train."""
-    seen, paths = ImageSet(), {}
-    for record in {record["img_path"]: record for record in train}.values():
+def _refuse_shared(train: list[Record], val: list[Record], where: object) -> None:
+    """Raise if val has an image of train, by its name or as a copy."""
+    seen, paths, shared = ImageSet(), {}, []
+    for record in {record["img_path"]: record for record in train}.values() if val else ():
         seen.add_record(record)
         paths[image_digest(record["img_path"])] = record["img_path"]
-    found = {
-        path: paths.get(image_digest(path)) or path * (record in seen)
-        for path, record in {record["img_path"]: record for record in val}.items()
-    }
-    return {path: twin for path, twin in found.items() if twin}
+    for path, record in sorted({record["img_path"]: record for record in val}.items()):
+        if twin := paths.get(image_digest(path)):
+            shared.append(path if path == twin else f"{path}, which is a copy of {twin}")
+        elif record in seen:
+            shared.append(path)
+    if shared:
+        count = counted(len(shared), "image is", "images are")
+        raise GroundingError(f"{where}: {count} in both train and val, such as {shared[0]}; keep each in one")
 
 
 def _merged(parts: Sequence[tuple[list[Record], list[Record]]], has_classes: bool) -> tuple[list[Record], list[Record]]:
-    """The train and the val records of several data sets. An image that several have stays on its first side.
+    """The train and the val records of several data sets. An image that several have stays in its first split.
 
     Its later labels of a class, or of a caption, take the place of the earlier ones.
     """
@@ -131,7 +129,7 @@ def _merged(parts: Sequence[tuple[list[Record], list[Record]]], has_classes: boo
     sides: dict[str, tuple[int, Record]] = {}
     kept: dict[tuple[str, str], list[Record]] = {}
     for number, part in enumerate(parts, 1):
-        own: dict[tuple[str, str], list[Record]] = {}
+        added: dict[tuple[str, str], list[Record]] = {}
         for side, record in ((side, record) for side, records in enumerate(part) for record in records):
             first = sides.setdefault(digest := image_digest(record["img_path"]), (side, record))[1]
             record = {**record, "img_id": f"{number}/{record['img_id']}", "is_loose": first["is_loose"]}
@@ -139,9 +137,9 @@ def _merged(parts: Sequence[tuple[list[Record], list[Record]]], has_classes: boo
                 names = names_of(record)
                 others = [item for item in earlier["instances"] if names[item["bbox_label"]] not in record["labelled"]]
                 record.update(instances=record["instances"] + others, labelled=record["labelled"] | earlier["labelled"])
-            own.setdefault((digest, record["text"]), []).append(record)
-        kept |= own
-    train, val = ([r for (digest, _), own in kept.items() if sides[digest][0] == side for r in own] for side in (0, 1))
+            added.setdefault((digest, record["text"]), []).append(record)
+        kept |= added
+    train, val = ([r for (digest, _), same in kept.items() if sides[digest][0] == n for r in same] for n in (0, 1))
     return train, val
 
 
@@ -156,25 +154,24 @@ def read_splits(
 
     `images` has one folder for all, or one for each. A class is spelt as among the `known` ones.
     """
-    folders: Mapping[int, ImageFolders] = dict(enumerate(images))
     parts: list[tuple[PathLike, Records, Records | None]] = []
-    for number, path in enumerate(data):
-        records, own_val = _read_train(path, split, folder := folders.get(number, images[0]))
-        parts.append((path, records, read_records(path, own_val, folder) if own_val and val is None else None))
+    for path, folder in zip(data, chain(images, repeat(images[0])), strict=False):
+        records, its_val = _read_train(path, split, folder)
+        parts.append((path, records, read_records(path, its_val, folder) if its_val and val is None else None))
     given = [] if val is None else [(val, _read_val(val, images[-1]))]
-    every = [(path, each) for path, *own in parts for each in own if each] + given
+    every = [(path, each) for path, *pair in parts for each in pair if each] + given
     lists = [classes_of(records) for _, records in every]
     if any(lists) and not all(lists):
-        first, second = (every[[bool(own) for own in lists].index(kind)][0] for kind in (True, False))
+        first, second = (every[[bool(names) for names in lists].index(kind)][0] for kind in (True, False))
         raise GroundingError(f"{first} and {second}: one has classes and the other has captions")
     spelt = first_spellings([known, *lists])
     classes = tuple(dict.fromkeys(spelt[name] for names in lists for name in names))
 
     def as_one(records: Records | None, is_loose: bool = False) -> list[Record]:
-        own = with_classes(records or (), classes, spelt) if classes else records or ()
-        return [{**record, "is_loose": is_loose} for record in own]
+        relabelled = with_classes(records or (), classes, spelt) if classes else records or ()
+        return [{**record, "is_loose": is_loose} for record in relabelled]
 
-    pairs = [(as_one(records, own_val is None and val is None), as_one(own_val)) for _, records, own_val in parts]
+    pairs = [(as_one(records, its_val is None and val is None), as_one(its_val)) for _, records, its_val in parts]
     check_images([record for _, records in every for record in records])
     for (path, *_), pair in zip(parts, pairs, strict=True):
         _refuse_shared(*pair, path)
@@ -182,12 +179,3 @@ def read_splits(
     for path, records in given:
         _refuse_shared(train, held_out := as_one(records), path)
     return Splits(train, held_out, classes, [note for _, records in every for note in records.notes])
-
-
-def _refuse_shared(train: list[Record], val: list[Record], where: object) -> None:
-    if val and (shared := _shared_images(train, val)):
-        path, twin = min(shared.items())
-        example = path if path == twin else f"{path}, which is a copy of {twin}"
-        raise GroundingError(
-            f"{where}: {len(shared):,} images are in both train and val, such as {example}; keep each in one"
-        )

@@ -1,4 +1,4 @@
-"""An ordinary config that trains a model on, from where it stands."""
+"""The config that trains a base model further on a user's data."""
 
 import math
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from mmground.errors import GroundingError
 from mmground.models import GroundingDetector
 from mmground.models.pretrained import frozen_encoders
 from mmground.toolkit.finetune.data import Splits
-from mmground.toolkit.inference.preprocessing import image_transforms
+from mmground.utils.configs import image_transforms
 
 _KEPT = (
     "class_thresholds",
@@ -33,26 +33,25 @@ def leading_metric(model: GroundingDetector, has_classes: bool) -> str:
 
 
 def make_config(
-    model: Any, start: Config, weights: Path, splits: Splits, prompts: Mapping[str, str], folder: Path, cache: Path
+    model: Any, base: Config, weights: Path, splits: Splits, prompts: Mapping[str, str], folder: Path, cache: Path
 ) -> Config:
     """The config for the files in `folder`. `set_length` completes it."""
     if not isinstance(model, GroundingDetector) or model.comes_trained:
-        raise GroundingError(
-            f"{type(model).__name__} cannot be fine-tuned; start from a bundled model or a model folder"
-        )
-    cfg = Config({key: value for key, value in start.to_dict().items() if key in _KEPT})
-    *resizing, pack = (dict(step) for step in image_transforms(start))
+        name = type(model).__name__
+        raise GroundingError(f"{name} cannot be fine-tuned; start from a bundled model or a model folder")
+    cfg = Config({key: value for key, value in base.to_dict().items() if key in _KEPT})
+    *resizing, pack = (dict(step) for step in image_transforms(base))
     boxes, metric = dict(type="LoadAnnotations"), leading_metric(model, bool(prompts))
     with_area = dict(type="FilterAnnotations", min_gt_bbox_wh=(0.01, 0.01), keep_empty=False)
-    sampled = [dict(type="SampleClasses")] * bool(prompts)
+    sampled = [dict(type="SampleClasses")] if prompts else []
     pipelines = {
         "train": [dict(type="LoadGroundingImage"), *sampled, boxes, *resizing, with_area, pack],
         "val": [dict(type="LoadImageFromFile"), *resizing, boxes, pack],
     }
     for name, pipeline in pipelines.items():
-        own = dict(ann_file=str(folder / f"{name}.jsonl"), class_prompts=dict(prompts), test_mode=name == "val")
+        data = dict(ann_file=str(folder / f"{name}.jsonl"), class_prompts=dict(prompts), test_mode=name == "val")
         sampler = dict(type="ImageGroupSampler", shuffle=name == "train")
-        dataset = dict(type="GroundingDataset", **own, pipeline=pipeline)
+        dataset = dict(type="GroundingDataset", **data, pipeline=pipeline)
         cfg[f"{name}_dataloader"] = dict(
             batch_size=4 if prompts else 16, num_workers=0, sampler=sampler, dataset=dataset
         )
@@ -89,7 +88,7 @@ def make_config(
             randomness=dict(seed=0),
         )
     )
-    cfg.model.feature_augment = None  # a mirrored thing may be another class, or no longer fit its caption
+    cfg.model.feature_augment = None  # a mirrored object may be another class, or no longer fit its caption
     changes, keys = model.fine_tuning(list(prompts.values()), splits.most_boxes), cfg.get("weight_keys") or {}
     cfg.merge_from_dict(changes.options)
     cfg.weight_keys = {name: [*keys.get(name, ()), *changes.new_weights] for name in ("missing", "unexpected")}

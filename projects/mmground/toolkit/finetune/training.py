@@ -17,23 +17,26 @@ from mmengine.config import Config
 from mmengine.hooks import Hook
 from tqdm import tqdm
 
-from mmground.errors import warn
+from mmground.errors import counted, warn
 from mmground.formats import read_records
+from mmground.formats.limits import DEFAULT_THRESHOLD
 from mmground.models.weights import load_weights
-from mmground.scoring.diagnosis import Curve
+from mmground.scoring.average_precision import Pool
+from mmground.scoring.diagnosis import PRCurve
 from mmground.scoring.evaluation import Evaluation, evaluate
 from mmground.scoring.intervals import paired_comparison
+from mmground.toolkit.finetune.cross_validation import RESAMPLES, class_metric
 from mmground.toolkit.finetune.data import Splits
 from mmground.toolkit.finetune.model_selection import best_threshold
-from mmground.toolkit.finetune.outcome import Outcome, Tuned
 from mmground.toolkit.finetune.recipe import leading_metric, make_config, set_length
+from mmground.toolkit.finetune.report import Outcome, Tuned
 from mmground.toolkit.inference.language import LanguageCheck
-from mmground.toolkit.model_zoo.configs import PlainConfig, map_settings
-from mmground.toolkit.model_zoo.folders import RUN, WEIGHTS
+from mmground.toolkit.model_zoo.folders import RUN
 from mmground.toolkit.model_zoo.packing import write_model_folder
+from mmground.utils.cache import cache_folder
+from mmground.utils.catalog import WEIGHTS
 from mmground.utils.config_text import OWN_FOLDER, OwnFile
-from mmground.utils.files import cache_folder
-from mmground.visualization.panels import DEFAULT_THRESHOLD
+from mmground.utils.configs import PlainConfig, map_settings
 
 _TIMED_STEPS = 4
 _SPARE_SECONDS = 30  # for loading the model again, and for the last scores
@@ -43,51 +46,45 @@ _PATH = re.compile(r"(?<!\S)(?:[A-Z]:)?[/\\][^\n]*[/\\]")  # the folders of an a
 
 
 def train(
-    network: Any, start: Config, splits: Splits, classes: Mapping[str, str], seed: int, stage: Path, deadline: float
+    network: Any, base: Config, splits: Splits, classes: Mapping[str, str], seed: int, stage: Path, deadline: float
 ) -> Tuned:
-    """The best epoch, or the start where that is no better. `stage` gets the run's files.
+    """Train until about `deadline`, a `time.monotonic()`. `stage` gets the run's files.
 
-    All classes share the weights, so one that is clearly worse keeps the start for all.
+    Returns:
+        The best epoch; or the base model, if the leading score fell or any class got clearly worse.
     """
     metric, log = leading_metric(network, bool(classes)), io.StringIO()
-    cfg = make_config(network, start, stage / _START, splits, classes, stage, cache_folder("features"))
+    cfg = make_config(network, base, stage / _START, splits, classes, stage, cache_folder("features"))
     cfg.merge_from_dict({"randomness.seed": seed, "work_dir": str(stage / _WORK)})
     if not classes:  # a class is learned from its boxes, in any script
         check = LanguageCheck(network.tokenizer.reader or network.tokenizer.backend)
         check.check_texts(record["text"] for record in (*splits.train, *splits.val))
     (stage / _WORK).mkdir()
-    write_model_folder(stage / _WORK, network, start, {}, "")  # a model that cannot be handed over shows now
+    write_model_folder(stage / _WORK, network, base, {}, "")  # a model that cannot be saved raises here
     (stage / _WORK / WEIGHTS).rename(stage / _START)
-    trained, before, after, epochs = _train(cfg, start, stage, deadline, log)
+    trained, before, after, epochs = _train(cfg, base, stage, deadline, log)
     for path in stage.glob(f"{_WORK}/training/*/vis_data/scalars.json"):
         path.rename(stage / path.name)
     shutil.rmtree(stage / _WORK)  # mmengine's checkpoints and text logs hold this machine's paths
 
-    scores = paired_comparison(after.scores, before.scores, after.image_numbers, resamples=400)
-    of_classes = [scores.get(f"bbox/AP50/{name}") for name in classes]
-    keeps_start = scores[metric].difference < 0 or any(
-        own and own.interval and own.interval[1] < 0 for own in of_classes
-    )
-    kept, result = (start, before) if keeps_start else (cfg, after)
+    scores = paired_comparison(after.scores, before.scores, after.image_numbers, RESAMPLES)
+    of_classes = [scores.get(class_metric(name)) for name in classes]
+    has_worse_class = any(score and score.interval and score.interval[1] < 0 for score in of_classes)
+    keeps_base = scores[metric].difference < 0 or has_worse_class
+    kept, result = (base, before) if keeps_base else (cfg, after)
     keeps_threshold = network.fine_tuning(list(classes.values()), splits.most_boxes).keeps_threshold
-    if not keeps_threshold and (best := _curve(result).best_f1()):
+    if not keeps_threshold and (best := PRCurve.of(_pool(result)).best_f1()):
         kept.score_threshold = int(best["threshold"] * 1e4) / 1e4  # rounded down, so that the box at it stays
     if result.box_table:
         expected = min(max(kept.get("score_threshold", DEFAULT_THRESHOLD), 1e-4), 1 - 1e-4)
-        kept.class_thresholds = {name: best_threshold(own[0], expected) for name, own in result.box_table.pools.items()}
-    if classes:
-        kept.class_prompts = dict(classes)
-    elif start.get("class_thresholds"):  # its tuned classes are still there
-        kept.class_prompts = start.class_prompts
-    else:
-        kept.class_prompts = None
-    method = f"Judged on the {len({record['img_path'] for record in splits.val}):,} val images."
-    outcome = Outcome(metric, scores, kept.get("score_threshold"), method, epochs, keeps_start=keeps_start)
+        kept.class_thresholds = {name: best_threshold(at[0], expected) for name, at in result.box_table.pools.items()}
+    tuned_earlier = base.class_prompts if base.get("class_thresholds") else None
+    kept.class_prompts = dict(classes) or tuned_earlier
+    method = f"Validated on {counted(len({record['img_path'] for record in splits.val}), 'val image')}."
+    outcome = Outcome(metric, scores, method, epochs, keeps_base=keeps_base)
+    model, recipe = (network, None) if keeps_base else (trained, _recipe(cfg))
     lines = _PATH.sub("", log.getvalue()).splitlines()
-    curves = {"Before": _curve(before), "After": _curve(after)}
-    return Tuned(
-        network if keeps_start else trained, kept, outcome, curves, lines, None if keeps_start else _recipe(cfg)
-    )
+    return Tuned(model, kept, outcome, [_pool(before), _pool(after)], lines, recipe)
 
 
 class _Progress(Hook):
@@ -99,13 +96,13 @@ class _Progress(Hook):
 
 
 def _train(
-    cfg: Config, start: Config, stage: Path, deadline: float, log: io.StringIO
+    cfg: Config, base: Config, stage: Path, deadline: float, log: io.StringIO
 ) -> tuple[Any, Evaluation, Evaluation, int]:
     """The model of the best epoch, the evaluations before and after, and the number of epochs."""
     runner = _started(cfg)
     loader = runner.train_dataloader  # this fills the feature cache
-    has_new_head = cfg.model.get("bbox_head") != start.model.get("bbox_head")
-    scored = _started(Config({**cfg.to_dict(), "model": start.model})) if has_new_head else runner
+    has_new_head = cfg.model.get("bbox_head") != base.model.get("bbox_head")
+    scored = _started(Config({**cfg.to_dict(), "model": base.model})) if has_new_head else runner
     before, val_seconds = _scored(scored, stage / "before.jsonl")
     epoch_seconds = _step_seconds(runner) * len(loader)
     left = deadline - time.monotonic() - _SPARE_SECONDS
@@ -137,7 +134,7 @@ def _runner(cfg: Config, options: dict[str, Any]) -> Any:
 
 
 def _started(cfg: Config) -> Any:
-    """A runner whose model has the starting weights, and which saves and logs nothing."""
+    """A runner whose model has the base weights, and which saves and logs nothing."""
     silent = {"default_hooks.checkpoint": None, "default_hooks.logger": None}
     runner = _runner(cfg, {**silent, "work_dir": str(Path(cfg.work_dir, uuid.uuid4().hex))})
     load_weights(runner.bare_model, cfg.load_from, **cfg.weight_keys)
@@ -147,9 +144,9 @@ def _started(cfg: Config) -> Any:
 def _scored(runner: Any, predictions: Path) -> tuple[Evaluation, float]:
     """The model on val, and the seconds that this takes."""
     metric = runner.val_evaluator.metrics[0]
-    metric.outfile, start = str(predictions), time.monotonic()
+    metric.outfile, began = str(predictions), time.monotonic()
     runner.val_loop.run()
-    metric.outfile, seconds = None, time.monotonic() - start
+    metric.outfile, seconds = None, time.monotonic() - began
     return evaluate(read_records(runner.cfg.val_dataloader.dataset.ann_file), predictions), seconds
 
 
@@ -163,8 +160,8 @@ def _step_seconds(runner: Any) -> float:
     return (times[-1] - times[1]) / _TIMED_STEPS
 
 
-def _curve(result: Any) -> Curve:
-    return Curve.of(result.box_table.pooled() if result.box_table else result.cmap_table.pairs)
+def _pool(result: Any) -> Pool:
+    return result.box_table.pooled() if result.box_table else result.cmap_table.pairs
 
 
 def _recipe(cfg: Config) -> dict[str, Any]:
