@@ -24,7 +24,7 @@ PER_SAMPLE = 16
 
 def lines(model: Any, cfg: Any, dataset: Any, known: dict[str, Any], words: Words, count: int) -> Iterator[Any]:
     """`known` holds the captions and the items of each photograph."""
-    finder, captions = model.encoder, {path: own for path, (own, _) in known.items()}
+    finder, captions = model.encoder, {path: records for path, (records, _) in known.items()}
     for path, (fields, photograph, keys) in zip(known, photographs(model, cfg, dataset, captions), strict=True):
         colours = dict(zip(finder.colours, (finder.probes[-len(finder.colours) :].cpu() @ keys).numpy(), strict=True))
         scene, name = scene_of(known[path][1], photograph, colours), Path(path).stem
@@ -48,12 +48,12 @@ def main() -> None:
     records = read_records(flickr.root, flickr.split)
     by_image = rows_by_key(record["img_path"] for record in records)
     captions = ((path, [records[row] for row in rows]) for path, rows in by_image.items())
-    described = ((path, (own, captioned_items(own))) for path, own in captions)
+    described = ((path, (texts, captioned_items(texts))) for path, texts in captions)
     with_rivals = dict(islice((pair for pair in described if has_rivals(pair[1][1])), flickr.images))
     listed = set(bundled_file("everyday.txt").read_text().split())
     boxed = read_records(everyday.annotations, images=everyday.root)
     labelled = {each["img_path"]: ([], boxed_items(each)) for each in boxed if Path(each["img_path"]).name in listed}
-    items = [item for known in (with_rivals, labelled) for _, own in known.values() for item in own]
+    items = [item for known in (with_rivals, labelled) for _, found in known.values() for item in found]
     words = Words.of(items, model.encoder.colours)
     for dataset, known, source in zip(
         cfg.train_dataloader.dataset.datasets, (with_rivals, labelled), (flickr, everyday), strict=True

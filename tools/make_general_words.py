@@ -1,4 +1,4 @@
-"""Write the table of general words that dq-detr-open reads; docs/open-model.md describes it.
+"""Write the hypernym table of dq-detr-open, which its model card describes.
 
 python tools/make_general_words.py data/everyday/instances_train.json --out general_words.safetensors
 """
@@ -71,13 +71,13 @@ def fit_person(images: Iterable[tuple[Tensor, Tensor, Tensor]], start: Tensor, s
 
 
 def table(model: Any, images: Iterable[tuple[Tensor, Tensor, Tensor]]) -> dict[str, Tensor]:
-    """The buffers of `GeneralWords`."""
+    """The buffers of `Hypernyms`."""
     spellings = [names.split(", ") for names in KINDS]
-    kinds = [[names[0], *own.split(", ")] for names, own in zip(spellings, KINDS.values(), strict=True)]
-    words, encode = list(dict.fromkeys(word for own in kinds for word in own)), model.text_neck.vectors_of
+    kinds = [[names[0], *group.split(", ")] for names, group in zip(spellings, KINDS.values(), strict=True)]
+    words, encode = list(dict.fromkeys(word for group in kinds for word in group)), model.text_neck.vectors_of
     vectors, most = encode(words, True), max(map(len, kinds))
     vectors[0] = fit_person(images, encode(["human"], True)[0], model.encoder.scale, model.encoder.shift)
-    rows = torch.tensor([[words.index(word) for word in own + own[-1:] * (most - len(own))] for own in kinds])
+    rows = torch.tensor([[words.index(word) for word in group + group[-1:] * (most - len(group))] for group in kinds])
     offsets = torch.full(rows.shape, KIND_OFFSET)
     offsets[0], offsets[0, 0] = PERSON_KIND_OFFSET, PERSON_OFFSET
     every = [name for names in spellings for name in names]

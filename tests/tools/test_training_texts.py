@@ -1,4 +1,4 @@
-"""The texts that dq-detr-open trains on, for a photograph whose things are known."""
+"""The texts that dq-detr-open trains on, for a photograph whose objects are known."""
 
 import json
 import random
@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from mmground.formats import read_records
-from training_texts.caption_generation import THINGS, Photograph, apart, training_texts
-from training_texts.wording import Thing, as_line, placed, places, plural, related, singular
+from training_texts.caption_generation import NOUNS, Photograph, apart, training_texts
+from training_texts.wording import Mention, as_line, placed, places, plural, related, singular
 
 CUPS = np.array([[10.0, 40, 30, 60], [50, 40, 70, 60], [85, 30, 125, 70]])
 BENCH = np.array([32.0, 40, 48, 60])
@@ -40,12 +40,12 @@ def test_a_text_about_a_side_has_the_box_on_that_side(seed):
 
 def test_a_relation_names_the_only_thing_on_that_side():
     target, words, landmark = related("cup", CUPS, "bench", BENCH, random.Random(0))
-    assert (target, landmark.boxes) == (Thing("the cup", [CUPS[0].tolist()]), [BENCH.tolist()]) and "left of" in words
+    assert (target, landmark.boxes) == (Mention("the cup", [CUPS[0].tolist()]), [BENCH.tolist()]) and "left of" in words
 
 
 def test_the_texts_of_a_photograph_are_valid_data_about_its_own_boxes(tmp_path):
-    logits = np.full((len(THINGS), 4), -9.0)
-    logits[THINGS.index("cup"), :3], logits[THINGS.index("bench"), 3] = (1, 0.9, 0.8), 1
+    logits = np.full((len(NOUNS), 4), -9.0)
+    logits[NOUNS.index("cup"), :3], logits[NOUNS.index("bench"), 3] = (1, 0.9, 0.8), 1
     boxes = np.vstack([CUPS, BENCH])
     texts = training_texts(Photograph((130, 100), [], logits, boxes), ["a red hat"], 200, random.Random(0))
     lines = [{"image": "a.jpg", "width": 130, "height": 100, **as_line(text)} for text in texts]

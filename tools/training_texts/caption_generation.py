@@ -1,4 +1,4 @@
-"""One photograph's training texts, from its captions if it has any, and from what a frozen detector sees in it."""
+"""One photograph's training texts, from its captions if it has any, and from a frozen detector's pseudo-labels."""
 
 import random
 from collections.abc import Iterator, Sequence
@@ -12,19 +12,19 @@ from mmground.formats.records import Record, boxes_by_phrase
 from mmground.scoring.boxes import box_iou
 from mmground.spans import phrase_text
 from open_vocab.head import INCOMPLETE
-from training_texts.wording import Sentence, Thing, listed, named, placed, related, singular
+from training_texts.wording import Mention, Sentence, listed, named, placed, related, singular
 
-THINGS = [name for line in Path(__file__).with_name("things.txt").read_text().splitlines() for name in line.split(", ")]
-_SURE, _POSSIBLE = -2.0, -3.4  # OWL-ViT's logits of a thing that is there, and of a second one that may be
+NOUNS = [name for line in Path(__file__).with_name("nouns.txt").read_text().splitlines() for name in line.split(", ")]
+_SURE, _POSSIBLE = -2.0, -3.4  # OWL-ViT's logits of an object that is there, and of a second one that may be
 
 
 @dataclass
 class Photograph:
-    """What is known of one: its size, its captions, and the detector's logit for each of `THINGS` at each box."""
+    """A photograph's size, its captions, and the detector's logit for each of `NOUNS` at each box."""
 
     size: tuple[int, int]
     captions: Sequence[Record]
-    logits: np.ndarray  # (things, S)
+    logits: np.ndarray  # (nouns, S)
     boxes: np.ndarray  # (S, 4) xyxy in pixels
 
 
@@ -39,7 +39,7 @@ def apart(boxes: np.ndarray) -> list[int]:
 
 
 def seen_groups(photograph: Photograph, rng: random.Random) -> dict[str, np.ndarray]:
-    """Model-labelled boxes of the things that the detector sees. A doubtful box counts as often as it is likely."""
+    """Model-labelled boxes of the objects that the detector sees. A doubtful box counts as often as it is likely."""
     logits, groups = photograph.logits, {}
     is_named = (logits > _SURE) & (logits > logits.max(0) - 0.7)
     for row in np.flatnonzero(is_named.any(1)):
@@ -48,7 +48,7 @@ def seen_groups(photograph: Photograph, rng: random.Random) -> dict[str, np.ndar
         cells = cells[apart(photograph.boxes[cells])]
         if len(cells):
             chances = expit(2 * (logits[row, cells] - logits[row, cells[:2]].mean()) + 0.5)
-            groups[THINGS[row]] = photograph.boxes[cells[[n < 2 or rng.random() < p for n, p in enumerate(chances)]]]
+            groups[NOUNS[row]] = photograph.boxes[cells[[n < 2 or rng.random() < p for n, p in enumerate(chances)]]]
     return groups
 
 
@@ -70,14 +70,14 @@ def captioned_groups(captions: Sequence[Record]) -> dict[str, np.ndarray]:
 
 
 def as_sentence(record: Record) -> Sentence:
-    """A caption whose phrases, also those without a box, stand in it as `Thing`s."""
+    """A caption whose phrases, also those without a box, stand in it as `Mention`s."""
     phrases = [*zip(record["tokens_positive"], boxes_by_phrase(record), strict=True)]
     phrases += [(spans, []) for spans in record.get("unboxed_phrases", ())]
     sentence: Sentence = []
     position = 0
     for ((start, end),), boxes in sorted(phrases, key=lambda phrase: phrase[0]):
         if start < end:
-            sentence += [record["text"][position:start], Thing(record["text"][start:end], boxes)]
+            sentence += [record["text"][position:start], Mention(record["text"][start:end], boxes)]
             position = end
     return [*sentence, record["text"][position:]]
 
@@ -92,23 +92,25 @@ def training_texts(
     several = [noun for noun, boxes in seen.items() if len(boxes) > 1]
     lone = [noun for noun in seen if noun not in several]
 
-    def anything(present: float) -> Thing:
-        """Left to the detector's own judgement."""
+    def anything(present: float) -> Mention:
+        """A phrase without boxes, for which the detector's scores are the targets."""
         if rng.random() < 0.2:
-            return Thing(rng.choice(phrases), types=[INCOMPLETE])
-        noun = rng.choice(list(seen) if seen and rng.random() < present else THINGS)
-        return Thing(named(noun, rng), types=[INCOMPLETE])
+            return Mention(rng.choice(phrases), types=[INCOMPLETE])
+        noun = rng.choice(list(seen) if seen and rng.random() < present else NOUNS)
+        return Mention(named(noun, rng), types=[INCOMPLETE])
 
     def unknown() -> Sentence:
         return listed([anything(0.5) for _ in range(rng.choice((1, 1, 1, 1, 2, 2, 3, 5)))], rng)
 
     def alone() -> Sentence:
-        thing = rng.choice([part for caption in captions for part in caption if isinstance(part, Thing) and part.boxes])
-        return listed([Thing(thing.words, thing.boxes, [INCOMPLETE])], rng)
+        thing = rng.choice(
+            [part for caption in captions for part in caption if isinstance(part, Mention) and part.boxes]
+        )
+        return listed([Mention(thing.words, thing.boxes, [INCOMPLETE])], rng)
 
     def falsified() -> Sentence:
         caption = rng.choice(captions)
-        wrong = rng.choice([part for part in caption if isinstance(part, Thing)])
+        wrong = rng.choice([part for part in caption if isinstance(part, Mention)])
         return [anything(0.15) if part is wrong else part for part in caption]
 
     def by_place() -> Sentence:

@@ -1,4 +1,4 @@
-"""Referring expressions for the things of a scene, with the subject and the landmarks of each marked."""
+"""Referring expressions for the objects of a scene, with the subject and the landmarks of each marked."""
 
 import random
 import re
@@ -11,10 +11,10 @@ import numpy as np
 
 from open_vocab.referring.labels import LANDMARK, PARSED, PEOPLE, READ_AS, SUBJECT
 from training_texts import geometry, phrasebook
-from training_texts.caption_generation import THINGS
+from training_texts.caption_generation import NOUNS
 from training_texts.geometry import LEVELS, SIDES
 from training_texts.scenes import GARMENTS, PERSON, Item, Scene, bare
-from training_texts.wording import Sentence, Thing, as_line, with_article
+from training_texts.wording import Mention, Sentence, as_line, with_article
 
 _PLACES = {"left": 12, "right": 12, "middle": 9, "front": 9, "back": 6, "top": 5, "bottom": 5, "large": 2, "small": 2}
 _PLACES |= {"tall": 1, "short": 1, "main": 1, "cut": 2, "whole": 1}
@@ -38,12 +38,12 @@ class Words:
 
     @classmethod
     def of(cls, items: Sequence[Item], colours: Sequence[str]) -> "Words":
-        """Each phrase for a thing or a person counts once, so that the rare ones are learned too."""
+        """Each phrase for an object or a person counts once, so that the rare ones are learned too."""
         named = [(item, name) for item in items for name in item.names]
         plain = [(item, name) for item, name in named if not set(name.split()) & {*colours, *phrasebook.PLACE_WORDS}]
         things = {name for item, name in plain if item.kind != PERSON and not item.is_garment}
         return cls(
-            things=sorted(things) + [noun for noun in THINGS[THINGS.index("dog") :] if noun not in GARMENTS] * 12,
+            things=sorted(things) + [noun for noun in NOUNS[NOUNS.index("dog") :] if noun not in GARMENTS] * 12,
             people=sorted({name for item, name in plain if item.kind == PERSON}),
             garments=[item.kind for item in items if item.is_garment],
             landmarks=[item.kind for item in items if item.kind != PERSON and not item.is_garment],
@@ -53,7 +53,7 @@ class Words:
 
 @dataclass
 class Draft:
-    """An expression in the making. Without `subject`, the words only imply one. Without `targets`, nothing fits."""
+    """An unfinished expression. Without `subject`, the words only imply one. Without `targets`, nothing fits."""
 
     targets: list[Item]
     rivals: list[Item]
@@ -82,7 +82,7 @@ class Writer:
         return self.rng.choices(list(choices), list(choices.values()))[0] if is_weighted else self.rng.choice(choices)
 
     def rivals(self, least: int = 1, kind: str | None = None) -> list[Item]:
-        """Things of one kind, without those that are so much smaller than the rest that people overlook them."""
+        """Objects of one kind, without those that are so much smaller than the rest that people overlook them."""
         weights = {
             name: group[0].area ** 0.4 * min(len(group), 3) ** 2 * (1 if group[0].is_labelled else 0.15)
             for name, group in self.scene.groups.items()
@@ -108,11 +108,11 @@ class Writer:
         name = self.name(item)
         return f"{item.colour} {item.kind}" if item.colour and item.colour not in name and self.chance(0.6) else name
 
-    def landmark(self, name: str, articles: Sequence[str] = ("the",)) -> Thing:
+    def landmark(self, name: str, articles: Sequence[str] = ("the",)) -> Mention:
         article = "" if self.is_terse and self.chance(0.85) else self.pick(articles)
         is_plural = name.endswith("s") and not name.endswith("ss")
         words = name if article == "" or (article == "a" and is_plural) else f"the {name}"
-        return Thing(with_article(name) if words != name and article == "a" else words, types=[LANDMARK])
+        return Mention(with_article(name) if words != name and article == "a" else words, types=[LANDMARK])
 
     def among(self, rivals: list[Item], choose: Any) -> Draft | None:
         """A draft for the rival that `choose` takes from their boxes. "The man" may pass over the women."""
@@ -160,13 +160,13 @@ class Writer:
         if not (draft := self.among(rivals, lambda boxes: geometry.placed(boxes, places))):
             return None
         if rivals[0].kind == self.salient(self.scene.items).kind and rivals[0].area > 0.05 and self.chance(0.12):
-            draft.subject, draft.after = None, ["one"] * self.chance(0.3)
+            draft.subject, draft.after = None, ["one"] if self.chance(0.3) else []
             if draft.after:
                 return replace(draft, before=[self.pick(phrasebook.BEFORE[place]) for place in places])
         return self.say_place(draft, places)
 
     def by_size(self) -> Draft | None:
-        """Whoever asks for the smallest one overlooks none."""
+        """The smallest or largest object of a kind. Even tiny ones count as rivals."""
         place, rivals = self.pick({"small": 3, "large": 1}), self.rivals(2)
         rivals = self.scene.groups[rivals[0].kind] if rivals else []
         if not rivals or len(rivals) > 7 or not (self.scene.is_complete or rivals[0].kind != PERSON):
@@ -187,14 +187,16 @@ class Writer:
             return None
         ordinal, side = self.pick(phrasebook.ORDINALS[number]), self.pick(phrasebook.FROM).format(place)
         forms: list[Any] = [([ordinal], [side])] * 4 + [([], [ordinal, side]), ([ordinal, side], [])] * 2
-        forms += [([ordinal], [])] * (place == "left") + [([ordinal, place], []), ([side, ordinal], [])]
+        if place == "left":
+            forms.append(([ordinal], []))
+        forms += [([ordinal, place], []), ([side, ordinal], [])]
         draft.before, draft.after = map(list, self.pick(forms))
         if rivals[0].kind == PERSON and not (draft.before and draft.after) and self.chance(0.15):
             draft.subject = None
         return draft
 
     def belongings(self, rivals: list[Item]) -> dict[Item, Item]:
-        """The owner of each thing that has one among the rivals."""
+        """The owner of each object that has one among the rivals."""
         things = (
             item for item in self.scene.items if item.kind not in (PERSON, rivals[0].kind) and not item.is_scenery
         )
@@ -205,9 +207,9 @@ class Writer:
         links = phrasebook.WEARING if thing.is_garment else phrasebook.HOLDING if is_person else phrasebook.CONTAINING
         colour = next((word for word in name.split() if word in self.words.colour_set), None)
         if is_person and thing.is_garment and colour and self.chance(0.25):  # "the man in red"
-            draft.after += [self.pick(("in", "in", "in", "wearing", "")), Thing(colour, types=[LANDMARK])]
+            draft.after += [self.pick(("in", "in", "in", "wearing", "")), Mention(colour, types=[LANDMARK])]
         elif is_person and self.is_terse and not draft.after and self.chance(0.5 if thing.is_garment else 0):
-            draft.before.append(Thing(name, types=[LANDMARK]))  # "blue shirt", or "blue shirt guy"
+            draft.before.append(Mention(name, types=[LANDMARK]))  # "blue shirt", or "blue shirt guy"
             draft.subject = draft.subject if self.chance(0.25) else None
         else:
             draft.after += [self.pick(links), self.landmark(name, ("a", "a", "the"))]
@@ -245,10 +247,13 @@ class Writer:
         return Draft(lacking, rivals, self.name(lacking[0], True) if len(lacking) == 1 else rivals[0].kind, after=after)
 
     def say_related(self, draft: Draft, relation: str, name: str) -> Draft:
-        clause = [self.pick(phrasebook.CLAUSES)] * (not self.is_terse and self.chance(0.35))
+        clause = self.pick(phrasebook.CLAUSES)
+        if not self.is_terse and self.chance(0.35):
+            draft.after.append(clause)
         said = self.pick(self.words.things) if " " not in name and self.chance(0.3) else name
-        mark = replace(self.landmark(said, ("the", "the", "a")), types=[LANDMARK, *[READ_AS + name] * (said != name)])
-        draft.after += [*clause, self.pick(phrasebook.RELATIONS[relation]), mark]
+        types = [LANDMARK] if said == name else [LANDMARK, READ_AS + name]
+        mark = replace(self.landmark(said, ("the", "the", "a")), types=types)
+        draft.after += [self.pick(phrasebook.RELATIONS[relation]), mark]
         return draft
 
     def by_relation(self) -> Draft | None:
@@ -272,7 +277,7 @@ class Writer:
         tail = self.pick(target.tails)[: self.pick((1, 2, 2, 2, 4, 4, 6, 9))]
         after: Sentence = [
             self.landmark(bare(part.words), ("a", "the") if bare(part.words) != part.words else ("",))
-            if isinstance(part, Thing)
+            if isinstance(part, Mention)
             else re.sub(r"^ (is )|\.", " ", part).strip()
             for part in tail
         ]
@@ -309,7 +314,8 @@ class Writer:
         draft, usual = Draft([], rivals, self.name(self.salient(rivals))), self.rng.choices(self.words.landmarks, k=8)
         absent = next((noun for noun in usual if noun in self.scene.absent), self.pick(self.scene.absent))
         if kind == "subject":
-            draft = Draft([], [], f"{self.pick(self.words.colours)} " * self.chance(0.2) + absent)
+            coloured = f"{self.pick(self.words.colours)} {absent}"
+            draft = Draft([], [], coloured if self.chance(0.2) else absent)
             return self.say_place(draft, [self.pick(_PLACES)]) if self.chance(0.5) else draft
         if kind == "landmark":
             return self.say_related(draft, self.pick([name for name in _RELATIONS if name != "far"]), absent)
@@ -325,11 +331,11 @@ class Writer:
             return self.say_owned(draft, Item(rivals[0].box, name, [], is_garment=True), name)
         return None
 
-    def subject(self, draft: Draft) -> Thing:
+    def subject(self, draft: Draft) -> Mention:
         """Now and then with another photograph's noun, for the parser's sake. The detector still reads the true one."""
         assert draft.subject is not None
         words, is_person = draft.subject, bool(draft.rivals) and draft.rivals[0].kind == PERSON
-        is_plain = " " not in words and not any(isinstance(part, Thing) for part in draft.before + draft.after)
+        is_plain = " " not in words and not any(isinstance(part, Mention) for part in draft.before + draft.after)
         true = words
         if is_plain and draft.targets and len(draft.rivals) > 1 and self.chance(0.4):
             true = PERSON if is_person and words not in phrasebook.PEOPLE else words
@@ -337,8 +343,10 @@ class Writer:
             words = self.pick(self.words.people if is_person else self.words.things)
             words = self.pick(phrasebook.PORTIONS).format(words) if not is_person and self.chance(0.08) else words
         words = self.mistyped(words)
-        types = [SUBJECT, *[PEOPLE] * is_person, *[READ_AS + true] * (words != true)]
-        return Thing(words, _boxes(draft.rivals).tolist(), types)
+        types = [SUBJECT, PEOPLE] if is_person else [SUBJECT]
+        if words != true:
+            types.append(READ_AS + true)
+        return Mention(words, _boxes(draft.rivals).tolist(), types)
 
     def mistyped(self, words: str) -> str:
         if len(words) < 4 or not self.chance(0.02):
@@ -355,7 +363,7 @@ class Writer:
         if self.chance(0.08):
             parts.insert(self.pick((0, len(parts), len(parts))), self.pick(phrasebook.ASIDES))
         if not self.is_terse and (draft.subject or before):
-            first = parts[0].words if isinstance(parts[0], Thing) else parts[0]
+            first = parts[0].words if isinstance(parts[0], Mention) else parts[0]
             parts.insert(0, with_article(first).split()[0] if self.chance(0.3) else "the")
             if self.chance(0.25):
                 parts.insert(0, self.pick(phrasebook.OPENINGS))
@@ -386,12 +394,13 @@ def expressions_line(scene: Scene, words: Words, size: Sequence[int], seeds: Seq
         if draft is None:
             continue
         sentence = [
-            replace(part, boxes=np.reshape(part.boxes, (-1, 4)) * [*size, *size]) if isinstance(part, Thing) else part
+            replace(part, boxes=np.reshape(part.boxes, (-1, 4)) * [*size, *size]) if isinstance(part, Mention) else part
             for part in writer.sentence(draft)
         ]
-        parsed, start = as_line([line["text"] + "; " * bool(line["text"]), *sentence]), len(line["text"])
+        earlier = f"{line['text']}; " if line["text"] else ""
+        parsed = as_line([earlier, *sentence])
         boxes = (_boxes(draft.targets) * [*size, *size]).round(1).tolist()
-        types = [PARSED, *[PEOPLE] * (bool(draft.rivals) and draft.rivals[0].kind == PERSON)]
-        whole = {"spans": [[start + 2 * bool(start), len(parsed["text"])]], "boxes": boxes, "types": types}
+        types = [PARSED, PEOPLE] if draft.rivals and draft.rivals[0].kind == PERSON else [PARSED]
+        whole = {"spans": [[len(earlier), len(parsed["text"])]], "boxes": boxes, "types": types}
         line = {"text": parsed["text"], "phrases": [*line["phrases"], whole, *parsed["phrases"]]}
     return line

@@ -1,4 +1,4 @@
-"""Which of several things plainly has a place, or a relation to a landmark. Boxes are (N, 4) xyxy fractions."""
+"""Which of several objects plainly has a place, or a relation to a landmark. Boxes are (N, 4) xyxy fractions."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ _OPPOSITE = {"left": "right", "top": "bottom", "back": "front", "small": "large"
 
 
 def measure(boxes: np.ndarray, place: str) -> tuple[np.ndarray, float]:
-    """How far each thing has a place, and the least difference that people would notice."""
+    """How far each object has a place, and the least difference that people would notice."""
     if place in _OPPOSITE:
         values, margin = measure(boxes, _OPPOSITE[place])
         return -values, margin
@@ -31,7 +31,7 @@ def _best(values: np.ndarray, margin: float) -> int | None:
 
 
 def placed(boxes: np.ndarray, places: Sequence[str]) -> int | None:
-    """The thing at one place, such as "left", or at two, such as "top" and "left"."""
+    """The object at one place, such as "left", or at two, such as "top" and "left"."""
     if len(boxes) == 1:
         return 0 if all(place in loose_places(boxes[0], boxes) for place in places) else None
     if places[0] in ("cut", "whole"):
@@ -55,7 +55,7 @@ def placed(boxes: np.ndarray, places: Sequence[str]) -> int | None:
 
 
 def loose_places(box: np.ndarray, rivals: np.ndarray) -> list[str]:
-    """The places that are true of a thing, though they may not tell it from every rival."""
+    """The places that are true of an object, though they may not tell it from every rival."""
     (x, y), area = (box[:2] + box[2:]) / 2, (box[2:] - box[:2]).prod()
     nearness = measure(np.vstack([box, rivals]), "front")[0]
     tests = {
@@ -71,7 +71,7 @@ def loose_places(box: np.ndarray, rivals: np.ndarray) -> list[str]:
 
 
 def nth(boxes: np.ndarray, place: str, number: int) -> int | None:
-    """The thing that is so many from a side, counted from 0, where it stands apart from its neighbours."""
+    """The object that is so many from a side, counted from 0, where it stands apart from its neighbours."""
     values, margin = measure(boxes, place)
     order = np.argsort(-values)
     gaps = -np.diff(values[order])[: number + 1]
@@ -79,13 +79,13 @@ def nth(boxes: np.ndarray, place: str, number: int) -> int | None:
 
 
 def related(boxes: np.ndarray, landmark: np.ndarray, relation: str) -> int | None:
-    """The thing that has a relation to the landmark, and plainly more so than its rivals."""
-    sides, own = boxes[:, 2:] - boxes[:, :2], landmark[2:] - landmark[:2]
+    """The object that has a relation to the landmark, and plainly more so than its rivals."""
+    sides, mark = boxes[:, 2:] - boxes[:, :2], landmark[2:] - landmark[:2]
     offsets = (boxes[:, :2] + boxes[:, 2:] - landmark[:2] - landmark[2:]) / 2
-    gaps = np.abs(offsets) - (sides + own) / 2
+    gaps = np.abs(offsets) - (sides + mark) / 2
     distance = np.linalg.norm(gaps.clip(min=0), axis=1) + 0.5 * np.linalg.norm(offsets, axis=1)
-    shared = np.minimum(-gaps, np.minimum(sides, own)).clip(min=0).prod(1)
-    inside, away = shared / sides.prod(1), offsets / (sides + own) * 2
+    shared = np.minimum(-gaps, np.minimum(sides, mark)).clip(min=0).prod(1)
+    inside, away = shared / sides.prod(1), offsets / (sides + mark) * 2
     lower = boxes[:, 3] - landmark[3]
     if relation == "far":
         return _best(distance, 0.1) if len(boxes) > 1 else None
@@ -97,8 +97,8 @@ def related(boxes: np.ndarray, landmark: np.ndarray, relation: str) -> int | Non
         "above": (away[:, 1] < -0.5) & (gaps[:, 0] < 0),
         "below": (away[:, 1] > 0.5) & (gaps[:, 0] < 0),
         "behind": (lower < -0.05) & (gaps[:, 0] < 0.02) & (gaps[:, 1] < 0.03) & (inside < 0.9),
-        "before": (lower > 0.05) & (gaps[:, 0] < 0.02) & (gaps[:, 1] < 0.03) & (shared < 0.9 * own.prod()),
-        "on": (inside > 0.3) & (lower < 0.02) & (own.prod() > 0.5 * sides.prod(1)),
+        "before": (lower > 0.05) & (gaps[:, 0] < 0.02) & (gaps[:, 1] < 0.03) & (shared < 0.9 * mark.prod()),
+        "on": (inside > 0.3) & (lower < 0.02) & (mark.prod() > 0.5 * sides.prod(1)),
     }[relation]
     best = _best(np.where(fits, -distance, -9), 0.06)
     return best if best is not None and fits[best] else None

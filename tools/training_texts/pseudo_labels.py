@@ -1,4 +1,4 @@
-"""What the frozen detector sees in the training photographs. Asking fills the feature cache with them."""
+"""Pseudo-labels: the frozen detector's logits and boxes for the training photographs. This fills the feature cache."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -14,8 +14,8 @@ from mmground.engine.feature_cache import with_feature_cache
 from mmground.formats.jsonl import relative_image
 from mmground.formats.records import Record
 from mmground.formats.text_files import write_json_lines
-from mmground.toolkit.inference.preprocessing import config_scope
-from training_texts.caption_generation import THINGS, Photograph
+from mmground.utils.configs import config_scope
+from training_texts.caption_generation import NOUNS, Photograph
 
 
 def photographs(
@@ -29,7 +29,7 @@ def photographs(
     with config_scope(cfg):
         stored = with_feature_cache({"dataset": {**dataset, "ann_file": listing}}, model, cfg)["dataset"]
     listing.unlink()
-    vectors = model.text_neck.vectors_of(THINGS).cpu()
+    vectors = model.text_neck.vectors_of(NOUNS).cpu()
     for row, (path, image) in enumerate(tqdm(images.items(), f"Writing {out}", unit=" photographs")):
         sample = stored[row]["data_samples"]
         keys, boxes = (level.flatten(1).float() for level in sample.stored_features.maps[1:])

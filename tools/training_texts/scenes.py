@@ -1,4 +1,4 @@
-"""The things in a training photograph, with what its labels and a frozen detector say about each."""
+"""The objects in a training photograph, with what its labels and a frozen detector say about each."""
 
 import random
 import re
@@ -11,18 +11,18 @@ import numpy as np
 from mmground.formats.records import Record, boxes_by_phrase
 from mmground.scoring.boxes import box_iou
 from mmground.spans import phrase_text
-from training_texts.caption_generation import THINGS, Photograph, apart, as_sentence, seen_groups
-from training_texts.wording import Sentence, Thing, singular
+from training_texts.caption_generation import NOUNS, Photograph, apart, as_sentence, seen_groups
+from training_texts.wording import Mention, Sentence, singular
 
 PERSON = "person"
-GARMENTS = THINGS[THINGS.index("hat") : THINGS.index("shorts") + 1]
+GARMENTS = NOUNS[NOUNS.index("hat") : NOUNS.index("shorts") + 1]
 _CROWDS = re.compile(r"\b(people|crowd|group|couple|family|team|band|pair|two|three|four|several|others?|one)\b")
 _DETERMINER = re.compile(r"^(an?|the|one|another|his|her|their|its|this|that|some|two|three|four|five|several) ")
 
 
 @dataclass(eq=False)
 class Item:
-    """One thing. `kind` joins it with its rivals, and `names` are noun phrases for it without an article."""
+    """One object. `kind` joins it with its rivals, and `names` are noun phrases for it without an article."""
 
     box: np.ndarray  # xyxy fractions
     kind: str
@@ -53,14 +53,14 @@ class Scene:
 
     @cached_property
     def groups(self) -> dict[str, list[Item]]:
-        """The things of each kind, largest first."""
+        """The objects of each kind, largest first."""
         groups: dict[str, list[Item]] = {}
         for item in sorted(self.items, key=lambda item: -item.area):
             groups.setdefault(item.kind, []).append(item)
         return groups
 
     def owner(self, thing: Item, rivals: Sequence[Item]) -> Item | None:
-        """The only one of the rivals that wears, holds or carries the thing."""
+        """The only one of the rivals that wears, holds or carries the object."""
         shares = [thing.share_in(each) * (thing.area < 0.9 * each.area) for each in rivals]
         first, second = sorted([*shares, 0], reverse=True)[:2]
         is_plain = first > (0.75 if thing.is_garment else 0.3) and first - second > 0.25
@@ -77,11 +77,11 @@ def bare(phrase: str) -> str:
 
 
 def captioned_items(captions: Sequence[Record]) -> list[Item]:
-    """The things of Flickr30k Entities' captions. A box that stands for several things is left out."""
+    """The objects of Flickr30k Entities' captions. A box that stands for several objects is left out."""
     items: list[Item] = []
     for record in captions:
         size, sentence = np.array([record["width"], record["height"]] * 2), as_sentence(record)
-        places = {part.words: place for place, part in enumerate(sentence) if isinstance(part, Thing)}
+        places = {part.words: place for place, part in enumerate(sentence) if isinstance(part, Mention)}
         for spans, boxes, types in zip(
             record["tokens_positive"], boxes_by_phrase(record), record["phrase_types"], strict=True
         ):
@@ -115,7 +115,7 @@ def _merged(items: list[Item], new: Item) -> Item:
 
 def _tail(sentence: Sentence, place: int) -> Sentence:
     """The rest of a caption, as far as it is about the phrase at `place`."""
-    tail = [part.lower() if isinstance(part, str) else Thing(part.words.lower()) for part in sentence[place + 1 :]]
+    tail = [part.lower() if isinstance(part, str) else Mention(part.words.lower()) for part in sentence[place + 1 :]]
     link = str(tail[0]).split()[:1]
     if not link or link[0] in ("and", ",", ".", "'s", "of"):
         return []
@@ -126,7 +126,7 @@ def _tail(sentence: Sentence, place: int) -> Sentence:
 
 
 def boxed_items(record: Record) -> list[Item]:
-    """The things of a detection sample."""
+    """The objects of a detection sample."""
     size, items = np.array([record["width"], record["height"]] * 2), []
     for each in record["instances"]:
         name = phrase_text(record["text"], record["tokens_positive"][each["bbox_label"]])
@@ -136,8 +136,8 @@ def boxed_items(record: Record) -> list[Item]:
 
 
 def scene_of(items: list[Item], photograph: Photograph, colours: Mapping[str, np.ndarray]) -> Scene:
-    """Add what the detector sees: other things, who is a man or a girl, and colours, given their logit at each box."""
-    size, rows = np.array(photograph.size * 2), {name: row for row, name in enumerate(THINGS)}
+    """Add what the detector sees: other objects, who is a man or a girl, and colours, given their logit at each box."""
+    size, rows = np.array(photograph.size * 2), {name: row for row, name in enumerate(NOUNS)}
     people, names = ("man", "woman", "boy", "girl"), list(colours)
     known = np.reshape([item.box for item in items], (-1, 4))
     for noun, boxes in seen_groups(photograph, random.Random(0)).items():
@@ -159,5 +159,5 @@ def scene_of(items: list[Item], photograph: Photograph, colours: Mapping[str, np
         elif overlaps[cell] > 0.5 and votes[order[0]] - votes[order[1]] > 0.3:
             item.colour = names[order[0]]
     mentioned = " ".join([*(name for item in items for name in item.names), *(c["text"] for c in photograph.captions)])
-    unseen = (noun for noun in THINGS[rows["dog"] :] if photograph.logits[rows[noun]].max() < -3.6)
+    unseen = (noun for noun in NOUNS[rows["dog"] :] if photograph.logits[rows[noun]].max() < -3.6)
     return Scene(items, [noun for noun in unseen if noun not in mentioned], not photograph.captions)

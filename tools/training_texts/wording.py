@@ -1,4 +1,4 @@
-"""Putting things, and their places among like things, into words."""
+"""Templates that name objects, and their positions among objects of the same kind."""
 
 import random
 import re
@@ -10,7 +10,7 @@ import numpy as np
 
 
 @dataclass
-class Thing:
+class Mention:
     """The words of a phrase, its xyxy boxes, and its types in the JSONL format."""
 
     words: str
@@ -18,7 +18,7 @@ class Thing:
     types: Sequence[str] = ()
 
 
-Sentence = list[str | Thing]
+Sentence = list[str | Mention]
 
 # "{}" is the noun, and the brackets hold the phrase.
 _ACROSS = (
@@ -98,7 +98,7 @@ _IRREGULAR = {
 
 def plural(noun: str) -> str:
     if noun in _IRREGULAR or noun.endswith(("s", "sheep", "fish", "deer")):
-        return _IRREGULAR.get(noun, noun + "es" * noun.endswith(("ss", "bus")))
+        return _IRREGULAR.get(noun, f"{noun}es" if noun.endswith(("ss", "bus")) else noun)
     return re.sub(r"(?<=[^aeiou])y$", "ie", noun) + ("es" if noun.endswith(("x", "ch", "sh", "to")) else "s")
 
 
@@ -113,14 +113,14 @@ def with_article(noun: str) -> str:
 
 
 def named(noun: str, rng: random.Random) -> str:
-    """One of the ways to ask for all things of a kind."""
+    """One of the ways to ask for all objects of a kind."""
     return rng.choices(
         [with_article(noun), noun, f"the {noun}", plural(noun), f"the {plural(noun)}"], [5, 3, 1, 2, 0.4]
     )[0]
 
 
-def listed(things: Sequence[Thing], rng: random.Random) -> Sentence:
-    """A request for one thing, or for several in a row."""
+def listed(things: Sequence[Mention], rng: random.Random) -> Sentence:
+    """A request for one object, or for several in a row."""
     joint, sentence = rng.choice(_JOINTS), [rng.choice(_OPENINGS), things[0]]
     for thing in things[1:]:
         sentence += [joint if joint[-2] in ".,;" else rng.choice(_JOINTS), thing]
@@ -128,7 +128,7 @@ def listed(things: Sequence[Thing], rng: random.Random) -> Sentence:
 
 
 def places(boxes: np.ndarray, size: Sequence[int]) -> dict[str, int]:
-    """Which of some like things plainly has each place. A lone one has its place in the picture."""
+    """Which of some like objects plainly has each place. A lone one has its place in the picture."""
     centres, sides = (boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 2:] - boxes[:, :2]
     if len(boxes) == 1:
         found = {name: 0 for name, (axis, sign) in _AXES.items() if sign * (centres[0, axis] / size[axis] - 0.5) > 0.15}
@@ -149,25 +149,26 @@ def places(boxes: np.ndarray, size: Sequence[int]) -> dict[str, int]:
 
 
 def placed(noun: str, boxes: np.ndarray, size: Sequence[int], rng: random.Random) -> Sentence:
-    """An expression for one of the things by its place, or now and then for two. Empty where no place is plain."""
+    """An expression for one of the objects by its place, or now and then for two. Empty where no place is plain."""
     found, sentence = places(boxes, size), [rng.choice(_OPENINGS[:17])]
     for _ in range(min(len(found), 1 + (len(boxes) > 1 and rng.random() < 0.15))):
         place = rng.choices(list(found), [_LIKELIHOOD[name] for name in found])[0]
         wording = rng.choice(_WORDINGS[place]).replace("a {}", with_article(noun)).format(noun)
         before, words, after = re.split(r"[\[\]]", wording)
-        sentence += [" and " * (len(sentence) > 1) + before, Thing(words, [boxes[found.pop(place)].tolist()]), after]  # type: ignore[list-item]
+        before = f" and {before}" if len(sentence) > 1 else before
+        sentence += [before, Mention(words, [boxes[found.pop(place)].tolist()]), after]  # type: ignore[list-item]
     return sentence if len(sentence) > 1 else []  # type: ignore[return-value]
 
 
 def related(noun: str, boxes: np.ndarray, landmark: str, box: np.ndarray, rng: random.Random) -> Sentence:
-    """An expression for the only one of the things that is on some side of a landmark; empty where none is."""
+    """An expression for the only one of the objects that is on some side of a landmark; empty where none is."""
     offsets = (boxes[:, :2] + boxes[:, 2:] - box[:2] - box[2:]) / (boxes[:, 2:] - boxes[:, :2] + box[2:] - box[:2])
     for name in rng.sample(list(_AXES), 4):
         axis, sign = _AXES[name]
         beyond = sign * offsets[:, axis]
         if beyond.max() > 0.5 and (beyond > 0).sum() == 1:
-            target = Thing(f"the {noun}", [boxes[beyond.argmax()].tolist()])
-            return [target, rng.choice(_RELATIONS[name]), Thing(f"the {landmark}", [box.tolist()])]
+            target = Mention(f"the {noun}", [boxes[beyond.argmax()].tolist()])
+            return [target, rng.choice(_RELATIONS[name]), Mention(f"the {landmark}", [box.tolist()])]
     return []
 
 
@@ -175,9 +176,9 @@ def as_line(sentence: Sentence) -> dict[str, Any]:
     """The `text` and `phrases` of the JSONL format."""
     text, phrases = "", []
     for part in sentence:
-        if isinstance(part, Thing):
+        if isinstance(part, Mention):
             boxes = [[round(value, 1) for value in box] for box in part.boxes]
             spans = [[len(text), len(text) + len(part.words)]]
             phrases.append({"spans": spans, "boxes": boxes, "types": list(part.types)})
-        text += part.words if isinstance(part, Thing) else part
+        text += part.words if isinstance(part, Mention) else part
     return {"text": text, "phrases": phrases}
