@@ -22,6 +22,7 @@ from mmground.toolkit.inference.base import Inferencer
 from mmground.toolkit.inference.results import Result
 from mmground.toolkit.labeling.image_groups import video_frame
 from mmground.utils.images import read_rgb
+from mmground.visualization.file_names import save_picture
 
 OUT = {"coco": "l.json", "yolo": "yolo", "voc": "voc", "label-studio": "s.json", "cvat": "c.xml", "jsonl": "l.jsonl"}
 
@@ -271,6 +272,12 @@ def test_a_run_that_goes_on_reports_and_draws_as_a_whole_one(model, capsys):
     model.is_interrupted = False
     assert label(*options, classes=classes) == 0 and model.asked == 3 and files() == whole
     assert capsys.readouterr().out.replace(", 1 of them from an earlier run,", "") == said
+
+
+def test_a_picture_is_the_one_that_the_inferencer_draws(model):
+    assert label("--pictures", "seen") == 0
+    (picture,) = model("pd/IMG_1.jpg", classes=["person", "car"], return_vis=True)["visualization"]
+    assert save_picture(picture, "wanted.jpg").read_bytes() == Path("seen/IMG_1.jpg").read_bytes()
 
 
 def test_another_format_in_the_same_place_leaves_nothing_behind():
