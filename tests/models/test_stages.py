@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -17,10 +18,12 @@ from mmground import GroundingError, GroundingInferencer, config_path
 from mmdet.registry import DATASETS, MODELS
 from mmengine.registry import init_default_scope
 
+from mmground.decoding import split_prompts
 from mmground.engine.feature_cache import with_feature_cache
 from mmground.models import GroundingDetector, TextTokenizer
 from mmground.models.tokenization import vocabulary_backend
 from mmground.pictures import scenes
+from mmground.runtime.fast import build_stages
 from mmground.toolkit.deploy.export.bundle import export_model
 from mmground.toolkit.deploy.sessions import Session
 from mmground.toolkit.model_zoo.loading import build_model, load_config, load_model
@@ -190,6 +193,44 @@ def test_mmdets_mark_for_a_bare_text_is_no_phrase(setting):
         each.gt_instances.labels = torch.zeros_like(each.gt_instances.labels)
     losses = [model.loss(batch["inputs"], [each])["loss_phrase"] for each in (sample, whole)]
     assert losses[0] == losses[1] > 0
+
+
+def test_predict_runs_the_stages_that_it_is_given(setting):
+    cfg, loader = setting
+    model = model_of(cfg, "DQDETR").eval()
+    batch = model.data_preprocessor(pseudo_collate([DATASETS.build(loader["dataset"])[0]]))
+    stages = mock.Mock(wraps=build_stages(model))
+    plain, staged = (
+        model.predict(batch["inputs"], [batch["data_samples"][0].clone()], stages=each)[0].pred_instances
+        for each in (None, stages)
+    )
+    assert [call[0] for call in stages.method_calls] == ["extract_feat", "encode_tokens", "ground"]
+    torch.testing.assert_close(staged.bboxes, plain.bboxes, atol=1e-3, rtol=0)
+    assert staged.spans == plain.spans
+
+
+def test_the_inferencer_calls_a_detectors_own_predict(setting):
+    class BestOnly(DQDETR):
+        def predict(self, batch_inputs, samples):
+            for sample in super().predict(batch_inputs, samples):
+                sample.pred_instances = sample.pred_instances[:1]
+            return samples
+
+    cfg, _ = setting
+    model, image = model_of(cfg, "DQDETR"), np.zeros((9, 9))
+    every = GroundingInferencer.from_model(model, cfg)(image, "red", threshold=0)["predictions"][0]["predictions"]
+    model.__class__ = BestOnly
+    (best,) = GroundingInferencer.from_model(model, cfg)(image, "red", threshold=0)["predictions"][0]["predictions"]
+    assert len(every) > 1 and best["box"] == pytest.approx(every[0]["box"], abs=1e-3)
+
+
+def test_training_splits_each_text_once(setting):
+    cfg, loader = setting
+    model, data = model_of(cfg, "DQDETR").train(), DATASETS.build(loader["dataset"])
+    batch = model.data_preprocessor(pseudo_collate([data[0], data[1]]), True)
+    with mock.patch("mmground.models.detector.split_prompts", wraps=split_prompts) as split:
+        model.loss(batch["inputs"], batch["data_samples"])
+    assert split.call_count == 2
 
 
 def test_asking_for_rounds_leaves_the_callers_model_alone():

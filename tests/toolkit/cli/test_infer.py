@@ -6,7 +6,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from mmground.formats.predictions import Predictions
 from mmground.toolkit.cli import main
+from mmground.toolkit.cli.summary import summarise
+from mmground.toolkit.inference.requests import Photo, class_request
+from mmground.toolkit.inference.results import Result
+from mmground.toolkit.inference.thresholds import Thresholds
 from mmground.utils import images
 from mmground.visualization.panels import PALETTE
 
@@ -43,11 +48,10 @@ def test_json_uses_the_models_threshold(model_arguments, photo, capsys):
 
 
 def test_a_class_without_a_box_is_named():
-    from mmground.toolkit.cli.summary import summarise
-
-    cat = {"box": [1, 2, 3, 4], "score": 0.9, "phrase": "cat", "label": "cat"}
-    lines = summarise({"threshold": 0.35, "classes": ["dog", "cat", "cup"], "predictions": [cat]})
-    assert lines == ["0.90  [   1,    2,    3,    4]  cat", "no box reaches 0.35 for: dog, cup"]
+    request = class_request(Photo("a.jpg"), {name: name for name in ("dog", "cat", "cup")})
+    cat = Predictions(0, np.array([[1, 2, 3, 4]]), np.array([0.9]), [request.phrases[1]])
+    _, *lines = summarise(Result(request, cat, {}, Thresholds(0.35)))
+    assert lines == ["  0.90  [   1,    2,    3,    4]  cat", "  no box reaches 0.35 for: dog, cup"]
 
 
 def test_given_phrases_and_rounds(model_arguments, photo, tmp_path, capsys):
@@ -116,7 +120,12 @@ def test_bad_input_exits_with_2_and_one_message(
 def test_help_mistakes_and_browse_need_no_torch(scenes_file):
     program = """
 import contextlib, sys
+from mmground.formats.predictions import Predictions
 from mmground.toolkit.cli import main
+from mmground.toolkit.cli.summary import summarise
+from mmground.toolkit.inference.requests import Photo, class_request
+from mmground.toolkit.inference.results import Result
+from mmground.toolkit.inference.thresholds import Thresholds
 for command in ("--help", "infer --help", "predict --help", "browse --help", "demo --help"):
     with contextlib.suppress(SystemExit):
         main(command.split())

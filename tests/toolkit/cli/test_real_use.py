@@ -76,7 +76,7 @@ def test_predict_skips_and_counts_a_cut_jpeg(folder, model_arguments, capsys):
     command = ["predict", str(data), "--out", str(out), *model_arguments["dq-detr"]]
     assert main(command) == 2
     assert main([*command, "--skip-bad-samples"]) == 0
-    assert "Skipped 1 samples" in capsys.readouterr().err
+    assert "Skipped 1 sample" in capsys.readouterr().err
     assert [bool(line["predictions"]) for line in lines(out.read_text())] == [True, False, True]
     assert main(["eval", str(data), str(out)]) == 0
 

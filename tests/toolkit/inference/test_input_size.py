@@ -9,7 +9,8 @@ from mmengine.dataset import Compose
 
 from mmground import GroundingError
 from mmground.toolkit.cli import main
-from mmground.toolkit.inference.preprocessing import config_scope, image_transforms, set_input_size
+from mmground.toolkit.inference.preprocessing import set_input_size
+from mmground.utils.configs import config_scope, image_transforms
 
 GRID = dict(type="ResizeToGrid", long_side=768, min_short_side=512)
 

@@ -108,22 +108,16 @@ class Inferencer:
             `rounds_visualization` and `rounds_files`. With `crops`, `crop_files` holds lists of paths.
         """
         steps = PostProcessing(tile, masks, track, every, frame_rate)
-        if examples is not None:
-            options: Any = {"classes": classes, "threshold": threshold, "batch_size": batch_size, "out_dir": out_dir}
-            options |= {"channel_order": channel_order, "overwrite": overwrite, "return_vis": return_vis}
-            options |= {"crops": crops, "candidates": candidates, **vars(steps)}
-            return self._with_examples(examples)(
-                inputs, texts, phrases, return_datasamples=return_datasamples, **options
-            )
+        model = self if examples is None else self._with_examples(examples)
         outputs: dict[str, list[Any]] = {"predictions": [], "visualization": [], "files": []}
         if self.rounds:
             outputs.update(rounds_visualization=[], rounds_files=[])
         if crops and out_dir is None:
             raise GroundingError("`crops` are written to `out_dir`; give one")
-        requests = self._requests(inputs, texts, phrases, classes, threshold, channel_order, track or every > 1)
+        requests = model._requests(inputs, texts, phrases, classes, threshold, channel_order, track or every > 1)
         requests = requests if candidates is None else with_boxes(requests, candidates)
         with nullcontext() if out_dir is None else Gallery(out_dir, overwrite) as gallery:
-            results = self.run(requests, steps, threshold, batch_size, gallery=gallery)
+            results = model.run(requests, steps, threshold, batch_size, gallery=gallery)
             for result in tqdm(results, unit=" texts", disable=not self.show_progress):
                 for kind, picture in self.visualize(result).items() if return_vis or gallery else ():
                     prefix = "rounds_" if kind == "rounds" else ""

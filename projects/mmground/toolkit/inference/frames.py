@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from mmground.errors import GroundingError
 from mmground.pictures.videos import frame_rate, frames, is_video, kind_of
@@ -15,7 +15,6 @@ from mmground.toolkit.inference.requests import Clip, Photo, Request, is_image_f
 from mmground.utils.files import PathLike
 
 OnBad = Callable[[Request, GroundingError], None] | None
-Item = TypeVar("Item")
 
 _FRAME_NUMBERS = 10_000_000  # days of video; a larger number in a name is a date or a time
 
@@ -30,24 +29,6 @@ def in_frame_order(inputs: Any) -> Any:
     """A folder as its frames. Anything else has its order already."""
     is_folder = isinstance(inputs, (str, os.PathLike)) and os.path.isdir(inputs)
     return sorted(list_images(inputs), key=frame_order) if is_folder else inputs  # type: ignore[arg-type]
-
-
-def chosen_frames(
-    items: Iterable[Item], steps: PostProcessing, path_of: Callable[[Item], Any] = lambda item: item
-) -> Iterator[tuple[Item, int, float]]:
-    """One in `steps.every` of a clip's images, each with its frame number and its seconds from the first.
-
-    Where a folder's names number its frames, those are their numbers. Other images count from 0, and so do those
-    whose `path_of` is None. The items are read one at a time, so they may be endless.
-    """
-    numbers, number, first = dict[str, int](), -1, 0
-    for position, item in enumerate(items):
-        if (path := path_of(item)) is not None and position == 0:
-            numbers = _numbers_in_names(Path(path).parent)
-        number = max(numbers.get(os.path.basename(path or ""), 0), number + 1)
-        first = first if position else number
-        if position % steps.every == 0:
-            yield item, number, round((number - first) / steps.frame_rate, 6)
 
 
 def _numbers_in_names(folder: Path) -> dict[str, int]:
@@ -107,9 +88,16 @@ def _of_video(path: Path, asked: list[Request], steps: PostProcessing, as_frames
 def _of_images(
     folder: str | None, requests: Iterable[Request], steps: PostProcessing, as_frames: bool
 ) -> Iterator[Request]:
-    clip, photos = None, groupby(requests, lambda request: request.photo)
-    for (photo, asked), number, time in chosen_frames(photos, steps, lambda pair: pair[0].path):
-        if clip is None and as_frames:
+    """The requests of one in `steps.every` images, which may be endless. Names that number the frames are followed."""
+    clip, numbers, number, first = None, dict[str, int](), -1, 0
+    for position, (photo, of_photo) in enumerate(groupby(requests, lambda request: request.photo)):
+        if position == 0 and photo.path is not None:
+            numbers = _numbers_in_names(Path(photo.path).parent)
+        if position == 0 and as_frames:
             key = photo.key if photo.path is None else os.path.abspath(photo.path)
             clip = Clip(None if folder is None else os.path.abspath(folder), key, steps.frame_rate / steps.every)
-        yield from (_at(request, clip, number, time) for request in asked)
+        number = max(numbers.get(os.path.basename(photo.path or ""), 0), number + 1)
+        first = first if position else number
+        if position % steps.every == 0:
+            time = round((number - first) / steps.frame_rate, 6)
+            yield from (_at(request, clip, number, time) for request in of_photo)

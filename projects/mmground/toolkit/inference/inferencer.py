@@ -18,7 +18,7 @@ from mmground.formats.class_data import Examples, read_examples
 from mmground.formats.class_lists import default_prompt, with_known_prompts
 from mmground.formats.limits import DEFAULT_THRESHOLD
 from mmground.formats.predictions import Predictions
-from mmground.models import Stages
+from mmground.models import GroundingDetector
 from mmground.models.samples import make_sample, to_instances
 from mmground.models.weights import weights_digest
 from mmground.runtime.fast import build_stages
@@ -148,17 +148,16 @@ class GroundingInferencer(Inferencer, BaseInferencer):
         self.tile, self.chooses_one = cfg.get("tile", 0), getattr(model, "chooses_one", False)
         self._cache_bytes = cache_bytes
         self.pipeline = self._init_pipeline(cfg)
-        self.stages: Stages | None = None
-        if takes_stages(model):
-            if rounds:
-                model = shallow_copy(model)  # the caller's own stays as it is
-                model.keep_rounds()
-            self.stages = build_stages(model, fast)
-            self._check_words = LanguageCheck(model.tokenizer.reader or model.tokenizer.backend, self.known_classes)
-        elif fast:
+        if fast and not takes_stages(model):
             raise GroundingError(
                 f"the fast path needs a `GroundingDetector` with the usual `predict`; {type(model).__name__} is none"
             )
+        if isinstance(model, GroundingDetector):
+            if rounds:
+                model = shallow_copy(model)  # the caller's model stays as it is
+                model.keep_rounds()
+            self._check_words = LanguageCheck(model.tokenizer.reader or model.tokenizer.backend, self.known_classes)
+        self.stages = build_stages(model, fast) if takes_stages(model) else None
         self._predictor = Predictor(model, self.stages, cache_bytes)
 
     def _init_pipeline(self, cfg: Config) -> ImagePreprocessor:
@@ -169,7 +168,7 @@ class GroundingInferencer(Inferencer, BaseInferencer):
 
     def forward(self, inputs: list[Request]) -> list[Result]:
         """Run a batch of requests through `model.predict`."""
-        if self.stages is not None:
+        if isinstance(self.model, GroundingDetector):
             self._check_words(inputs)
         elif any("candidates" in request.metainfo for request in inputs):
             raise GroundingError(NO_CANDIDATES)

@@ -124,8 +124,9 @@ class Result:
         """The RGB picture of ReSC's word weights and heat maps."""
         if self.tile:
             raise GroundingError("rounds are drawn for the whole image, so they take no tiles")
-        every = self.unfiltered or self.predictions
-        return draw_rounds(self.request.photo.rgb, rounds_of(every, self.request.text, self.metainfo))
+        is_tracked = self.predictions.track_ids is not None and self.predictions.spans
+        found = self.predictions if is_tracked else self.unfiltered or self.predictions
+        return draw_rounds(self.request.photo.rgb, rounds_of(found, self.request.text, self.metainfo))
 
 
 def _unless_tracked(predictions: Predictions, threshold: float | np.ndarray) -> Predictions:

@@ -1,4 +1,4 @@
-"""What the service answers, for its OpenAPI description."""
+"""What the service returns, for its OpenAPI description."""
 
 from typing import Annotated
 
@@ -25,19 +25,19 @@ class Prediction(BaseModel):
     label: str = Field("", description="With classes: the name of the box's class")
     phrase_scores: list[float] = Field([], description="With classes, from some models: a score for each class")
     mask: Mask | None = Field(None, description="With masks")
-    track_id: int | None = Field(None, description="With track: the same for a thing in every frame, from 1")
+    track_id: int | None = Field(None, description="With track: the same for an object in every frame, from 1")
     frame: int | None = Field(None, description="Of a video: as in the result")
     time: float | None = Field(None, description="Of a video: as in the result")
 
 
-class Result(BaseModel):
-    id: int = Field(description="The position of the result in the answer, from 0")
+class TextResult(BaseModel):
+    id: int = Field(description="The position of the result in the response, from 0")
     image: str | None = Field(description="Always null, since an upload has no path")
     width: int
     height: int
     frame: int | None = Field(None, description="Of a video: the frame's number, from 0")
     time: float | None = Field(None, description="Of a video: seconds from its first frame")
-    tile: int = Field(0, description="The side of the tiles, where some were asked")
+    tile: int = Field(0, description="The side of the tiles, where some were run")
     text: str = Field(description="The text, or the names of the classes joined into one")
     threshold: float = Field(description="The one that was applied")
     class_thresholds: dict[str, float] = Field({}, description="Of the classes or phrases that had another")
@@ -47,7 +47,7 @@ class Result(BaseModel):
 
 
 class Answer(BaseModel):
-    predictions: list[Result] = Field(description="A result for each text, or one for all classes; so for each frame")
+    predictions: list[TextResult] = Field(description="One for each text or for all classes, and for each frame")
 
 
 class Health(BaseModel):
@@ -55,7 +55,7 @@ class Health(BaseModel):
     model: str
     threshold: float = Field(description="Applied where a request gives none")
     class_thresholds: dict[str, float] = Field({}, description="Of the tuned classes, in place of that one")
-    classes: list[str] = Field(description="Asked where a request gives neither texts nor classes")
+    classes: list[str] = Field(description="Used where a request gives neither texts nor classes")
 
 
 class Refusal(BaseModel):

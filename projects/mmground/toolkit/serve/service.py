@@ -56,7 +56,7 @@ class _BodyLimit:
 
 
 async def _refuse_unread_parts(request: Request) -> None:
-    """FastAPI would pass over these, and the answer would be to another question than the one that was meant."""
+    """FastAPI would pass over these, and the request would then mean something else than its sender meant."""
     form, fields = await request.form(), f"a multipart form with the fields {', '.join(_FIELDS)}"
     faults = [("query", name, f"query parameters are not read; send {fields}") for name in request.query_params]
     for name in form:
@@ -121,16 +121,16 @@ def build_service(
     `defaults` are the steps of a request that does not name them. A request's work ends once its client has left, or
     `is_stopping` returns True.
     """
-    app = FastAPI(title="mmground", version=__version__, description="Find the things that texts or classes name.")
+    app = FastAPI(title="mmground", version=__version__, description="Find the objects that texts or classes name.")
     app.add_middleware(_BodyLimit, limit=max_bytes)
     one_at_a_time = threading.Lock()
 
     @app.get("/health", response_model_exclude_defaults=True)
     async def health() -> Health:
         """That the model is loaded, with its default threshold and classes."""
-        classes, own = list(inferencer.classes or ()), inferencer.class_thresholds
+        classes, named = list(inferencer.classes or ()), inferencer.class_thresholds
         return Health(
-            status="ok", model=name, threshold=inferencer.score_threshold, class_thresholds=own, classes=classes
+            status="ok", model=name, threshold=inferencer.score_threshold, class_thresholds=named, classes=classes
         )
 
     @app.post(
@@ -144,12 +144,12 @@ def build_service(
         threshold: Annotated[
             list[str], Form(description="The least score, by default the model's own; or NAME=T, once for each class")
         ] = [],  # noqa: B006
-        tile: Annotated[str | None, Form(description="Also ask tiles: a side in pixels, auto, or 0 for none")] = None,
+        tile: Annotated[str | None, Form(description="Also run tiles: a side in pixels, auto, or 0 for none")] = None,
         masks: Annotated[bool | None, Form(description="Give each box a mask")] = None,
         track: Annotated[bool | None, Form(description="Give each box of a video a track")] = None,
-        every: Annotated[int | None, Form(description="Answer one of so many frames of a video")] = None,
+        every: Annotated[int | None, Form(description="Run one of so many frames of a video")] = None,
     ) -> Answer:
-        """The boxes of each text, or of all classes. Without either, a fine-tuned model's own classes are asked."""
+        """The boxes of each text, or of all classes. Without either, a fine-tuned model's own classes are used."""
 
         def check_wanted() -> None:
             if is_stopping():

@@ -11,8 +11,9 @@ import pytest
 from PIL import Image
 
 from mmground.toolkit.cli import main
-from mmground.toolkit.inference.frames import chosen_frames
+from mmground.toolkit.inference.frames import by_frame
 from mmground.toolkit.inference.options import PostProcessing
+from mmground.toolkit.inference.requests import Photo, Request
 
 
 def patch(left):
@@ -64,7 +65,8 @@ def test_frames_keep_the_numbers_in_their_names(finder, names, numbers):
 
 def test_an_endless_run_of_paths_is_numbered_as_it_comes(finder):
     paths = itertools.cycle(sorted(Path(folder_of(["4", "6"])).iterdir()))
-    assert [number for _, number, _ in itertools.islice(chosen_frames(paths, PostProcessing()), 4)] == [4, 6, 7, 8]
+    frames = by_frame((Request(Photo(path), "red") for path in paths), PostProcessing(every=1), None, True)
+    assert [request.metainfo["frame"] for request in itertools.islice(frames, 4)] == [4, 6, 7, 8]
 
 
 @pytest.mark.parametrize(("suffix", "drawn"), [("tif", [".jpg"] * 3), ("gif", [".mp4"])])

@@ -66,7 +66,7 @@ def test_label_writes_masks_as_each_tool_takes_them(disc):
 def test_an_interrupted_run_keeps_its_masks(disc, finder, monkeypatch):
     command = ["label", "photos", "--classes", "red", "--masks", "--out", "a.json"]
     with monkeypatch.context() as patch:
-        patch.setattr("mmground.toolkit.labeling.run._labels", lambda *_: sys.exit())
+        patch.setattr("mmground.toolkit.labeling.job.LabelJob.write", lambda *_: sys.exit())
         with pytest.raises(SystemExit):
             main(command)
     finder.masker = finder.forward = object()

@@ -55,7 +55,7 @@ def test_auto_leaves_a_small_image_alone_and_bounds_a_huge_one():
 def test_memory_does_not_grow_with_the_tiles(finder, tmp_path):
     Image.fromarray(rgb := scene((2000, 2000))).save(tmp_path / "large.png")
     finder.forward = lambda queries, real=finder.forward: real([q for q in queries if len(q.photo.rgb) < 999] or small)
-    small = list(finder._queries(scene((9, 9)), "red", None, None, None, "rgb"))
+    small = list(finder._requests(scene((9, 9)), "red", None, None, None, "rgb"))
     tracemalloc.start()
     finder([tmp_path / "large.png"] * 4, "red", tile=400)
     peak = tracemalloc.get_traced_memory()[1]
