@@ -9,7 +9,7 @@ from mmground.models import hub
 from mmground.models.layers import split_projections
 from mmground.models.weights import load_state, read_checkpoint
 
-_RENAMES = (
+_FROM_DETR = (
     (r"^model\.backbone\.conv_encoder\.model\.", "backbone."),
     (r"^model\.input_projection\.", "neck.convs.0.conv."),
     (r"^model\.(encoder\.layers\.\d+)\.self_attn\.", r"\1.attention."),
@@ -47,7 +47,7 @@ def load_mdetr(model: nn.Module, path: str) -> None:
 def load_detr(model: nn.Module, name: str) -> None:
     """Load a transformers DETR, by its name on the hub or from a folder. Every weight of the three parts must fit."""
     theirs = read_checkpoint(hub.folder(name, None, hub.WEIGHTS) / "model.safetensors")["state_dict"]
-    for pattern, replacement in _RENAMES:
+    for pattern, replacement in _FROM_DETR:
         theirs = {re.sub(pattern, replacement, key): value for key, value in theirs.items()}
     source, wanted = (
         {key: value for key, value in state.items() if key.startswith(_FILLED) and not key.endswith(_SPARE)}

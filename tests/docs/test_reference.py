@@ -23,7 +23,7 @@ def test_a_commands_section_has_the_options_of_its_help_which_groups_them(pages,
     with pytest.raises(SystemExit):
         main([command, "--help"])
     groups = [re.findall(r"^  (--[\w-]+)", part, re.MULTILINE) for part in capsys.readouterr().out.split("\n\n")]
-    section = pages["commands.md"].split(f"## mmground {command}\n")[1].split("\n## ")[0]
+    section = pages["commands.md"].split(f"## {command}\n")[1].split("\n## ")[0]
     assert {flag for group in groups for flag in group} <= set(re.findall(r"`(--[\w-]+)", section))
     assert max(map(len, groups)) <= 12
 

@@ -48,21 +48,13 @@ def read_coco_results(path: Path, records: Records, notes: list[str]) -> Iterato
         labels, scores, boxes, masks = ([row[column] for row in found] for column in range(4))
         spans = [record["tokens_positive"][label] for label in labels]
         with fields.located(where := f"{path}, image {record['img_id']!r}"):
-            arrays = np.reshape(boxes, (-1, 4)), np.array(scores, np.float64)
-            predictions = Predictions(
-                record["img_id"],
-                *arrays,
-                spans,
-                labels=np.array(labels, np.int64),
-                uses_given_phrases=True,
-                masks=masks,
-            )
+            line = record["img_id"], np.reshape(boxes, (-1, 4)), np.array(scores, np.float64), spans
+            predictions = Predictions(*line, labels=np.array(labels, np.int64), uses_given_phrases=True, masks=masks)
         yield where, predictions
     if not kept:
-        raise GroundingError(f"{path}: none of its category ids is one that its image is asked")
+        raise GroundingError(f"{path}: none of its category ids is scored in its image")
     if kept < total:
-        left_out = counted(total - kept, "box is of a category that its", "boxes are of categories that their")
-        notes.append(f"{path}: {left_out} image is not asked, and will not count")
+        notes.append(f"{path}: left out {counted(total - kept, 'box')} of categories that are not scored in that image")
 
 
 def _check_numbering(path: Path, records: Records, shared: Sequence[str], groups: _Groups) -> None:

@@ -64,16 +64,9 @@ def _entry(where: str, line: dict[str, Any], img_id: int | str, folder: str, is_
         boxes.append(phrase_boxes)
         scores += phrase["scores"] if isinstance(phrase.get("scores"), list) else [None] * len(phrase_boxes)
         types.append([fields.as_text(name, "a type") for name in fields.as_list(phrase.get("types") or [], '"types"')])
-    record = make_record(
-        img_id,
-        _join(folder, image),
-        coco_json.image_size(line),
-        text,
-        phrases,
-        boxes,
-        phrase_types=types if any(types) else None,
-        **{key: fields.as_id(line[key], f'"{key}"') for key in _CARRIED if line.get(key) is not None},
-    )
+    carried = {key: fields.as_id(line[key], f'"{key}"') for key in _CARRIED if line.get(key) is not None}
+    path, size, any_types = _join(folder, image), coco_json.image_size(line), types if any(types) else None
+    record = make_record(img_id, path, size, text, phrases, boxes, phrase_types=any_types, **carried)
     record["instances"] += ignored
     if isinstance(line.get("split"), str):
         record["dataset_name"] = "_".join(str(part) for part in (record.get("dataset_name"), line["split"]) if part)

@@ -23,10 +23,9 @@ def choose_split(names: Sequence[str], wanted: str | None, where: object) -> str
     """The name that `wanted` means; without it, the only name, or None where there is none."""
     fitting = list(names)
     if wanted is not None:
-        fitting = [name for name in names if name.lower() == wanted.lower()]
-        fitting = fitting or [
-            name for name in names if wanted.isalpha() and split_kind(name) == (split_kind(wanted) or "")
-        ]
+        kind = split_kind(wanted) if wanted.isalpha() else None  # "val2017" means only itself
+        exact = [name for name in names if name.lower() == wanted.lower()]
+        fitting = exact or [name for name in names if kind and split_kind(name) == kind]
         if not fitting:
             raise GroundingError(f"{where}: there is no split {wanted!r}; it has {', '.join(names) or 'none'}")
     if len(fitting) > 1:

@@ -79,13 +79,8 @@ def json_document(path: Path, object_hook: Callable[[dict[str, Any]], Any] | Non
 
 def write_json_lines(path: str | Path, objects: Iterable[dict[str, Any]]) -> None:
     """Write one object a line. An existing file stays until the new one is complete."""
-    with atomic_path(path) as temporary:
-        dump_json_lines(temporary, objects)
-
-
-def dump_json_lines(path: Path, objects: Iterable[dict[str, Any]]) -> None:
     # backslashreplace turns the lone surrogates of undecodable file names into JSON's own escapes.
-    with path.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
+    with atomic_path(path) as new, new.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
         for value in objects:
             file.write(json.dumps(value, ensure_ascii=False, allow_nan=False) + "\n")
 

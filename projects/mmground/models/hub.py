@@ -120,7 +120,7 @@ def commit(name: str, revision: str | None = None) -> str:
 
 def local_file(location: str) -> Path:
     """A file, given its path or its http(s) address. A download is kept where torch and mmengine look for it."""
-    if not is_address(location):
+    if not location.startswith(("http://", "https://")):
         return Path(location).expanduser()
     path = Path(torch.hub.get_dir(), "checkpoints", Path(urlparse(location).path).name)
     if not path.is_file():
@@ -134,10 +134,6 @@ def local_file(location: str) -> Path:
             raise _unavailable(location, error, path.parent) from None
     used.add(path)
     return path
-
-
-def is_address(location: str) -> bool:
-    return location.startswith(("http://", "https://"))
 
 
 def fetch_start_weights(model: torch.nn.Module) -> None:

@@ -68,9 +68,6 @@ def paired_comparison(
 
     intervals = confidence_intervals(differences, image_numbers, resamples, seed)
     ours, theirs = scorer(None), baseline(None)
-    return {
-        name: Difference(
-            ours[name], theirs[name], gap, intervals.get(name), 100 * gap / theirs[name] if theirs[name] else None
-        )
-        for name, gap in differences(None).items()
-    }
+    gaps = {name: value - theirs[name] for name, value in ours.items() if name in theirs}
+    gains = {name: 100 * gap / theirs[name] for name, gap in gaps.items() if theirs[name]}
+    return {key: Difference(ours[key], theirs[key], gaps[key], intervals.get(key), gains.get(key)) for key in gaps}

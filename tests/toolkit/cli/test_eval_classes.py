@@ -101,7 +101,7 @@ def test_a_thresholded_file_counts_every_box_and_says_so_beside_its_ap(capsys):
 
 def test_skipped_samples_and_a_total_miss_are_named_beside_the_score(capsys):
     predictions("p.jsonl", skipped="a.png: not an image")
-    assert "lack 1 samples that were skipped" in scored(capsys, "truth.json", "p.jsonl")[1]
+    assert "lack 1 sample that had to be skipped" in scored(capsys, "truth.json", "p.jsonl")[1]
     predictions("p.jsonl", (1, [0, 0, 5, 5], 0.9))  # in the pixels of a smaller copy
     assert "Every score is 0" in scored(capsys, "truth.json", "p.jsonl")[1]
 

@@ -67,7 +67,7 @@ def test_int8_agrees_and_no_result_depends_on_its_batch(
     maps, features, *outputs = run_stages(stages, pixels, tokens, index)
     assert [choice.label for choice in stages.choices.values()] == ["ONNX Runtime int8"] * 3
     assert capsys.readouterr().err.count("ONNX Runtime int8, agreement with fp32") == 3
-    head = operators(next(cache_folder.glob("*head-int8*")).read_bytes()[4:])  # after its checksum
+    head = operators(next(cache_folder.glob("*head-int8*")).read_bytes()[8:])  # after its checksum
     assert head >= ({"DynamicQuantizeMatMul", "If"} if name == "dq-detr" else {"QLinearConv", "MatMulIntegerToFloat"})
 
     assert 0.9 < agreement([maps], model.extract_feat(pixels)) < 1

@@ -43,7 +43,8 @@ def examine() -> dict[str, Any]:
         problems = problems or [failure]  # a known clash explains the failure better
     else:
         device = importlib.import_module("mmengine.device").get_device()
-        remedies = stack_checks.active_remedies()
+        remedies = {name: importlib.import_module(f"mmground.compat.{name}").is_needed() for name in _REMEDIES}
+        remedies["allocator"] &= remedies["cpu_ranks"]  # the runner applies it on a CPU only
     if remedies and (late := stack_checks.start_up_problem()):
         problems.append(late)
     return {

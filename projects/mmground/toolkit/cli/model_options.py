@@ -2,8 +2,8 @@
 
 import argparse
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Callable
+from contextlib import AbstractContextManager, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -149,11 +149,9 @@ def parse_cfg_options(pairs: list[str]) -> dict[str, Any]:
     return {key: texts[key].strip("'\"") if isinstance(value, str) else value for key, value in parsed.options.items()}
 
 
-@contextmanager
-def logs_on_stderr() -> Iterator[None]:
+def logs_on_stderr() -> AbstractContextManager[Any]:
     """Keep standard output for results: mmengine logs to it."""
-    with redirect_stdout(sys.stderr):
-        yield
+    return redirect_stdout(sys.stderr)
 
 
 def load_inferencer(args: argparse.Namespace, model: str | None = None, **options: Any) -> "GroundingInferencer":

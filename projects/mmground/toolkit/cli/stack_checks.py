@@ -136,11 +136,3 @@ def start_up_problem() -> StackProblem | None:
     if any(metadata.distributions(name="mmground")):
         fix = f"echo {shlex.quote(line)} > {shlex.quote(str(target))}"
     return StackProblem("mmground.pth does not run at start-up; `mim test` and several ranks need it", fix)
-
-
-def active_remedies() -> dict[str, bool]:
-    """For each module of `mmground.compat`, whether its fault is present here."""
-    names = ("missing_ops", "safe_globals", "old_loader", "cpu_ranks", "allocator")
-    active = {name: importlib.import_module(f"mmground.compat.{name}").is_needed() for name in names}
-    active["allocator"] &= active["cpu_ranks"]  # the runner applies it on a CPU only
-    return active

@@ -44,9 +44,8 @@ class Session:
     def __init__(self, model: bytes | os.PathLike[str], options: onnxruntime.SessionOptions | None = None) -> None:
         source = model if isinstance(model, bytes) else os.fspath(model)
         self.runtime = onnxruntime.InferenceSession(source, options or session_options(), ["CPUExecutionProvider"])
-        self.inputs = [
-            value.name for value in (*self.runtime.get_inputs(), *self.runtime.get_overridable_initializers())
-        ]
+        inputs = *self.runtime.get_inputs(), *self.runtime.get_overridable_initializers()
+        self.inputs = [value.name for value in inputs]
         self.runtime.disable_fallback()  # it would print to standard output, and try the same CPU again
         self.metadata = self.runtime.get_modelmeta().custom_metadata_map
 

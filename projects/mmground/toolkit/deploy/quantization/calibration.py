@@ -65,11 +65,9 @@ def measure_ranges(
 
 
 def _reductions(name: str, width: int) -> list[onnx.NodeProto]:
+    shape, rows = f"{name}:shape", f"{name}:rows"
     return [
-        helper.make_node("Constant", [], [f"{name}:shape"], value_ints=[-1, width]),
-        helper.make_node("Reshape", [name, f"{name}:shape"], [f"{name}:rows"]),
-        *(
-            helper.make_node(f"Reduce{end}", [f"{name}:rows"], [f"{name}:{end}"], axes=[0], keepdims=0)
-            for end in _STATISTICS
-        ),
+        helper.make_node("Constant", [], [shape], value_ints=[-1, width]),
+        helper.make_node("Reshape", [name, shape], [rows]),
+        *(helper.make_node(f"Reduce{end}", [rows], [f"{name}:{end}"], axes=[0], keepdims=0) for end in _STATISTICS),
     ]

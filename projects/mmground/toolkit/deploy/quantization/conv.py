@@ -33,9 +33,8 @@ def quantise_convolutions(
             in_bytes.add(output)
         elif node.op_type == "MaxPool" and len(node.output) == 1:
             # The runtime would move the next rounding before it, and pool bytes thirty times as slowly.
-            rewriter.add(
-                "Max", pooled := rewriter.add("MaxPool", *node.input, **attributes(node)), pooled, output=output
-            )
+            pooled = rewriter.add("MaxPool", *node.input, **attributes(node))
+            rewriter.add("Max", pooled, pooled, output=output)
         else:
             rewriter.nodes.append(node)
     named = rewriter.result()
