@@ -15,6 +15,7 @@ from mmengine.registry import RUNNERS
 from mmground import GroundingError
 from mmground.toolkit.cli import main
 from mmground.toolkit.model_zoo.loading import load_config
+from mmground.toolkit.model_zoo.tested_model import with_tested_model
 from mmground.utils.catalog import BUNDLED, config_names
 from support.benchmarks import ROWS, drawn_coco
 
@@ -80,6 +81,11 @@ def test_a_copy_of_d40b246s_config_runs_as_mim_reads_it(run, model_folder, tmp_p
     """Its `tested` had no `type`, and mmdet's script hands it to the runner without an upgrade."""
     row, scores = run("coco", model_folder, tested=dict(_delete_=True, model=None, trust=False))
     assert_equal(scores, row.outside(results_of(row, tmp_path / "all.pkl")))
+
+
+def test_a_runs_config_imports_the_tested_model_too(model_folder):
+    cfg = with_tested_model(load_config("benchmarks/coco", {"load_from": str(model_folder)}))
+    assert cfg.custom_imports.imports == ["mmground.register", "dq_detr"]
 
 
 def test_a_bare_checkpoint_needs_its_config(run, tmp_path):

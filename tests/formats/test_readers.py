@@ -286,7 +286,7 @@ def test_skipped_and_doubtful_samples_are_counted(tmp_path):
     empty = {**LINE, "id": "b", "phrases": [{"text": "ball", "boxes": [[5, 5, 5, 9]]}]}
     records = read_records(write_lines(tmp_path / "d.jsonl", LINE, LINE, empty), skip_bad_samples=True)
     assert len(records) == 2
-    assert "skipped 1 bad" in records.notes[0] and "kept 1 boxes" in records.notes[1]
+    assert "skipped 1 bad" in records.notes[0] and "kept 1 box that" in records.notes[1]
 
 
 @pytest.mark.parametrize("write", [*WRITERS, write_refer])

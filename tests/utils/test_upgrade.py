@@ -6,7 +6,7 @@ from mmengine.config import Config
 from mmground.toolkit.model_zoo.loading import load_config
 from mmground.utils.catalog import CONFIG_ROOT, config_names
 from mmground.utils.config_upgrade import upgrade_config
-from mmground.utils.configs import import_parts
+from mmground.utils.configs import import_parts, registered
 
 SWITCHES = {"text_queries", "gaussian_attention", "box_sampling"}
 
@@ -55,8 +55,12 @@ def test_rescs_neck_is_named_by_whether_it_has_attention(layers, kind):
     assert cfg["model"]["neck"] == {"type": kind, **({"attention_layers": 2, "num_heads": 3} if layers else {})}
 
 
-def test_a_third_party_detector_and_the_mask_hook_are_imported_from_where_they_are():
-    imports = {"imports": ["mmground.register", "mmground.apis.masking"]}
-    upgrade_config(cfg := {"custom_imports": imports, "model": {"type": "ZeroShotPeer"}})
-    assert "open_vocab" in cfg["custom_imports"]["imports"]
-    import_parts(cfg, "the config")  # which refuses a module that does not exist
+def test_a_third_party_detector_gets_its_import():
+    upgrade_config(cfg := {"custom_imports": {"imports": "mmground.register"}, "model": {"type": "ZeroShotPeer"}})
+    assert cfg["custom_imports"]["imports"] == ["mmground.register", "open_vocab"]
+
+
+def test_the_imports_of_d40b246s_mask_benchmark_work_without_an_upgrade():
+    """mmdet's scripts do them as they read the file."""
+    import_parts({"custom_imports": {"imports": ["mmground.register", "mmground.apis.masking"]}}, "the config")
+    assert registered("MaskingEvaluator")

@@ -57,7 +57,7 @@ def _config_to_run(cfg: Any) -> Any:
 
 @RUNNERS.register_module()
 class GroundingRunner(Runner):
-    """mmengine's `Runner`, with these changes:
+    """mmengine's `Runner` with strict weight loading, safe resuming and CPU support.
 
     - Several ranks and `--amp` work without a GPU.
     - Weights are read safely and must fit, apart from the prefixes in the config's `weight_keys`. They may be a

@@ -119,5 +119,5 @@ def _checked(source: Source, exclude: ImageList | None, skip_bad: bool, notes: l
         skipped = counted(counts["skipped"], "bad sample")
         notes.append(f"{source.path}: skipped {skipped}; `mmground check-data` lists them")
     if counts["doubtful"]:
-        kept = f"kept {counts['doubtful']:,} boxes that are empty or reach outside their image"
-        notes.append(f"{source.path}: {kept}; `mmground check-data` lists them")
+        kept = counted(counts["doubtful"], "box that is empty or reaches", "boxes that are empty or reach")
+        notes.append(f"{source.path}: kept {kept} outside the image; `mmground check-data` lists them")

@@ -10,6 +10,12 @@ def upgrade_config(cfg: Any) -> None:
         step(cfg)
 
 
+def custom_imports(cfg: Any) -> list[str]:
+    """The modules that a config imports."""
+    named = (cfg.get("custom_imports") or {}).get("imports") or []
+    return [named] if isinstance(named, str) else list(named)
+
+
 def _parts(value: Any, *kinds: str) -> Iterator[Any]:
     """The configs of the parts of these types, at any depth."""
     if isinstance(value, Mapping):
@@ -63,16 +69,11 @@ def _move_the_exports_setting(cfg: Any) -> None:
         cfg["export_weights_apart"] = is_apart
 
 
-def _import_the_parts_that_moved(cfg: Any) -> None:
-    """OWL and the third-party detectors came with every model, and the mask hook lay in `mmground.apis`."""
-    named = (cfg.get("custom_imports") or {}).get("imports") or []
-    named = [named] if isinstance(named, str) else list(named)
-    moved = "mmground.toolkit.inference.mask_hook"
-    imports = [moved if name == "mmground.apis.masking" else name for name in named]
+def _import_open_vocab(cfg: Any) -> None:
+    """OWL and the third-party detectors came with every model."""
+    imports = custom_imports(cfg)
     if "open_vocab" not in imports and any(_parts(cfg.get("model"), "OwlProposer", "OwlPhraseEncoder", "ZeroShotPeer")):
-        imports.append("open_vocab")
-    if imports != named:
-        cfg["custom_imports"] = {**(cfg.get("custom_imports") or {}), "imports": imports}
+        cfg["custom_imports"] = {**(cfg.get("custom_imports") or {}), "imports": [*imports, "open_vocab"]}
 
 
 def _name_what_loads_the_tested_model(cfg: Any) -> None:
@@ -86,6 +87,6 @@ _STEPS: tuple[Callable[[Any], None], ...] = (  # the oldest first
     _give_the_open_model_its_class,
     _name_rescs_attention_neck,
     _move_the_exports_setting,
-    _import_the_parts_that_moved,
+    _import_open_vocab,
     _name_what_loads_the_tested_model,
 )

@@ -9,6 +9,7 @@ from mmground.errors import GroundingError
 from mmground.toolkit.model_zoo.configs import model_settings, read_config
 from mmground.toolkit.model_zoo.folders import resolve_model
 from mmground.utils.catalog import NO_WEIGHTS, folder_of, weights_path
+from mmground.utils.config_upgrade import custom_imports
 from mmground.utils.configs import image_transforms, import_parts, step_name
 
 
@@ -38,4 +39,6 @@ def with_tested_model(cfg: Any) -> Any:
             part["class_prompts"] = dict(model_cfg.class_prompts)
     joined = type(model_cfg)(model, filename=model_cfg.filename)  # its weights are checked against this file
     joined.merge_from_dict(settings)
+    imports = dict.fromkeys([*custom_imports(settings), *custom_imports(model)])  # so that the run's dump runs too
+    joined.merge_from_dict({"custom_imports.imports": list(imports)})
     return joined
