@@ -62,7 +62,7 @@ def test_ultralytics_splits_polygons_and_names_that_yaml_would_take_for_values(t
     )
     assert boxes_of(tmp_path, "train") == [(90, 60, "007", 36, 15, 54, 45)]
     assert boxes_of(tmp_path / "data.yaml", "val") == [(90, 60, "no", 9, 6, 45, 30)]
-    assert "read as their bounds" in read_records(tmp_path, "val").notes[0]
+    assert "read as its bounds" in read_records(tmp_path, "val").notes[0]
     (tmp_path / "labels/val/a.txt").write_text("2 0.5 0.5 0.2 0.5\n")
     with pytest.raises(GroundingError, match=r"a\.txt.*line 1.*class 2"):
         read_records(tmp_path, "val")

@@ -19,6 +19,7 @@ from mmground.formats import read_records
 from mmground.formats.predictions import Predictions
 from mmground.toolkit.cli import main
 from mmground.toolkit.inference.base import Inferencer
+from mmground.toolkit.inference.requests import Photo, class_request
 from mmground.toolkit.inference.results import Result
 from mmground.toolkit.labeling.image_groups import video_frame
 from mmground.utils.images import read_rgb
@@ -276,8 +277,8 @@ def test_a_run_that_goes_on_reports_and_draws_as_a_whole_one(model, capsys):
 
 def test_a_picture_is_the_one_that_the_inferencer_draws(model):
     assert label("--pictures", "seen") == 0
-    (picture,) = model("pd/IMG_1.jpg", classes=["person", "car"], return_vis=True)["visualization"]
-    assert save_picture(picture, "wanted.jpg").read_bytes() == Path("seen/IMG_1.jpg").read_bytes()
+    (result,) = model.stream([class_request(Photo("pd/IMG_1.jpg"), {"person": "person", "car": "car"})])
+    assert save_picture(result.draw(steady=True), "wanted.jpg").read_bytes() == Path("seen/IMG_1.jpg").read_bytes()
 
 
 def test_another_format_in_the_same_place_leaves_nothing_behind():

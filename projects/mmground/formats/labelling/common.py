@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from mmground.errors import counted
 from mmground.formats import fields
 from mmground.formats.class_lists import check_names, class_caption
 from mmground.formats.records import Entry, Source, hull, make_record
@@ -100,8 +101,9 @@ def entries(source: Source, images: Iterable[LabelledImage], declared: Sequence[
     with fields.located(f"{source.path}, the classes"):
         check_names(source.classes)
     for (kind, has_box), count in Counter((s.kind, bool(s.box)) for s in shapes if s.kind != BOX).items():
-        fate = "read as their bounds" if has_box else "left out, since they have no extent"
-        source.notes.append(f"{source.path}: {count:,} shapes of the kind {kind!r} are {fate}")
+        amount = counted(count, f"shape of the kind {kind!r} is", f"shapes of the kind {kind!r} are")
+        fate = f"read as {'its' if count == 1 else 'their'} bounds" if has_box else "left out for having no extent"
+        source.notes.append(f"{source.path}: {amount} {fate}")
     text, phrases = class_caption(source.classes)
     for image in images:
         boxes: dict[str, list[list[float]]] = {name: [] for name in source.classes}

@@ -169,7 +169,7 @@ class LabelRun:
                     if add:
                         add(result.draw())
                     else:
-                        save_picture(result.draw(), folder / names[abspath(result.request.photo.name)])
+                        save_picture(result.draw(steady=True), folder / names[abspath(result.request.photo.name)])
                     yield result
 
 
