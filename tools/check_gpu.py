@@ -27,8 +27,8 @@ from mmground import GroundingError, GroundingInferencer
 from mmground.errors import report_errors_briefly
 from mmground.models.tokenization import vocabulary_backend
 from mmground.pictures import scenes
-from mmground.toolkit.inference.preprocessing import innermost_dataset
 from mmground.toolkit.model_zoo.loading import load_config
+from mmground.utils.configs import innermost_dataset
 
 TOOLS = Path(__file__).resolve().parent
 PAPERS = {  # the paper's config, and the kind of captions

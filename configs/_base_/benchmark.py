@@ -3,7 +3,7 @@
 _base_ = "default_runtime.py"
 custom_imports = dict(imports=["mmground.register"])
 
-tested = dict(type="mmground.toolkit.model_zoo.tested_model.with_tested_model", model=None, trust=False)
+tested = dict(type="mmground.toolkit.model_zoo.tested_model:with_tested_model", model=None, trust=False)
 test_dataloader = dict(batch_size=1, num_workers=2, sampler=dict(type="ImageGroupSampler", shuffle=False))
 test_cfg = dict(type="GroundingTestLoop")
 test_evaluator = dict(type="BenchmarkMetric")

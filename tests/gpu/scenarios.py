@@ -22,8 +22,8 @@ from mmengine.hooks import Hook
 
 from mmground import GroundingInferencer
 from mmground.toolkit.cli.scripts import on_device, parser_for
-from mmground.toolkit.inference.preprocessing import innermost_dataset
 from mmground.toolkit.model_zoo.loading import load_config
+from mmground.utils.configs import innermost_dataset
 from support.gpu.rules import Card, card
 
 ONE_LAYER = {"model.language_model.config": dict(num_hidden_layers=1)}

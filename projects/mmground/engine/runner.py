@@ -3,6 +3,7 @@
 import copy
 import functools
 import os
+import pkgutil
 import re
 import sys
 import tempfile
@@ -16,7 +17,6 @@ from mmengine.device import get_device
 from mmengine.dist import barrier, broadcast_object_list, master_only
 from mmengine.model import is_model_wrapper
 from mmengine.optim import AmpOptimWrapper, OptimWrapper
-from mmengine.registry import FUNCTIONS
 from mmengine.runner import BaseLoop, EpochBasedTrainLoop, Runner
 from torch import nn
 from torch.utils.checkpoint import checkpoint as recompute
@@ -49,7 +49,7 @@ def _config_to_run(cfg: Any) -> Any:
     upgrade_config(cfg)
     import_parts(cfg, getattr(cfg, "filename", None) or "the config")
     if "tested" in cfg:
-        cfg = FUNCTIONS.get(cfg["tested"]["type"])(cfg)
+        cfg = pkgutil.resolve_name(cfg["tested"]["type"])(cfg)
     if not cfg.get("class_prompts"):
         return cfg
     return PlainConfig(cfg.to_dict(), cfg.text, cfg.filename) if isinstance(cfg, Config) else PlainConfig(cfg)

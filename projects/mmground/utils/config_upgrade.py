@@ -79,7 +79,7 @@ def _import_open_vocab(cfg: Any) -> None:
 def _name_what_loads_the_tested_model(cfg: Any) -> None:
     """A benchmark's config did not name the function that adds its model."""
     if "tested" in cfg:
-        cfg["tested"].setdefault("type", "mmground.toolkit.model_zoo.tested_model.with_tested_model")
+        cfg["tested"].setdefault("type", "mmground.toolkit.model_zoo.tested_model:with_tested_model")
 
 
 _STEPS: tuple[Callable[[Any], None], ...] = (  # the oldest first
