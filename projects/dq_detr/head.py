@@ -25,7 +25,9 @@ from mmground.spans import given_phrases
 
 @MODELS.register_module()
 class DualQueryHead(DualQueryDecoder):
-    """It works under any detector that can give it `ImageFeatures` and `TextFeatures` of width `embed_dims`.
+    """DQ-DETR's decoder with its matching and losses.
+
+    It works under any detector that can give it `ImageFeatures` and `TextFeatures` of width `embed_dims`.
 
     Args:
         matcher: A registered task util; `DualQueryMatcher` by default.

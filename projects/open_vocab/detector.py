@@ -25,7 +25,9 @@ from open_vocab.phrase_finder import FoundPhrases, PhraseFinder
 
 @MODELS.register_module()
 class OpenDQDETR(GroundingDetector):
-    """A phrase finder names the objects of a text, the frozen detector proposes their boxes, and dual queries correct
+    """The model of `dq-detr-open`.
+
+    A phrase finder names the objects of a text, the frozen detector proposes their boxes, and dual queries correct
     those in the light of the whole text. A class gets the frozen detector's own boxes.
 
     Args:

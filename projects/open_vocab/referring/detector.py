@@ -25,8 +25,9 @@ from open_vocab.referring.parser import ExpressionParser, Parsed
 
 @MODELS.register_module()
 class OpenReSC(GroundingDetector):
-    """A parser finds the subject and the landmarks, the frozen detector proposes their boxes, and rounds choose one.
+    """The model of `resc-open`.
 
+    A parser finds the subject and the landmarks, the frozen detector proposes their boxes, and rounds choose one.
     The best candidate scores the probability that anything fits. The others score that times their own probability,
     so at most one box reaches 0.5.
 

@@ -248,8 +248,8 @@ class Inferencer:
         while batch := list(islice(remaining, batch_size)):
             yield batch
 
-    def _run_batch(self, batch: list[Request], tile: Tile, at_once: int, on_bad: OnBad) -> Sequence[Result | None]:
-        """A result for each request, or None for one that failed."""
+    def _run_batch(self, batch: list[Request], tile: Tile, at_once: int, on_bad: OnBad) -> Iterator[Result | None]:
+        """A result for each request, or None for one that failed. `on_bad` gets that one in its turn, and no sooner."""
         known, forward = self.known_classes, partial(run_prompts, self.forward)
         prompted = [with_prompts(request, known) for request in batch] if known else batch
         try:
@@ -264,10 +264,13 @@ class Inferencer:
             if on_bad is None:
                 raise
             if len(batch) > 1:
-                return [self._run_batch([request], tile, at_once, on_bad)[0] for request in batch]
-            on_bad(batch[0], error)
-            return [None]
-        return [with_names(result, request, known) for result, request in zip(results, batch, strict=True)]
+                for request in batch:
+                    yield from self._run_batch([request], tile, at_once, on_bad)
+            else:
+                on_bad(batch[0], error)
+                yield None
+        else:
+            yield from (with_names(result, request, known) for result, request in zip(results, batch, strict=True))
 
     def _without_duplicates(self, result: Result, tile: Tile) -> Result:
         """NMS for the tuned classes. In tiles that it was not tuned for, a class takes parts for objects."""

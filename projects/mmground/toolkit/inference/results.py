@@ -108,16 +108,19 @@ class Result:
         }
         return line | {name: value for name, value in optional.items() if value}
 
-    def draw(self) -> np.ndarray:
-        """The RGB picture of the `shown` boxes, with the text under it."""
+    def draw(self, steady: bool = False) -> np.ndarray:
+        """The RGB picture of the `shown` boxes, with the text under it.
+
+        With `steady`, and in a video, every given phrase is marked, so that its colour is the same in all pictures.
+        """
         request, shown, text = self.request, self.shown, self.request.text
-        is_frame, phrases = "frame" in request.metainfo, request.phrases  # marking all keeps a video's colours steady
+        steady, phrases = steady or "frame" in request.metainfo, request.phrases
         if request.class_prompts and len(text) > _LONGEST_LIST:
             names = shown.phrases(text)
             text, phrases = class_caption(listed := list(dict.fromkeys(names)))
             shown = replace(shown, spans=[phrases[listed.index(name)] for name in names])
         every, least = self.unfiltered or shown, self.thresholds.least
-        panel = Panel(shown, phrases=phrases) if is_frame else prediction_panel(shown, every, least)
+        panel = Panel(shown, phrases=phrases) if steady else prediction_panel(shown, every, least)
         return draw_panels(request.photo.rgb, text, [panel])
 
     def draw_rounds(self) -> np.ndarray:
