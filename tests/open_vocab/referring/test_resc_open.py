@@ -133,7 +133,7 @@ def test_only_given_boxes_are_answers(model, open_model):
 
 def test_the_commands_take_candidates_from_a_file(model, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    for command in ("infer.load_any_inferencer", "predict.load_inferencer"):
+    for command in ("infer.load_any_inferencer", "model_options.load_inferencer"):
         monkeypatch.setattr(f"mmground.toolkit.cli.{command}", lambda *_, **__: model)
     monkeypatch.setattr(model, "key", lambda: "resc-open")
     Image.fromarray(ROW).save("row.png")

@@ -120,14 +120,11 @@ class Comparison:
         paired = paired_comparison(after.scores_at_half, before.scores_at_half, numbers, RESAMPLES)
         return scores | {key: score for key, score in paired.items() if images[key] >= FEWEST_FOR_AN_INTERVAL}
 
-    def predictions(self, first_row: int, tuned: Collection[int]) -> Iterator[Predictions]:
-        """Those of a model in which only these labels are tuned, for the plan's images from `first_row` on."""
-        for record, pair in compress(zip(self.records, self.pairs, strict=True), self.plan.rows >= first_row):
-            columns = [(each.boxes, each.scores, np.asarray(each.labels)) for each in pair]
-            boxes, scores, labels = map(np.concatenate, zip(*columns, strict=True))
-            kept = np.isin(labels, list(tuned)) == (np.arange(len(labels)) >= len(pair[0].scores))
-            spans = [record["tokens_positive"][label] for label in labels[kept]]
-            yield Predictions(record["img_id"], boxes[kept], scores[kept], spans, uses_given_phrases=True)
+    def predictions(self, first: int, tuned: Sequence[int]) -> Iterator[Predictions]:
+        """Those of a model in which only these labels are tuned, for the plan's images from row `first` on."""
+        for record, (before, after) in compress(zip(self.records, self.pairs, strict=True), self.plan.rows >= first):
+            is_replaced, is_tuned = (np.isin(np.asarray(each.labels), tuned) for each in (before, after))
+            yield before.take(~is_replaced).joined(after.take(is_tuned)).with_spans(record["tokens_positive"])
 
 
 def class_metric(name: str) -> str:
