@@ -11,7 +11,7 @@ ROOT = Path(__file__).parent
 VERSION = re.search(r'__version__ = "(.+)"', (ROOT / "projects/mmground/__init__.py").read_text("utf-8"))[1]
 SERVE = ["fastapi", "python-multipart", "uvicorn"]
 TRACK = ["supervision", "trackers>=2.6,<3"]
-DOCS = ["mkdocs>=1.6,<2", "mkdocstrings[python]"]
+DOCS = ["mkdocs>=1.6,<2", "pygments", "pymdown-extensions"]
 README = ROOT / "README.md"
 
 
@@ -69,7 +69,6 @@ setup(
         "pydantic>=2.1",
         "pyyaml",
         "regex",
-        "rich",
         "safetensors",
         "scipy",
         "setuptools<81",  # mim imports pkg_resources

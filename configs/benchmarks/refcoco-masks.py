@@ -1,7 +1,7 @@
 # Referring masks on all eight splits of RefCOCO, RefCOCO+ and RefCOCOg: SAM 2 outlines the model's best box.
 # The true masks are only in the refer toolkit's files.
 _base_ = "../_base_/benchmark.py"
-custom_imports = dict(imports=["mmground.register", "mmground.toolkit.inference.mask_hook"])
+custom_imports = dict(imports=["mmground.register", "mmground.apis.masking"])
 
 parts = [(name, "unc", split) for name in ("refcoco", "refcoco+") for split in ("val", "testA", "testB")]
 parts += [("refcocog", "umd", "val"), ("refcocog", "umd", "test")]

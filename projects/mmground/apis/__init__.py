@@ -1,1 +1,1 @@
-"""A module that stored configs import by name. mmdet's scripts do that before any config can be upgraded."""
+"""The parts of the toolkit that a config names in `custom_imports`."""

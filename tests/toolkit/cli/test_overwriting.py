@@ -108,6 +108,6 @@ def test_convert_leaves_a_model_folder_whole_and_says_so_first(paper, model_fold
 
 def test_export_leaves_no_weights_of_an_earlier_one(model_arguments):
     export = ["export", *model_arguments["resc"], "--out", "out"]
-    assert main([*export, "--cfg-options", "model.test_cfg.export_weights_apart=True"]) == 0
+    assert main([*export, "--cfg-options", "export_weights_apart=True"]) == 0
     assert Path("out/weights.bin").exists()
     assert main(export) == 0 and not Path("out/weights.bin").exists()

@@ -67,7 +67,7 @@ def run(args: argparse.Namespace) -> int:
     if not args.json and chosen != ["data"]:
         print(printable(heading), flush=True)
     with tempfile.TemporaryDirectory(prefix="mmground-benchmark-") as folder:
-        given = vars(args) | {"folder": Path(folder), "cfg_options": options, "records": records}
+        given: dict[str, Any] = vars(args) | {"folder": Path(folder), "cfg_options": options, "records": records}
         job = Job(**{field.name: given[field.name] for field in fields(Job)})
         for part in dict.fromkeys(chosen):
             results[part] = getattr(parts, part)(job)

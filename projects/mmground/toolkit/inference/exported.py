@@ -58,7 +58,7 @@ class ExportedInferencer(Inferencer):
         self._check_words(inputs)
         if any("candidates" in request.metainfo for request in inputs):
             raise GroundingError(NO_CANDIDATES)
-        results = []
+        results: list[Result] = []
         for photo, group in groupby(inputs, lambda request: request.photo):
             requests = list(group)
             found = self.network.predict(photo.rgb, [request.sample_fields() for request in requests])

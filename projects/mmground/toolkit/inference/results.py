@@ -83,7 +83,7 @@ class Result:
         found = _unless_tracked(every, threshold)
         found = found.take([phrase_iou(text, spans, phrase) >= 0.5 for spans in found.spans or ()])
         if every.phrase_scores is not None and every.spans:
-            row, units = every.phrase_scores[:, label].argmax(), words(text)
+            row, units = int(every.phrase_scores[:, label].argmax()), words(text)
             best, spans = every.take([row]), every.spans[row]
             if phrase_iou(text, spans, phrase) >= 0.5 or word_indices(units, spans) < word_indices(units, phrase):
                 best = _unless_tracked(best, threshold)
@@ -96,7 +96,8 @@ class Result:
         """The line of the predictions format that users get, with the image, the text and the thresholds."""
         request, (width, height) = self.request, self.size
         when = {name: request.metainfo[name] for name in ("frame", "time") if name in request.metainfo}
-        line = {"id": self.predictions.id, "image": request.image_path, "width": width, "height": height, **when}
+        line: dict[str, Any] = {"id": self.predictions.id, "image": request.image_path, "width": width}
+        line.update(height=height, **when)
         line.update(text=request.text, threshold=self.thresholds.default, **to_line(self.predictions, request.text))
         for item in line["predictions"]:
             item.update(when, **({"label": item["phrase"]} if request.class_prompts else {}))

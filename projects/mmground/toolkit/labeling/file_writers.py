@@ -37,7 +37,8 @@ def write_coco(labels: Labels, out: Path) -> None:
             for row, (x, y, right, bottom) in enumerate(found.boxes.tolist()):
                 width, height = round(right - x, 2), round(bottom - y, 2)
                 mask = found.masks[row] if found.masks else None
-                item = {"id": next(numbers), "image_id": image_id, "category_id": image.class_ids[row] + 1}
+                item: dict[str, Any] = {"id": next(numbers), "image_id": image_id}
+                item["category_id"] = image.class_ids[row] + 1
                 item |= {"bbox": [x, y, width, height], "area": rle.area(mask) if mask else round(width * height, 2)}
                 item |= {"iscrowd": 0, "segmentation": mask or [], "score": found.scores[row]}
                 yield item if found.track_ids is None else item | {"track_id": int(found.track_ids[row])}
