@@ -29,7 +29,7 @@ class MirrorFeatures(nn.Module):
         self.dropout = nn.Dropout2d(channel_dropout)
 
     def forward(self, images: ImageFeatures, samples: Sequence[DetDataSample]) -> ImageFeatures:
-        """Return the augmented features. The true boxes of `samples`, one for each text, are mirrored in place."""
+        """Return the augmented features. The boxes and masks of `samples`, one for each text, are mirrored in place."""
         count = len(images.maps[0])
         image_of = range(count) if images.index is None else images.index.tolist()
         mirrored = torch.rand(count) < self.prob
@@ -43,6 +43,8 @@ class MirrorFeatures(nn.Module):
                 boxes = sample.gt_instances.bboxes[:, [2, 1, 0, 3]]
                 boxes[:, 0::2] = sample.img_shape[1] - boxes[:, 0::2]
                 sample.gt_instances.bboxes = boxes
+                if "masks" in sample.gt_instances:
+                    sample.gt_instances.masks = sample.gt_instances.masks.flip()
         rows = mirrored.nonzero()[:, 0].to(images.maps[0].device)
         maps = [self.dropout(level).clone() for level in images.maps]
         for level in maps:

@@ -31,7 +31,7 @@ def sample_name(sample: DetDataSample) -> str:
 
 
 def prompt_sample(sample: DetDataSample, prompt: Prompt) -> DetDataSample:
-    """The training sample of one prompt: its text, its phrases and their boxes."""
+    """The training sample of one prompt: its text, its phrases, and their boxes and masks."""
     if prompt.text == sample.text and len(prompt.phrases) == len(given_phrases(sample)):
         return sample
     labels, types = list(prompt.phrases), sample.get("phrase_types")
@@ -46,7 +46,8 @@ def prompt_sample(sample: DetDataSample, prompt: Prompt) -> DetDataSample:
     if "labels" in sample.get("gt_instances", ()):
         truth = sample.gt_instances
         kept, places = (truth.labels[:, None] == truth.labels.new_tensor(labels)).nonzero().unbind(1)
-        part.gt_instances = InstanceData(bboxes=truth.bboxes[kept], labels=places)
+        part.gt_instances = truth[kept]
+        part.gt_instances.labels = places
     return part
 
 

@@ -1,4 +1,4 @@
-"""Transforms that move the pixels and the boxes together."""
+"""Transforms that move the pixels, the boxes and the masks together."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +11,7 @@ from mmcv.transforms import BaseTransform
 from mmdet.datasets.transforms import Resize
 from mmdet.registry import TRANSFORMS
 from mmdet.structures.bbox import HorizontalBoxes, autocast_box_type
+from mmdet.structures.mask import BitmapMasks
 
 from mmground.utils.images import grid_size
 
@@ -18,11 +19,26 @@ MEAN_COLOUR = (104, 116, 124)  # ImageNet's, in BGR
 _WARP_ATTEMPTS = 20
 
 
+def _warp_pixels(pixels: np.ndarray, matrix: np.ndarray, size: tuple[int, int], **options: Any) -> np.ndarray:
+    """`cv2.warpAffine` for a matrix that counts from a pixel's corner, as boxes do. OpenCV counts from its centre."""
+    linear, shift = matrix[:2, :2], matrix[:2, 2]
+    return cv2.warpAffine(pixels, np.column_stack([linear, shift + linear.sum(1) / 2 - 0.5]), size, **options)
+
+
+def _warp_masks(results: dict[str, Any], matrix: np.ndarray) -> None:
+    """Move `gt_masks` onto the new `img`. Polygons become bitmaps."""
+    if results.get("gt_masks") is not None:
+        height, width = results["img"].shape[:2]
+        masks = results["gt_masks"].to_ndarray().astype(np.uint8)
+        warped = [_warp_pixels(mask, matrix, (width, height), flags=cv2.INTER_NEAREST) for mask in masks]
+        results["gt_masks"] = BitmapMasks(warped, height, width)
+
+
 @TRANSFORMS.register_module()
 class Letterbox(BaseTransform):
     """Scale the long side to `size` and centre the image on a square. An odd pixel of padding goes right or below.
 
-    It changes `img`, `img_shape` and `gt_bboxes`, and records the way back in `scale_factor` and `pad_offset`.
+    It changes `img`, `img_shape`, `gt_bboxes` and `gt_masks`. `scale_factor` and `pad_offset` record the way back.
 
     Args:
         fill: The colour of the padding, in BGR.
@@ -56,6 +72,7 @@ class Letterbox(BaseTransform):
             scale_factor=(earlier_scale[0] * scale[0], earlier_scale[1] * scale[1]),
             pad_offset=(earlier_offset[0] * scale[0] + left, earlier_offset[1] * scale[1] + top),
         )
+        _warp_masks(results, np.array([[scale[0], 0, left], [0, scale[1], top]]))
         return results
 
 
@@ -76,7 +93,7 @@ class ResizeToGrid(Resize):
     def transform(self, results: dict[str, Any]) -> dict[str, Any]:
         height, width = results["img"].shape[:2]
         results["scale"] = grid_size(width, height, self.long_side, self.min_short_side, self.step)
-        for resize in (self._resize_img, self._resize_bboxes, self._record_homography_matrix):
+        for resize in (self._resize_img, self._resize_bboxes, self._resize_masks, self._record_homography_matrix):
             resize(results)
         return results
 
@@ -84,7 +101,7 @@ class ResizeToGrid(Resize):
 @TRANSFORMS.register_module()
 @dataclass(eq=False)
 class BoxKeepingCrop(BaseTransform):
-    """A random crop that loses no box. It changes `img`, `img_shape` and `gt_bboxes`, which it clips.
+    """A random crop that loses no box. It changes `img`, `img_shape`, `gt_masks` and `gt_bboxes`, which it clips.
 
     Args:
         min_size, max_size: The range of the crop's sides.
@@ -108,6 +125,7 @@ class BoxKeepingCrop(BaseTransform):
                 results["img"] = results["img"][top:bottom, left:right]
                 results["img_shape"] = results["img"].shape[:2]
                 results["gt_bboxes"] = moved if isinstance(boxes, np.ndarray) else type(boxes)(moved)
+                _warp_masks(results, np.array([[1, 0, -left], [0, 1, -top]]))
                 break
         return results
 
@@ -128,9 +146,10 @@ def _areas(boxes: np.ndarray) -> np.ndarray:
 @TRANSFORMS.register_module()
 @dataclass(eq=False)
 class BoxKeepingAffine(BaseTransform):
-    """Rotate, scale, shift and shear at random, keeping every box in view. It changes `img` and `gt_bboxes`.
+    """Rotate, scale, shift and shear at random, keeping every box in view.
 
-    A warp that would push a box out is drawn again; if none of 20 fits, the sample is left as it is.
+    It changes `img`, `gt_bboxes` and `gt_masks`. A warp that would push a box out is drawn again; if none of 20 fits,
+    the sample is left as it is.
 
     Args:
         rotate, shear: The largest angles, in degrees.
@@ -168,8 +187,8 @@ class BoxKeepingAffine(BaseTransform):
                 break
         else:
             return results
-        matrix[:2, 2] += matrix[:2, :2].sum(1) / 2 - 0.5  # OpenCV counts from a pixel's centre, boxes from its corner
-        results["img"] = cv2.warpAffine(results["img"], matrix[:2], (width, height), borderValue=tuple(self.fill))
+        results["img"] = _warp_pixels(results["img"], matrix, (width, height), borderValue=tuple(self.fill))
+        _warp_masks(results, matrix)
         if has_boxes:
             results["gt_bboxes"] = HorizontalBoxes(visible.astype(np.float32))
         return results
