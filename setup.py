@@ -80,6 +80,7 @@ setup(
     extras_require={
         "demo": ["gradio>=6", "scikit-image"],
         "docs": DOCS,
+        "lora": ["peft>=0.14"],
         "masks": ["transformers>=4.56"],
         "serve": SERVE,
         "spacy": ["spacy"],
@@ -91,6 +92,7 @@ setup(
             "lvis",
             "motmetrics",
             "mypy",
+            "peft>=0.14",
             "playwright",
             "pytest",
             "pytest-xdist",

@@ -1,18 +1,26 @@
 """What the image and text encoders from the Hugging Face hub share."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 from unittest import mock
 
 import torch
+import transformers
 from mmengine.model import BaseModule
 from torch import nn
-from transformers import AutoConfig, AutoModel
+from transformers import AutoConfig, AutoModel, PretrainedConfig
 from transformers.utils import logging
 
 from mmground.compat import custom_kernels
 from mmground.errors import GroundingError, counted
 from mmground.models import hub
+from mmground.models.lora import add_adapters, store_only_adapters
+
+# The parts of a tower that only its pooled output needs. They get no gradient, which would stop distributed training.
+_ONLY_POOLING = {
+    "clip_vision_model": "post_layernorm",
+    **{f"{family}_{side}_model": "head" for family in ("siglip", "siglip2") for side in ("text", "vision")},
+}
 
 
 class HFEncoder(BaseModule):
@@ -25,9 +33,13 @@ class HFEncoder(BaseModule):
         frozen: The encoder gets no gradient and stays in evaluation mode.
         with_cp: Recompute activations in the backward pass, to save memory.
         revision: A commit on the hub. The default is the one in `hub.PINNED`, or else the cached one or the latest.
+        lora: Train only low-rank adapters, with peft's `r`, `lora_alpha`, `lora_dropout`, `target_modules` (by default
+            every linear layer), `use_rslora` and `use_dora`. The state dict then leaves out the pretrained weights.
     """
 
     auto_class: Any = AutoModel
+    tower = ""  # its name in a model of two towers
+    tower_classes: ClassVar[dict[str, str]] = {}  # by `model_type`, transformers' class of the needed part alone
 
     def __init__(
         self,
@@ -37,30 +49,49 @@ class HFEncoder(BaseModule):
         frozen: bool,
         with_cp: bool,
         revision: str | None = None,
+        lora: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        overrides, revision = dict(config or {}), revision or hub.PINNED.get(name or "")
-        try:
-            if name is None:
-                if "model_type" not in overrides:
-                    raise GroundingError(f"{type(self).__name__} needs a `name`, or a `config` with a `model_type`")
-                self.model = self.auto_class.from_config(AutoConfig.for_model(**overrides), trust_remote_code=False)
-            elif pretrained:
-                self.model = load_pretrained(self.auto_class, name, revision, overrides)
-            else:
-                named = _read_config(hub.folder(name, revision), overrides)
-                self.model = self.auto_class.from_config(named, trust_remote_code=False)
-        except OSError as error:
-            raise GroundingError(f"{name}: cannot load the encoder: {error}") from error
-        if type(getattr(self.model, "pooler", None)).__name__.endswith("Pooler"):
-            self.model.pooler = None  # never read, and a parameter without a gradient stops distributed training
-        self.name, self.revision = name, revision
+        if frozen and lora is not None:
+            raise GroundingError(f"{type(self).__name__}: `lora` trains adapters in the encoder, so set frozen=False")
+        self.name, self.revision = name, revision or hub.PINNED.get(name or "")
         self.pretrained = pretrained and name is not None
         self.frozen = frozen
-        self.model.requires_grad_(not frozen)
+        try:
+            model = self._build(dict(config or {}))
+        except OSError as error:
+            raise GroundingError(f"{name}: cannot load the encoder: {error}") from error
+        if type(getattr(model, "pooler", None)).__name__.endswith("Pooler"):
+            model.pooler = None  # never read, and a parameter without a gradient stops distributed training
         if with_cp and not frozen:
-            self.model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+            model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+        # transformers 4 wraps a tower, and 5 does not. Without the wrapper, a checkpoint fits both.
+        self.model = getattr(model, self.tower, model).requires_grad_(not frozen)
+        if lora is not None:
+            if self.pretrained:
+                store_only_adapters(self, self.checksum())
+            add_adapters(self.model, lora)
+        if unused := getattr(self.model, _ONLY_POOLING.get(self.model.config.model_type, ""), None):
+            unused.requires_grad_(False)
         self.train()
+
+    def _build(self, overrides: dict[str, Any]) -> Any:
+        folder = None if self.name is None else hub.folder(self.name, self.revision)
+        settings = overrides if folder is None else PretrainedConfig.get_config_dict(folder)[0]
+        if folder is None and "model_type" not in settings:
+            raise GroundingError(f"{type(self).__name__} needs a `name`, or a `config` with a `model_type`")
+        family = str(settings.get("model_type")).removesuffix(f"_{self.tower}")
+        part = getattr(transformers, self.tower_classes.get(family, ""), None)
+        kind, config_class = (part, part.config_class) if part else (self.auto_class, AutoConfig)
+        if self.pretrained:
+            return load_pretrained(kind, str(self.name), self.revision, overrides, config_class)
+        if folder is not None:
+            config = _read_config(config_class, folder, overrides)
+        elif part:
+            config = config_class(**{key: value for key, value in overrides.items() if key != "model_type"})
+        else:
+            config = AutoConfig.for_model(**overrides)
+        return part._from_config(config) if part else kind.from_config(config, trust_remote_code=False)
 
     def checksum(self) -> str:
         """Changes with any bit of a weight, but not with their names or order as transformers has them."""
@@ -78,26 +109,36 @@ class HFEncoder(BaseModule):
         return self
 
 
-def load_pretrained(kind: Any, name: str, revision: str | None, overrides: dict[str, Any] | None = None) -> Any:
-    """A transformers model of the auto class `kind` in float32, with every weight from the hub or a folder."""
+def load_pretrained(
+    kind: Any, name: str, revision: str | None, overrides: dict[str, Any] | None = None, config_class: Any = AutoConfig
+) -> Any:
+    """A transformers model of the class `kind` in float32, with every weight from the hub or a folder."""
     folder = hub.folder(name, revision, hub.WEIGHTS)
-    config = _read_config(folder, overrides or {})
-    with custom_kernels.declined(config.model_type) as options, mock.patch.object(logging, "_tqdm_active", False):
-        model, report = kind.from_pretrained(
-            folder, config=config, output_loading_info=True, trust_remote_code=False, **options
-        )
+    config = _read_config(config_class, folder, overrides or {})
+    with (
+        custom_kernels.declined(config.model_type) as options,
+        mock.patch.object(logging, "_tqdm_active", False),
+        _silenced("modeling_utils"),  # it would list every weight of the other tower
+    ):
+        options |= {"output_loading_info": True, "ignore_mismatched_sizes": True, "trust_remote_code": False}
+        model, report = kind.from_pretrained(folder, config=config, **options)
     missing = sorted(key for key in report["missing_keys"] if not key.startswith("pooler."))
     if missing:
         keys = counted(len(missing), "key")
         raise GroundingError(f"{name}: the pretrained weights lack {keys}, such as {missing[0]}")
+    if report["mismatched_keys"]:
+        raise GroundingError(f"{name}: the pretrained weights do not fit `config`: {min(report['mismatched_keys'])}")
     return model.float()
 
 
-def _read_config(folder: Path, overrides: dict[str, Any]) -> Any:
+def _silenced(module: str) -> Any:
+    return mock.patch.object(logging.get_logger(f"transformers.{module}"), "disabled", True)
+
+
+def _read_config(config_class: Any, folder: Path, overrides: dict[str, Any]) -> Any:
     try:
-        # It warns of settings that a model's authors left unused, such as SigLIP's token ids.
-        with mock.patch.object(logging.get_logger("transformers.configuration_utils"), "disabled", True):
-            return AutoConfig.from_pretrained(folder, **{**overrides, "trust_remote_code": False})
+        with _silenced("configuration_utils"):  # it warns of unused settings, such as SigLIP's token ids
+            return config_class.from_pretrained(folder, **{**overrides, "trust_remote_code": False})
     except ValueError as error:  # a kind of model that transformers does not know, or that brings its own code
         cause = str(error).partition("\n")[0]
         raise GroundingError(f"{folder}: transformers has no code for this model: {cause}") from None

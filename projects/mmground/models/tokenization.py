@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from mmengine.logging import print_log
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from mmground.decoding.typography import read_plain_typography
 from mmground.errors import GroundingError
@@ -57,7 +57,8 @@ class TextTokenizer:
                     print_log(f"{name}: cut to {self.max_tokens} tokens; further cuts are counted", "current", level=30)
             ids[row, :length] = encoding.ids
             is_token[row, :length] = True
-            words = [(start, end) if text[start:end].strip() else (0, 0) for start, end in encoding.offsets]
+            pieces = [(text[start:end].lstrip(), end) for start, end in encoding.offsets]  # "▁dog" covers a space too
+            words = [(end - len(piece), end) if piece else (0, 0) for piece, end in pieces]
             if not any(end for _, end in words):
                 raise GroundingError(f"{name}: the caption is blank")
             offsets[row, :length] = words
@@ -65,12 +66,19 @@ class TextTokenizer:
         return Tokens(*map(torch.from_numpy, (ids, is_token, is_word, offsets)))
 
 
-def hub_backend(name: str, revision: str | None = None) -> tuple[Tokenizer, int, int]:
+def hub_backend(name: str, revision: str | None = None, is_siglip: bool = False) -> tuple[Tokenizer, int, int]:
     """A named tokenizer, with its padding id and its own limit on the length."""
-    tokenizer = AutoTokenizer.from_pretrained(hub.folder(name, revision, hub.TOKENIZER), trust_remote_code=False)
+    folder = hub.folder(name, revision, hub.TOKENIZER)
+    if is_siglip and not (folder / "tokenizer.json").is_file():
+        raise GroundingError(f"{name}: character offsets need the tokenizer.json that SigLIP has on the hub")
+    kind = PreTrainedTokenizerFast if is_siglip else AutoTokenizer  # SigLIP's own class gives no offsets
+    tokenizer = kind.from_pretrained(folder, trust_remote_code=False)
     if not tokenizer.is_fast:
         raise GroundingError(f"{name}: character offsets need a fast tokenizer, and this model has none")
-    return tokenizer.backend_tokenizer, tokenizer.pad_token_id or 0, tokenizer.model_max_length
+    backend = tokenizer.backend_tokenizer
+    if is_siglip:  # SigLIP 2 was trained on lower case, but its tokenizer.json keeps capitals
+        backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [backend.normalizer])])
+    return backend, tokenizer.pad_token_id or 0, tokenizer.model_max_length
 
 
 def vocabulary_backend(words: Sequence[str]) -> Tokenizer:

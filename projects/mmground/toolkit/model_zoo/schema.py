@@ -98,6 +98,9 @@ NAMED: dict[str, Any] = {
     # An encoder's own files can make transformers fetch and run code, so only known commits are read.
     **_HUB_MODEL,
     "tokenizer": _HUB_MODEL,
+    "lora": {"r": int, "target_modules": [str]}
+    | _each(float, "lora_alpha lora_dropout")
+    | _each(bool, "use_rslora use_dora"),
     "config": {"model_type": Literal["bert", "resnet"], "layer_type": Literal["basic", "bottleneck"]}
     | _each(int, "hidden_size intermediate_size num_hidden_layers num_attention_heads max_position_embeddings")
     | _each(float, "hidden_dropout_prob attention_probs_dropout_prob")
