@@ -11,8 +11,7 @@ from mmdet.structures.bbox import get_box_tensor
 from torch import Tensor
 
 from mmground.errors import GroundingError
-from mmground.models.samples import sample_name
-from mmground.spans import given_phrases
+from mmground.models.samples import phrase_labels, sample_name
 
 
 @dataclass
@@ -50,13 +49,11 @@ def _hulls(samples: Sequence[DetDataSample], counts: Sequence[int]) -> np.ndarra
     """(prompts, 4); a prompt without a box gets an empty one."""
     instances = [sample.gt_instances for sample in samples]
     boxes = torch.cat([get_box_tensor(each.bboxes) for each in instances]).float().cpu().numpy()
-    labels = torch.cat([each.labels for each in instances]).cpu().numpy()
+    labels = np.concatenate(phrase_labels(samples))
     owners = np.repeat(np.arange(len(samples)), [len(each) for each in instances])
-    has_phrases = np.array([bool(given_phrases(sample)) for sample in samples])
-    labels = np.where(has_phrases[owners], labels, 0)
     for is_bad, cause in (
         (~np.isfinite(boxes).all(1), "a box is not finite"),
-        ((labels < 0) | (labels >= np.asarray(counts)[owners]), "a box's label is not the index of a phrase"),
+        (labels >= np.asarray(counts)[owners], "a box's phrase has no prompt"),
     ):
         if is_bad.any():
             raise GroundingError(f"{sample_name(samples[owners[is_bad][0]])}: {cause}")

@@ -14,6 +14,7 @@ from mmdet.registry import DATASETS
 from mmengine.dataset import force_full_init
 from mmengine.logging import print_log
 
+from mmground.datasets.pipelines import keep_labels_true
 from mmground.errors import GroundingError, counted
 from mmground.formats import Record, Records, read_records
 from mmground.formats.class_lists import class_prompts as prompts_of
@@ -77,6 +78,7 @@ class GroundingDataset(BaseDetDataset):
         kwargs["pipeline"] = with_grounding_loader(kwargs.get("pipeline", []))
         self._image_numbers = np.zeros(0, np.int64)
         super().__init__(ann_file=os.fspath(ann_file or ""), data_root=root, data_prefix={}, **kwargs)
+        keep_labels_true(self, [self])
 
     def load_data_list(self) -> Sequence[Record]:
         """The records. A subclass may return any sequence of them."""

@@ -74,6 +74,10 @@ def split_prompts(sample: Any, reading: Reading, count: Callable[[str], int], ma
         return [Prompt(_ended(name, reading), {label: [(0, len(name))]}) for label, name in enumerate(names)]
     whole = [(0, len(text))] if reading.finds_phrases else snap_to_words(text, [(0, len(text))]) or [(0, 0)]
     parts = (reading.splits_lists and list_items(text)) or whole
+    if len(parts) == 1 and len(phrases) > 1 and sample.get("custom_entities") and count(text) > max_tokens:
+        names = [phrase_text(text, spans) for spans in phrases]  # too many classes for one caption
+        captions = _class_prompts(tuple(names), Reading(class_score="sum", ending=reading.ending), count, max_tokens)
+        parts = [(phrases[min(each.phrases)][0][0], phrases[max(each.phrases)][-1][1]) for each in captions]
     return [Prompt(_ended(text[start:end], reading), _within(phrases, start, end), start) for start, end in parts]
 
 

@@ -4,14 +4,20 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
+from mmdet.datasets import BaseDetDataset
+from mmdet.models import GLIP, GroundingDINO
+from mmdet.registry import DATASETS
 from mmengine.dataset import BaseDataset
 from mmengine.logging import MMLogger
 from torch import nn
 
 from mmground.datasets import GroundingDataset
+from mmground.datasets.mmdet_data import read_record
+from mmground.datasets.pipelines import keep_labels_true
 from mmground.errors import GroundingError, counted
 from mmground.formats.records import Source
 from mmground.models import GroundingDetector
@@ -21,10 +27,37 @@ from mmground.spans import list_items
 _BENCHMARK_FORMATS = ("mdetr", "refer", "resc-split", "grefcoco")
 
 
-def dataset_parts(dataset: Any) -> Iterator[Any]:
+def _wrapped(dataset: Any) -> list[Any]:
+    return getattr(dataset, "datasets", None) or [*filter(None, [getattr(dataset, "dataset", None)])]
+
+
+def dataset_parts(dataset: Any) -> list[Any]:
     """The data sets inside any wrappers."""
-    inner = getattr(dataset, "datasets", None) or [*filter(None, [getattr(dataset, "dataset", None)])]
-    yield from (part for each in inner for part in dataset_parts(each)) if inner else [dataset]
+    return [part for each in _wrapped(dataset) for part in dataset_parts(each)] or [dataset]
+
+
+def with_true_labels(dataloader: Any, model: nn.Module) -> Any:
+    """A data loader's config with its data set built, in our form, and with every pipeline checked.
+
+    Under one of mmdet's own models, mmdet's data sets are left as they are.
+    """
+    if not isinstance(dataloader, dict):
+        return dataloader
+    is_mmdets = type(model).__module__.startswith("mmdet.") or isinstance(model, GLIP | GroundingDINO)
+
+    def adapt(dataset: Any) -> None:
+        for inner in _wrapped(dataset):
+            adapt(inner)
+        parts = dataset_parts(dataset)
+        if all(isinstance(part, GroundingDataset if is_mmdets else BaseDetDataset) for part in parts):
+            if isinstance(dataset, BaseDetDataset) and not isinstance(dataset, GroundingDataset):
+                dataset.get_data_info = partial(read_record, dataset)
+            if hasattr(dataset, "pipeline"):
+                keep_labels_true(dataset, parts)
+
+    dataset = dataloader["dataset"]
+    adapt(dataset := DATASETS.build(dataset) if isinstance(dataset, dict) else dataset)
+    return {**dataloader, "dataset": dataset}
 
 
 def describe_parts(model: nn.Module) -> str:

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from mmground.decoding import Prompt, Reading, decode
 from mmground.errors import GroundingError
+from mmground.formats.fields import located
+from mmground.formats.mmdet_form import is_mmdet_form, read_form
 from mmground.formats.predictions import Predictions
 from mmground.spans import given_phrases
 
@@ -26,8 +28,36 @@ def make_sample(metainfo: Mapping[str, Any]) -> DetDataSample:
 def sample_name(sample: DetDataSample) -> str:
     """How an error message names a sample."""
     img_id, path = sample.get("img_id"), sample.get("img_path")
-    name = f"the text {sample.text[:60]!r}" if img_id is None else f"sample {img_id!r}"
+    name = f"the text {str(sample.text)[:60]!r}" if img_id is None else f"sample {img_id!r}"
     return f"{name} ({path})" if path else name
+
+
+def read_sample(sample: DetDataSample) -> DetDataSample:
+    """The sample, changed in place to our form if it has one of mmdet's; see `read_form`."""
+    if is_mmdet_form(sample):
+        has_labels = "labels" in (truth := sample.get("gt_instances", ()))
+        with located(sample_name(sample)):
+            changes, labels = read_form(sample, truth.labels.tolist() if has_labels else [])
+        sample.set_metainfo(changes)
+        if has_labels:
+            truth.labels = truth.labels.new_tensor(labels)
+    return sample
+
+
+def phrase_labels(samples: Sequence[DetDataSample]) -> list[np.ndarray]:
+    """For each sample, the index of each box's phrase, on the host. A bare text is one phrase, under any one label."""
+    labels = [sample.gt_instances.labels for sample in samples]
+    parts = np.split(torch.cat(labels).cpu().numpy(), np.cumsum([len(each) for each in labels[:-1]], dtype=int))
+    for row, sample in enumerate(samples):
+        count = len(given_phrases(sample))
+        if not count and len(set(parts[row])) < 2:
+            parts[row] = np.zeros_like(parts[row])
+        elif wrong := [label for label in parts[row] if not 0 <= label < count]:
+            raise GroundingError(
+                f"{sample_name(sample)}: a box's label, {max(wrong)}, is not the index of a phrase; "
+                f"`tokens_positive` has {count}"
+            )
+    return parts
 
 
 def prompt_sample(sample: DetDataSample, prompt: Prompt) -> DetDataSample:
@@ -44,10 +74,9 @@ def prompt_sample(sample: DetDataSample, prompt: Prompt) -> DetDataSample:
     if "stored_features" in sample:
         part.stored_features = sample.stored_features
     if "labels" in sample.get("gt_instances", ()):
-        truth = sample.gt_instances
-        kept, places = (truth.labels[:, None] == truth.labels.new_tensor(labels)).nonzero().unbind(1)
-        part.gt_instances = truth[kept]
-        part.gt_instances.labels = places
+        kept, places = np.nonzero(phrase_labels([sample])[0][:, None] == np.array(labels))
+        part.gt_instances = truth = sample.gt_instances[kept]
+        truth.labels = truth.labels.new_tensor(places)
     return part
 
 

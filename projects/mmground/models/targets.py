@@ -13,7 +13,7 @@ from torch import Tensor
 from mmground.errors import GroundingError
 from mmground.models.extraction import sample_token_masks
 from mmground.models.features import TextFeatures, upload
-from mmground.models.samples import sample_name
+from mmground.models.samples import phrase_labels, sample_name
 
 
 @dataclass
@@ -31,7 +31,7 @@ class Targets:
 
 
 def build_targets(samples: Sequence[DetDataSample], texts: TextFeatures) -> Targets:
-    """Targets for the whole batch, made without reading anything back from the device."""
+    """Targets for the whole batch. Only the labels are read back from the device, once, to be checked."""
     device = texts.features.device
     masks = [sample_token_masks(sample, row) for sample, row in zip(samples, texts.offsets.numpy(), strict=True)]
     for sample, mask in zip(samples, masks, strict=True):
@@ -40,11 +40,9 @@ def build_targets(samples: Sequence[DetDataSample], texts: TextFeatures) -> Targ
     sizes = [len(sample.gt_instances.labels) for sample in samples]
     rows = np.repeat(np.arange(len(samples)), sizes)
     slots = np.arange(len(rows)) - np.repeat(np.cumsum([0, *sizes[:-1]]), sizes)
-    first_phrase = np.cumsum([0, *map(len, masks[:-1])])[rows]
+    phrases = np.concatenate([mask[labels] for mask, labels in zip(masks, phrase_labels(samples), strict=True)])
     scale = np.array([sample.img_shape[1::-1] for sample in samples], dtype=np.float32)[rows]
-    row, slot, first, scales, phrases = (
-        upload(array, device) for array in (rows, slots, first_phrase, scale, np.concatenate(masks))
-    )
+    row, slot, scales, pair_tokens = (upload(array, device) for array in (rows, slots, scale, phrases))
 
     shape = (len(samples), max(*sizes, 1))
     boxes = torch.full((*shape, 4), 0.5, device=device)
@@ -52,7 +50,7 @@ def build_targets(samples: Sequence[DetDataSample], texts: TextFeatures) -> Targ
     is_real = torch.zeros(shape, dtype=torch.bool, device=device)
     pixels = torch.cat([sample.gt_instances.bboxes for sample in samples]).float()
     boxes[row, slot] = bbox_xyxy_to_cxcywh(pixels / scales.repeat(1, 2))
-    tokens[row, slot] = phrases[first + torch.cat([sample.gt_instances.labels for sample in samples])]
+    tokens[row, slot] = pair_tokens
     is_real[row, slot] = True
     count = reduce_mean(torch.full((), float(len(rows)), device=device)).clamp(min=1)
     return Targets(boxes, tokens, is_real, row, slot, sizes, count, samples)

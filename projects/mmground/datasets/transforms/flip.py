@@ -7,7 +7,7 @@ from typing import Any
 from mmdet.datasets.transforms import RandomFlip
 from mmdet.registry import TRANSFORMS
 
-from mmground.spans import Phrase, Span, replace_text
+from mmground.spans import Phrase, Span, given_phrases, replace_text
 
 # The two words alone, and in the compounds that people type without a space. "upright" and "leftover" are others.
 _SIDE_WORD = re.compile(
@@ -32,7 +32,7 @@ def swap_sides(text: str, phrases: Sequence[Phrase] = ()) -> tuple[str, list[lis
 class GroundingFlip(RandomFlip):
     """Mirror the image and exchange "left" and "right" in the caption, with probability `prob`.
 
-    It changes `img`, `gt_bboxes`, `text` and `tokens_positive`, and sets `flip` and `flip_direction`.
+    It changes the keys that mmdet's `RandomFlip` does, and `text`, `tokens_positive` and `class_prompts`.
     """
 
     def __init__(self, prob: float = 0.5) -> None:
@@ -40,9 +40,11 @@ class GroundingFlip(RandomFlip):
 
     def _flip(self, results: dict[str, Any]) -> None:
         super()._flip(results)
-        phrases = results.get("tokens_positive") or ()
+        phrases = given_phrases(results)
         text, moved = swap_sides(results["text"], phrases)
         results["text"] = text
+        if results.get("class_prompts"):
+            results["class_prompts"] = [swap_sides(prompt)[0] for prompt in results["class_prompts"]]
         if phrases:  # in the type that they came in, so that two flips give back an equal sample
             results["tokens_positive"] = [
                 [type(old)(new) for old, new in zip(before, after, strict=True)]
