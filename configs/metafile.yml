@@ -16,6 +16,8 @@ Collections:
     Paper:
       Title: "MDETR: Modulated Detection for End-to-End Multi-Modal Understanding"
       URL: https://arxiv.org/abs/2104.12763
+  - Name: MM-Grounding-DINO
+    README: docs/mmdetection.md
 
 Models:
   - Name: dq-detr_r101_16xb4-25e_mixed
@@ -138,3 +140,12 @@ Models:
   - Name: mdetr_r50_200-queries_4xb4-24e_flickr30k
     In Collection: MDETR
     Config: configs/mdetr/mdetr_r50_200-queries_4xb4-24e_flickr30k.py
+  - Name: dq-detr_siglip2-lora_refcoco
+    In Collection: DQ-DETR
+    Config: configs/dq_detr/dq-detr_siglip2-lora_refcoco.py
+  - Name: resc_siglip2-lora_refcoco
+    In Collection: ReSC
+    Config: configs/resc/resc_siglip2-lora_refcoco.py
+  - Name: mm-grounding-dino_swin-t_finetune
+    In Collection: MM-Grounding-DINO
+    Config: configs/mmdet/mm-grounding-dino_swin-t_finetune.py

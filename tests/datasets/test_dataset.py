@@ -103,7 +103,7 @@ class WordVectors(torch.nn.Module):
 
 
 def grounding_dino():
-    """With word vectors in place of BERT: mmdet's own wrapper of that needs transformers 4."""
+    """With word vectors in place of BERT."""
     attention, ffn = {"embed_dims": 256, "num_heads": 4}, {"embed_dims": 256, "feedforward_channels": 16}
     encoder = {
         "layer_cfg": {"self_attn_cfg": {"embed_dims": 256, "num_levels": 4}, "ffn_cfg": ffn},

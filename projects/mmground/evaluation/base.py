@@ -18,6 +18,7 @@ from mmengine.evaluator import BaseMetric
 
 from mmground.errors import GroundingError
 from mmground.formats.fields import located
+from mmground.formats.mmdet_form import read_form
 from mmground.formats.predictions import Predictions, to_array, to_line, write_predictions
 from mmground.formats.records import whole_phrase
 from mmground.scoring.samples import Sample, Truth, id_order
@@ -148,13 +149,16 @@ def _to_sample(fields: Mapping[str, Any]) -> Sample:
 def _truth(sample_id: int | str, fields: Mapping[str, Any]) -> Truth:
     if "record" in fields:
         return Truth.from_record(fields["record"])
-    if not isinstance(text := fields.get("text"), str):
+    if fields.get("text") is None:
         raise GroundingError("there is no `text`; end the pipeline with PackGroundingInputs")
     instances = fields.get("gt_instances") or {}
     if instances.get("bboxes") is None:
         raise GroundingError("there is no ground truth; put LoadAnnotations into the pipeline, after the geometry")
     boxes = to_array(instances["bboxes"]).reshape(-1, 4)
-    labels = np.zeros(len(boxes)) if instances.get("labels") is None else to_array(instances["labels"])
+    given = np.zeros(len(boxes)) if instances.get("labels") is None else to_array(instances["labels"])
+    changes, rows = read_form(fields, given.astype(int).tolist())  # mmdet's models leave its data sets' form as it is
+    fields, labels = {**fields, **changes}, np.array(rows, np.int64)
+    text = fields["text"]
     phrases = given_phrases(fields) or [whole_phrase(text)]
     if not np.isfinite(boxes).all():
         raise GroundingError("a ground-truth box is NaN or infinite")
@@ -162,7 +166,7 @@ def _truth(sample_id: int | str, fields: Mapping[str, Any]) -> Truth:
         raise GroundingError(f"a ground-truth label is not one of the {len(phrases)} phrases in `tokens_positive`")
     ignored = fields.get("ignored_instances") or {}
     crowds = to_array(ignored.get("labels", ())).astype(int).tolist(), to_array(ignored.get("bboxes", ())).tolist()
-    return Truth(sample_id, text, phrases, boxes, labels.astype(np.int64), fields.get("phrase_types"), (), *crowds)
+    return Truth(sample_id, text, phrases, boxes, labels, fields.get("phrase_types"), (), *crowds)
 
 
 def _with_spans(sample: Sample) -> Predictions:

@@ -1,5 +1,8 @@
 """The pictures of `panels` behind mmengine's visualiser interface."""
 
+from pathlib import Path
+from typing import Any
+
 import numpy as np
 from mmdet.registry import VISUALIZERS
 from mmdet.structures import DetDataSample
@@ -9,7 +12,7 @@ from mmengine.dist import master_only
 from mmground.formats.limits import DEFAULT_THRESHOLD
 from mmground.formats.predictions import Predictions
 from mmground.spans import given_phrases
-from mmground.visualization.file_names import save_picture
+from mmground.visualization.file_names import picture_name, save_picture
 
 
 def draw_sample(
@@ -37,8 +40,19 @@ def draw_sample(
 class GroundingVisualizer(DetLocalVisualizer):
     """Draws the caption under the image, with each phrase and its boxes in one colour.
 
-    A sample without a `text` is drawn as `DetLocalVisualizer` draws it.
+    A sample without a `text` is drawn as `DetLocalVisualizer` draws it. mmdet's tools name a picture after its
+    image, so each further caption of that image gets a name with its words.
     """
+
+    def __init__(self, name: str = "visualizer", *args: Any, **kwargs: Any) -> None:
+        super().__init__(name, *args, **kwargs)
+        self._first_samples: dict[Path, tuple[str, Any, str]] = {}
+
+    def _path(self, path: Path, sample: DetDataSample) -> Path:
+        identity = (sample.text, sample.get("img_id"), str(sample.get("img_path")))
+        if path.name != Path(identity[2]).name or self._first_samples.setdefault(path, identity) == identity:
+            return path
+        return path.with_name(picture_name(path.stem, *identity, suffix=path.suffix))
 
     @master_only
     def add_datasample(
@@ -66,4 +80,4 @@ class GroundingVisualizer(DetLocalVisualizer):
         if out_file is None:
             self.add_image(name, picture, step)
         else:
-            save_picture(picture, out_file)
+            save_picture(picture, self._path(Path(out_file), data_sample))
