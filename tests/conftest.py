@@ -5,7 +5,14 @@ from pathlib import Path
 
 import pytest
 
-pytest_plugins = ["support.colours", "support.folders", "support.inference", "support.labelling", "support.networks"]
+pytest_plugins = [
+    "support.colours",
+    "support.folders",
+    "support.inference",
+    "support.labelling",
+    "support.networks",
+    "support.small_encoders",
+]
 
 
 @pytest.fixture(autouse=True)

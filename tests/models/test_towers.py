@@ -7,41 +7,14 @@ import mmground.register  # noqa: F401
 from mmground import GroundingError
 
 # isort: split
-from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModel, AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoModel, AutoTokenizer
 
 from mmground.models import HFBackbone, HFTextEncoder
+from support.small_encoders import FAMILIES
 
-WORDS = ["<pad>", "</s>", "<unk>", "▁a", "▁red", "▁dog", "▁and", "▁two", "▁cat", "s"]
-SMALL = dict(hidden_size=16, num_hidden_layers=2, num_attention_heads=2, intermediate_size=16)
-TEXT = dict(SMALL, vocab_size=len(WORDS), max_position_embeddings=12, pad_token_id=0, bos_token_id=2, eos_token_id=1)
-TOWERS = dict(text_config=TEXT, vision_config=dict(SMALL, patch_size=8, image_size=32))
-FAMILIES = {
-    "clip": TOWERS,
-    "siglip": TOWERS,  # also the type of SigLIP 2 at a fixed size
-    "siglip2": dict(text_config=TEXT, vision_config=dict(SMALL, patch_size=8, num_patches=16)),
-    "t5": dict(vocab_size=len(WORDS), d_model=16, d_kv=8, d_ff=16, num_layers=2, num_heads=2, dropout_rate=0.0),
-}
 TEXTS = ["a red dog and two cats", "two cats"]
 IDS = [[3, 4, 5, 6, 7, 8, 9, 1], [7, 8, 9, 1]]
 PAIRS = [(kind, family) for kind in (HFTextEncoder, HFBackbone) for family in FAMILIES][:-1]
-
-
-@pytest.fixture(scope="module")
-def saved(tmp_path_factory):
-    """By family, the folder of a small random model with a SentencePiece tokenizer, and that model."""
-    backend = Tokenizer(models.Unigram([(word, -1.0) for word in WORDS], unk_id=2))
-    backend.normalizer = normalizers.Replace(" ", "▁")
-    backend.pre_tokenizer = pre_tokenizers.Metaspace()
-    backend.post_processor = processors.TemplateProcessing("$A </s>", special_tokens=[("</s>", 1)])
-    found = {}
-    for family, settings in FAMILIES.items():
-        torch.manual_seed(0)
-        folder, model = tmp_path_factory.mktemp(family), AutoModel.from_config(AutoConfig.for_model(family, **settings))
-        model.save_pretrained(folder)
-        PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="<pad>", eos_token="</s>").save_pretrained(folder)
-        found[family] = str(folder), model.eval()
-    return found
 
 
 def run(encoder):
@@ -52,8 +25,8 @@ def run(encoder):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_each_text_of_a_batch_gets_what_transformers_gives_it_alone(saved, family):
-    folder, whole = saved[family]
+def test_each_text_of_a_batch_gets_what_transformers_gives_it_alone(small_encoders, family):
+    folder, whole = small_encoders[family]
     encoder = HFTextEncoder(folder).eval()
     for features, ids in zip(run(encoder), IDS, strict=True):
         padded = ids + [0] * (12 - len(ids)) if "siglip" in family else ids
@@ -63,8 +36,8 @@ def test_each_text_of_a_batch_gets_what_transformers_gives_it_alone(saved, famil
     assert [TEXTS[0][start:end] for start, end in offsets] == ["a", "red", "dog", "and", "two", "cat", "s", ""]
 
 
-def test_siglip_reads_lower_case_up_to_its_length(saved):
-    tokenizer = HFTextEncoder(saved["siglip"][0]).tokenizer
+def test_siglip_reads_lower_case_up_to_its_length(small_encoders):
+    tokenizer = HFTextEncoder(small_encoders["siglip"][0]).tokenizer
     assert tokenizer(["Two CATS"]).ids.tolist() == [IDS[1]]
     with pytest.raises(GroundingError, match="13 tokens, past the limit of 12"):
         tokenizer([" ".join(["dog"] * 12)])
@@ -72,8 +45,8 @@ def test_siglip_reads_lower_case_up_to_its_length(saved):
 
 @pytest.mark.parametrize("family", ["clip", "siglip", "siglip2"])
 @pytest.mark.parametrize(("height", "width"), [(32, 32), (16, 64), (43, 29)])
-def test_a_map_holds_transformers_patch_tokens_at_any_size(saved, family, height, width):
-    folder, whole = saved[family]
+def test_a_map_holds_transformers_patch_tokens_at_any_size(small_encoders, family, height, width):
+    folder, whole = small_encoders[family]
     pixels, rows, columns = torch.randn(2, 3, height, width), height // 8, width // 8
     places = [(y, x) for y in range(rows) for x in range(columns)]
     if family == "siglip2":
@@ -90,16 +63,16 @@ def test_a_map_holds_transformers_patch_tokens_at_any_size(saved, family, height
 
 @pytest.mark.parametrize(("kind", "family"), PAIRS)
 @pytest.mark.parametrize("options", [dict(), dict(pretrained=False), dict(lora=dict(r=2), with_cp=True)])
-def test_every_weight_that_trains_gets_a_gradient(saved, kind, family, options):
+def test_every_weight_that_trains_gets_a_gradient(small_encoders, kind, family, options):
     """Distributed training stops otherwise."""
-    encoder = kind(saved[family][0], **options, **({"last_layers": 2} if kind is HFTextEncoder else {}))
+    encoder = kind(small_encoders[family][0], **options, **({"last_layers": 2} if kind is HFTextEncoder else {}))
     run(encoder).sum().backward()
     assert all((weight.grad is not None) == weight.requires_grad for weight in encoder.parameters())
 
 
 @pytest.mark.parametrize(("kind", "family"), PAIRS)
-def test_lora_starts_as_the_encoder_and_stores_only_adapters(saved, kind, family):
-    plain, trained, fresh = (kind(saved[family][0], lora=lora).eval() for lora in (None, dict(r=2), dict(r=2)))
+def test_lora_starts_as_the_encoder_and_stores_only_adapters(small_encoders, kind, family):
+    plain, trained, fresh = (kind(small_encoders[family][0], lora=lora).eval() for lora in (None, dict(r=2), dict(r=2)))
     torch.testing.assert_close(run(trained), run(plain))
     run(trained).sin().sum().backward()
     torch.optim.Adam(trained.parameters(), lr=0.1).step()
@@ -113,23 +86,23 @@ def test_lora_starts_as_the_encoder_and_stores_only_adapters(saved, kind, family
         fresh.load_state_dict({"base_checksum": state["base_checksum"]})
 
 
-def test_adapters_fit_only_the_weights_that_they_were_trained_on(saved, tmp_path):
-    other = AutoModel.from_config(saved["siglip"][1].config)
+def test_adapters_fit_only_the_weights_that_they_were_trained_on(small_encoders, tmp_path):
+    other = AutoModel.from_config(small_encoders["siglip"][1].config)
     other.vision_model.embeddings.patch_embedding.bias.data += 1
     other.save_pretrained(tmp_path)
-    state = HFBackbone(saved["siglip"][0], lora=dict(r=2)).state_dict()
+    state = HFBackbone(small_encoders["siglip"][0], lora=dict(r=2)).state_dict()
     with pytest.raises(GroundingError, match="is not the encoder that these LoRA weights were trained on"):
         HFBackbone(str(tmp_path), lora=dict(r=2)).load_state_dict(state)
 
 
-def test_random_weights_under_lora_are_stored(saved):
-    first, second = (HFBackbone(saved["clip"][0], pretrained=False, lora=dict(r=2)).eval() for _ in range(2))
+def test_random_weights_under_lora_are_stored(small_encoders):
+    first, second = (HFBackbone(small_encoders["clip"][0], pretrained=False, lora=dict(r=2)).eval() for _ in range(2))
     second.load_state_dict(first.state_dict())
     assert torch.equal(run(first), run(second))
 
 
-def test_frozen_stages_get_no_training_adapters(saved):
-    backbone = HFBackbone(saved["clip"][0], lora=dict(target_modules=["v_proj"]), frozen_stages=1)
+def test_frozen_stages_get_no_training_adapters(small_encoders):
+    backbone = HFBackbone(small_encoders["clip"][0], lora=dict(target_modules=["v_proj"]), frozen_stages=1)
     trained = {key.partition(".lora_")[0] for key, weight in backbone.named_parameters() if weight.requires_grad}
     assert trained == {"model.encoder.layers.1.self_attn.v_proj"}
 
@@ -144,9 +117,9 @@ def test_frozen_stages_get_no_training_adapters(saved):
         (dict(config=dict(intermediate_size=8)), "do not fit `config`"),
     ],
 )
-def test_settings_that_cannot_work_are_refused(saved, options, message):
+def test_settings_that_cannot_work_are_refused(small_encoders, options, message):
     with pytest.raises(GroundingError, match=message):
-        HFBackbone(saved["clip"][0], **options)
+        HFBackbone(small_encoders["clip"][0], **options)
 
 
 @pytest.mark.slow
