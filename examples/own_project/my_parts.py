@@ -1,13 +1,16 @@
 """A project's own modules, beside mmground's."""
 
+from dataclasses import replace
 from typing import Any
 
 from mmdet.models.detectors import BaseDetector
+from mmdet.models.utils import rename_loss_dict
 from mmdet.registry import MODELS
 from mmdet.structures import DetDataSample
 from torch import Tensor, nn
 
 import dq_detr  # noqa: F401  (registers DualQueryHead and everything that mmground shares)
+import resc  # noqa: F401  (registers ReSCHead)
 from mmground.models import ImageFeatures, TextFeatures
 
 
@@ -56,3 +59,26 @@ class EncoderlessGrounder(BaseDetector):
 
     def _forward(self, batch_inputs: Tensor, batch_data_samples: list[DetDataSample]) -> tuple[Tensor, ...]:
         return self.head(*self.encode(batch_inputs, batch_data_samples))
+
+
+@MODELS.register_module()
+class TwoHeadGrounder(EncoderlessGrounder):
+    """Trains `ReSCHead` beside `DualQueryHead` on the same features. `predicts_with` names the head that is scored."""
+
+    def __init__(self, resc_head: dict[str, Any], predicts_with: str = "head", **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.text_projection = nn.Linear(self.text_encoder.out_channels, resc_head["text_dims"])
+        self.resc_head = MODELS.build(resc_head)
+        self.predicts_with = predicts_with
+
+    def encode(self, batch_inputs: Tensor, samples: list[DetDataSample]) -> tuple[ImageFeatures, TextFeatures]:
+        images, texts = super().encode(batch_inputs, samples)
+        return images, replace(texts, features=self.text_projection(texts.features))
+
+    def loss(self, batch_inputs: Tensor, batch_data_samples: list[DetDataSample]) -> dict[str, Tensor]:
+        inputs = (*self.encode(batch_inputs, batch_data_samples), batch_data_samples)
+        return self.head.loss(*inputs) | rename_loss_dict("resc_", self.resc_head.loss(*inputs))
+
+    def predict(self, batch_inputs: Tensor, batch_data_samples: list[DetDataSample]) -> list[DetDataSample]:
+        inputs = (*self.encode(batch_inputs, batch_data_samples), batch_data_samples)
+        return self.add_pred_to_datasample(batch_data_samples, getattr(self, self.predicts_with).predict(*inputs))
