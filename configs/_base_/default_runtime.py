@@ -8,6 +8,7 @@ default_hooks = dict(
     # Keep at least two: the oldest is deleted before the new one is written.
     checkpoint=dict(type="CheckpointHook", interval=1, max_keep_ckpts=2),
     step_checkpoint=dict(type="StepCheckpointHook", interval=2000),  # for a resume inside an epoch
+    val_loss=dict(type="ValLossHook", num_samples=64),
     sampler_seed=dict(type="DistSamplerSeedHook"),
     visualization=dict(type="CaptionVisualizationHook"),
 )

@@ -1,3 +1,4 @@
+import copy
 import uuid
 
 import pytest
@@ -98,7 +99,7 @@ def toy_runner(repo, tmp_path, monkeypatch):
         del cfg.default_hooks.visualization
         cfg.default_hooks.checkpoint.max_keep_ckpts = -1
         cfg.visualizer.name = cfg.experiment_name = uuid.uuid4().hex  # mmengine shares loggers and hubs by name
-        cfg.merge_from_dict(dict(options))
+        cfg.merge_from_dict(copy.deepcopy(dict(options)))  # merging takes `_delete_` out
         return RUNNERS.build(cfg)
 
     return build

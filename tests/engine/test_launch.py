@@ -42,16 +42,23 @@ def run(folder, *command, on_gpu=False):
     return result.stdout
 
 
-def scores(log):
-    line = [line for line in log.splitlines() if "Epoch(test)" in line][-1]
+def scores(log, mode="test"):
+    line = [line for line in log.splitlines() if f"Epoch({mode})" in line][-1]
     return {name: float(value) for name, value in re.findall(r"(\S+): ([\d.]+)", line) if "time" not in name}
 
 
-@pytest.mark.parametrize("model", ["dq-detr", pytest.param("resc", marks=pytest.mark.slow)])
-def test_two_ranks_train_and_score_as_one_process_does(repo, tmp_path, model):
+@pytest.mark.parametrize(
+    ("model", "hooks"),
+    [("dq-detr", [dict(type="StepEMAHook", decay=0.5)]), pytest.param("resc", [], marks=pytest.mark.slow)],
+    ids=["dq-detr", "resc"],
+)
+def test_two_ranks_train_and_score_as_one_process_does(repo, tmp_path, model, hooks):
     config, weights = repo / f"configs/demo/{model}_shapes.py", tmp_path / "run/epoch_3.pth"
     options = ("--work-dir", "run", "--cfg-options", *FEW)
-    log = run(tmp_path, repo / "tools/dist_train.sh", config, 2, *options, "train_cfg.max_epochs=3")
+    validation = ("dataset.num_images=7", "dataset.indices=27", "batch_size=13")  # the ranks get two batches and one
+    training = [f"val_dataloader.{each}" for each in validation] + ["train_cfg.max_epochs=3"]
+    (tmp_path / "own.py").write_text(f"_base_ = {str(config)!r}\ncustom_hooks = {hooks}")
+    log = run(tmp_path, repo / "tools/dist_train.sh", "own.py", 2, *options, *training)
     assert "GPU number: 2" in log
     assert "find_unused_parameters" not in log
 
@@ -67,7 +74,9 @@ def test_two_ranks_train_and_score_as_one_process_does(repo, tmp_path, model):
         *options,
         "test_dataloader.batch_size=5",
     )
-    assert scores(alone) == scores(shared)
+    validated = scores(log, "val")
+    assert validated.pop("val_loss") > 0
+    assert scores(alone) == scores(shared) == validated
     assert any(0 < value < 100 for value in scores(alone).values())
     dumped = pickle.loads((tmp_path / "all.pkl").read_bytes())
     assert len({sample["img_id"] for sample in dumped if "gt_instances" in sample}) == len(dumped) == 27

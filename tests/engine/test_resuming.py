@@ -1,5 +1,6 @@
 """A run that is stopped inside an epoch and resumed equals one that is not."""
 
+import copy
 import uuid
 
 import pytest
@@ -12,6 +13,9 @@ from mmground.toolkit.model_zoo.loading import load_config
 
 EVERY_TWO = {"default_hooks.step_checkpoint.interval": 2}
 MMENGINES_OWN = {"default_hooks.checkpoint.by_epoch": False, "default_hooks.checkpoint.interval": 2}
+BY_STEPS = {**MMENGINES_OWN, "train_cfg": dict(_delete_=True, type="IterBasedTrainLoop", max_iters=12)}
+ENDLESS = {"train_dataloader.sampler.type": "InfiniteSampler"}
+NO_VALIDATION = dict.fromkeys(("val_cfg", "val_dataloader", "val_evaluator"))
 
 
 class Preempted(Exception):
@@ -59,10 +63,10 @@ def noisy_runner(tmp_path, monkeypatch):
             "train_cfg.max_epochs": 2,
             "model.encoder.dropout": 0.1,
             "custom_hooks": [dict(type="StepEMAHook", decay=0.5)],
-            **dict.fromkeys(("val_cfg", "val_dataloader", "val_evaluator")),
+            **NO_VALIDATION,
         }
         cfg = load_config("dq-detr_paper_shapes", {"work_dir": folder, "experiment_name": uuid.uuid4().hex, **own})
-        cfg.merge_from_dict(options)
+        cfg.merge_from_dict(copy.deepcopy(options))  # merging takes `_delete_` out
         cfg.train_dataloader.dataset.pipeline.insert(2, dict(type="RandomSaturationValue"))
         return RUNNERS.build(cfg)
 
@@ -77,8 +81,14 @@ def noisy_runner(tmp_path, monkeypatch):
         ({**EVERY_TWO, "optim_wrapper.accumulative_counts": 3}, 10, 9),
         (MMENGINES_OWN, 9, 8),
         (MMENGINES_OWN, 7, 6),
+        (BY_STEPS, 9, 8),
+        ({**BY_STEPS, **ENDLESS, "train_dataloader.num_workers": 1}, 9, 8),
+        ({**EVERY_TWO, **ENDLESS}, 9, 8),
     ],
-    ids=["first epoch", "workers", "accumulation", "by iterations", "at an epoch's last step"],
+    ids=[
+        *("first epoch", "workers", "accumulation", "by iterations", "at an epoch's last step"),
+        *("loop of iterations", "loop of iterations, endless sampler", "epochs of an endless sampler"),
+    ],
 )
 def test_a_resumed_run_sees_the_same_samples_and_ends_with_the_same_weights(noisy_runner, options, stop, start):
     straight = noisy_runner("straight", options)
@@ -88,6 +98,7 @@ def test_a_resumed_run_sees_the_same_samples_and_ends_with_the_same_weights(nois
     assert train(resumed) == {step: expected[step] for step in range(start, 12)}
     torch.testing.assert_close(resumed.model.state_dict(), straight.model.state_dict(), rtol=0, atol=0)
     assert len({name for step in range(6) for name in expected[step][0]}) == 24
+    assert expected[0][0] != expected[6][0]
 
 
 def test_only_the_latest_checkpoint_of_an_unfinished_epoch_is_kept(toy_runner, tmp_path):
@@ -99,8 +110,13 @@ def test_only_the_latest_checkpoint_of_an_unfinished_epoch_is_kept(toy_runner, t
     assert checkpoints_in(tmp_path / "run") == ["epoch_1.pth", "epoch_2.pth"]
 
 
-def test_skipped_batches_are_not_loaded(toy_runner, monkeypatch):
-    options = {**EVERY_TWO, "train_cfg.max_epochs": 1, **dict.fromkeys(("val_cfg", "val_dataloader", "val_evaluator"))}
+@pytest.mark.parametrize(
+    "length",
+    [{"train_cfg.max_epochs": 1}, {**MMENGINES_OWN, "train_cfg": dict(_delete_=True, by_epoch=False, max_iters=6)}],
+    ids=["epochs", "iterations"],
+)
+def test_skipped_batches_are_not_loaded(toy_runner, monkeypatch, length):
+    options = {**EVERY_TWO, **length, **NO_VALIDATION, "param_scheduler": None}
     train(toy_runner(options, size=12), stop=5)
     resumed, loaded = toy_runner({**options, "resume": True}, size=12), []
     kind = type(resumed.train_dataloader.dataset)

@@ -1,13 +1,15 @@
-"""A sampler that keeps the captions of an image together, so that the image is encoded once."""
+"""Samplers: one that keeps an image's captions together, and one that cuts an endless sampler into epochs."""
 
 import heapq
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from mmdet.datasets.samplers import GroupMultiSourceSampler, MultiSourceSampler
 from mmdet.registry import DATA_SAMPLERS
-from mmengine.dataset import RepeatDataset
+from mmengine.dataset import InfiniteSampler, RepeatDataset
 from mmengine.dist import get_dist_info, sync_random_seed
 from torch.utils.data import ConcatDataset, Sampler
 
@@ -88,3 +90,72 @@ class ImageGroupSampler(Sampler[int]):
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
+
+
+@DATA_SAMPLERS.register_module()
+class EpochSampler(Sampler[int]):
+    """Epochs from an endless sampler. Each draws as many samples as the data set has, with a seed of its own.
+
+    `GroundingRunner` puts it around `InfiniteSampler` and `MultiSourceSampler` in an epoch-based run.
+
+    Args:
+        sampler: The endless sampler's config. It takes `dataset` and `seed`, and gives this rank's indices.
+    """
+
+    def __init__(self, dataset: Any, sampler: dict[str, Any], seed: int | None = None) -> None:
+        self.dataset, self.settings, self.epoch = dataset, sampler, 0
+        seed = sampler.get("seed", seed)
+        self.seed = sync_random_seed() if seed is None else seed
+        check_sources(endless := self._endless())
+        step = getattr(endless, "batch_size", 1)  # a ratio holds in whole batches
+        self.num_samples = math.ceil(len(dataset) / get_dist_info()[1] / step) * step
+
+    def _endless(self) -> Any:
+        return DATA_SAMPLERS.build({**self.settings, "dataset": self.dataset, "seed": self.seed + self.epoch})
+
+    def __iter__(self) -> Iterator[int]:
+        return itertools.islice(self._endless(), self.num_samples)
+
+    def __len__(self) -> int:
+        return self.num_samples
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+
+def in_epochs(dataloader: Any) -> Any:
+    """A data loader's config, with an `EpochSampler` around its sampler if that is one of OpenMMLab's endless ones."""
+    sampler = dataloader.get("sampler") if isinstance(dataloader, dict) else None
+    kind = sampler.get("type") if isinstance(sampler, dict) else None
+    kind = DATA_SAMPLERS.get(kind) if isinstance(kind, str) else kind
+    is_endless = isinstance(kind, type) and issubclass(kind, InfiniteSampler | MultiSourceSampler)
+    return {**dataloader, "sampler": {"type": EpochSampler, "sampler": sampler}} if is_endless else dataloader
+
+
+def check_sources(sampler: Any) -> None:
+    """Refuse a `MultiSourceSampler` that would look for a sample for ever."""
+    if not isinstance(sampler, MultiSourceSampler):
+        return
+    name = type(sampler).__name__
+    if not all(sampler.num_per_source) or not all(map(len, sampler.dataset.datasets)):
+        raise GroundingError(
+            f"{name} needs a sample of every data set in each batch, but takes {sampler.num_per_source} from sets of "
+            f"{list(map(len, sampler.dataset.datasets))}; raise batch_size, or use MultiDataSampler for any ratio"
+        )
+    if isinstance(sampler, GroupMultiSourceSampler):
+        sizes = sampler.group2size_per_source[: len(sampler.num_per_source)]
+        if len({(bool(size[0]), bool(size[1])) for size in sizes}) > 1:
+            raise GroundingError(f"{name}: only some data sets have tall images, or wide ones; use MultiSourceSampler")
+
+
+def sampler_of(dataloader: Any) -> Any:
+    """A data loader's sampler of single indices."""
+    return getattr(dataloader.batch_sampler, "sampler", dataloader.sampler)
+
+
+def one_pass(sampler: Any, loader_name: str, remedy: str) -> list[Any]:
+    """All that a sampler gives. One that goes on far beyond its length, which may be an estimate, is refused."""
+    limit = 2 * len(sampler) + 1000
+    if len(items := list(itertools.islice(sampler, limit))) == limit:
+        raise GroundingError(f"{loader_name}: its sampler never ends; {remedy}")
+    return items

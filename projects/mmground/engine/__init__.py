@@ -7,7 +7,8 @@ from mmground.engine.optimizer import AutocastOptimWrapper, GroupOptimWrapperCon
 from mmground.engine.runner import GroundingRunner
 from mmground.engine.scheduler import GroupLR
 from mmground.engine.test_loop import GroundingTestLoop
-from mmground.engine.train_loop import ResumableTrainLoop
+from mmground.engine.train_loop import ResumableIterLoop, ResumableTrainLoop
+from mmground.engine.validation import ValLossHook
 
 __all__ = [
     "AutocastOptimWrapper",
@@ -16,8 +17,10 @@ __all__ = [
     "GroupLR",
     "GroupOptimWrapperConstructor",
     "MuonAdamW",
+    "ResumableIterLoop",
     "ResumableTrainLoop",
     "StepCheckpointHook",
     "StepEMAHook",
     "TrainedWeightsHook",
+    "ValLossHook",
 ]

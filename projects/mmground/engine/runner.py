@@ -11,23 +11,26 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from mmdet.registry import RUNNERS
+from mmdet.registry import LOOPS, RUNNERS
 from mmengine.config import Config
 from mmengine.device import get_device
 from mmengine.dist import barrier, broadcast_object_list, master_only
 from mmengine.model import is_model_wrapper
 from mmengine.optim import AmpOptimWrapper, OptimWrapper
-from mmengine.runner import BaseLoop, EpochBasedTrainLoop, Runner
+from mmengine.runner import BaseLoop, EpochBasedTrainLoop, IterBasedTrainLoop, Runner
 from torch import nn
 from torch.utils.checkpoint import checkpoint as recompute
+from torch.utils.data import IterableDataset
 
 from mmground.compat import allocator, cpu_ranks, interrupts
+from mmground.datasets.sampler import check_sources, in_epochs, one_pass, sampler_of
 from mmground.engine.optimizer import AutocastOptimWrapper, name_groups
 from mmground.engine.overflow import OverflowHook
-from mmground.engine.preflight import check_run, unused_stages
+from mmground.engine.preflight import check_run, unused_stages, with_true_labels
 from mmground.engine.scheduler import GroupLR
 from mmground.engine.settings_check import check_encoders, check_settings
-from mmground.engine.train_loop import ResumableTrainLoop
+from mmground.engine.train_loop import ResumableIterLoop, ResumableTrainLoop, SeededLoop
+from mmground.engine.validation import BroadcastBuffersHook
 from mmground.engine.work_folder import WorkFolder
 from mmground.errors import GroundingError, report_errors_briefly
 from mmground.models import hub
@@ -37,6 +40,8 @@ from mmground.utils.config_upgrade import upgrade_config
 from mmground.utils.configs import PlainConfig, config_in_file, import_parts
 from mmground.utils.files import atomic_path
 
+_RESUMABLE = {EpochBasedTrainLoop: ResumableTrainLoop, IterBasedTrainLoop: ResumableIterLoop}
+
 
 def _owns_process(env_cfg: dict[str, Any]) -> bool:
     script = Path(getattr(sys.modules["__main__"], "__file__", "")).absolute()
@@ -45,6 +50,13 @@ def _owns_process(env_cfg: dict[str, Any]) -> bool:
 
 def _config_to_run(cfg: Any) -> Any:
     """An upgraded copy, since mmdet's scripts read stored configs as they are. Its dump keeps users' class names."""
+    if (
+        isinstance(model := cfg.get("model"), dict) and model.get("type") == "DetTTAModel"
+    ):  # what mmdet's `test.py --tta` makes
+        raise GroundingError(
+            "--tta: mmdet's test-time augmentation drops the text and mirrors the image, which makes "
+            '"left" and "right" wrong; test without it'
+        )
     cfg = copy.deepcopy(cfg)
     upgrade_config(cfg)
     import_parts(cfg, getattr(cfg, "filename", None) or "the config")
@@ -53,6 +65,14 @@ def _config_to_run(cfg: Any) -> Any:
     if not cfg.get("class_prompts"):
         return cfg
     return PlainConfig(cfg.to_dict(), cfg.text, cfg.filename) if isinstance(cfg, Config) else PlainConfig(cfg)
+
+
+def _finite(loop: BaseLoop, loader_name: str) -> BaseLoop:
+    if not isinstance(loop.dataloader.dataset, IterableDataset):
+        one_pass(
+            sampler_of(loop.dataloader), loader_name, "use ImageGroupSampler or DefaultSampler, with shuffle=False"
+        )
+    return loop
 
 
 @RUNNERS.register_module()
@@ -70,7 +90,9 @@ class GroundingRunner(Runner):
     - Several ranks also train a backbone with stages that nothing reads.
     - A benchmark's config has no model. The function that its `tested.type` names adds that of the checkpoint.
     - In mixed precision, a step that overflows is skipped and counted.
-    - A resumed run goes on at the same sample, and repeats an uninterrupted one: see `ResumableTrainLoop`.
+    - A resumed run goes on at the same sample, and repeats an uninterrupted one: see `SeededLoop`.
+    - An endless sampler is cut into epochs where the run counts those, and refused in validation and tests.
+    - Every rank validates with the buffers that the checkpoint holds.
     - Under mmdet's scripts or ours, bad input ends the run with one message and status 2, and a CPU run tunes the
       allocator. Another program opts in with `env_cfg.owns_process=True`.
     """
@@ -177,6 +199,8 @@ class GroundingRunner(Runner):
             check_run(self.bare_model, self.train_dataloader.dataset, val, rates, self.logger)
             if isinstance(self.optim_wrapper, (AmpOptimWrapper, AutocastOptimWrapper)):
                 self.register_hook(OverflowHook())
+            if self.distributed:
+                self.register_hook(BroadcastBuffersHook())
             barrier()  # every rank has read its checkpoint
             if self.rank == 0:
                 for kept in self._work_folder.make_room(self._resumed_from, self.iter, len(self.train_dataloader)):
@@ -194,7 +218,7 @@ class GroundingRunner(Runner):
     @master_only
     @interrupts.held()
     def save_checkpoint(self, out_dir: str, filename: str, *args: Any, **kwargs: Any) -> None:
-        if isinstance(self._train_loop, ResumableTrainLoop):
+        if isinstance(self._train_loop, SeededLoop):
             self.message_hub.update_info("data_order", self._train_loop.data_order())
         if "://" in str(out_dir):
             super().save_checkpoint(out_dir, filename, *args, **kwargs)
@@ -227,28 +251,36 @@ class GroundingRunner(Runner):
     def build_dataloader(dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(dataloader, dict) and get_device() in ("cpu", "mps"):  # torch would warn that it cannot pin
             dataloader = {**dataloader, "pin_memory": False}
-        return Runner.build_dataloader(dataloader, *args, **kwargs)
+        loader = Runner.build_dataloader(dataloader, *args, **kwargs)
+        check_sources(sampler_of(loader))
+        return loader
 
     def build_train_loop(self, loop: BaseLoop | dict[str, Any]) -> BaseLoop:
         if isinstance(loop, BaseLoop):
             return loop
-        self._train_dataloader = self._with_feature_cache(self._train_dataloader)
-        if loop.get("by_epoch") or loop.get("type") in ("EpochBasedTrainLoop", EpochBasedTrainLoop):
-            loop = {key: value for key, value in loop.items() if key != "by_epoch"} | {"type": ResumableTrainLoop}
+        self._train_dataloader = self._prepared(self._train_dataloader)
+        kind = loop.get("type") or (EpochBasedTrainLoop if loop["by_epoch"] else IterBasedTrainLoop)
+        kind = LOOPS.get(kind) if isinstance(kind, str) else kind
+        if isinstance(kind, type) and issubclass(kind, EpochBasedTrainLoop):
+            self._train_dataloader = in_epochs(self._train_dataloader)
+        if kind in _RESUMABLE:
+            loop = {key: value for key, value in loop.items() if key != "by_epoch"} | {"type": _RESUMABLE[kind]}
         return super().build_train_loop(loop)
 
     def build_val_loop(self, loop: BaseLoop | dict[str, Any]) -> BaseLoop:
         if not isinstance(loop, BaseLoop):
-            self._val_dataloader = self._with_feature_cache(self._val_dataloader)
-        return super().build_val_loop(loop)
+            self._val_dataloader = self._prepared(self._val_dataloader)
+        return _finite(super().build_val_loop(loop), "val_dataloader")
 
     def build_test_loop(self, loop: BaseLoop | dict[str, Any]) -> BaseLoop:
         dataset = self._test_dataloader.get("dataset") if isinstance(self._test_dataloader, dict) else None
         if isinstance(dataset, dict) and dataset.get("type") == "ConcatDataset":
             dataset.pop("pipeline", None)  # inherited from a `GroundingSplits`
-        return super().build_test_loop(loop)
+        self._test_dataloader = with_true_labels(self._test_dataloader, self.bare_model)
+        return _finite(super().build_test_loop(loop), "test_dataloader")
 
-    def _with_feature_cache(self, dataloader: Any) -> Any:
+    def _prepared(self, dataloader: Any) -> Any:
+        dataloader = with_true_labels(dataloader, self.bare_model)
         if not self.cfg.get("feature_cache") or not isinstance(dataloader, dict):
             return dataloader
         from mmground.engine.feature_cache import with_feature_cache
@@ -333,7 +365,7 @@ class GroundingRunner(Runner):
         super().resume(filename, *args, **kwargs)
         self._resumed_from = weights_path(filename)
         loop = self.train_loop
-        if isinstance(loop, ResumableTrainLoop) and not loop.restore(self.message_hub.get_info("data_order", {})):
+        if isinstance(loop, SeededLoop) and not loop.restore(self.message_hub.get_info("data_order", {})):
             self.logger.warning(
                 f"{filename} does not record a place in an epoch of this length on {self.world_size} ranks, so epoch "
                 f"{loop.epoch + 1} runs from its start, which is iteration {loop.iter} of the schedule"

@@ -117,6 +117,7 @@ def plug_in():
         name="stand-in", major=card.capability[0], minor=card.capability[1], total_memory=1 << 35
     )
     cuda._lazy_init = cuda.set_device = cuda.synchronize = cuda.empty_cache = _answer(None)
+    cuda.get_rng_state = cuda.set_rng_state = _answer(None)
     cuda.manual_seed = cuda.manual_seed_all = cuda.reset_peak_memory_stats = _answer(None)
     torch.Tensor.pin_memory = _pin
     optimizer._foreach_supported_types.append(DeviceTensor)
