@@ -16,6 +16,7 @@ from dq_detr.queries import Queries, random_anchors
 from mmground.errors import GroundingError
 from mmground.models.extraction import phrase_mask
 from mmground.models.layers import AddNorm, Attention, FeedForward, mlp, projection, run_layer, sine_code
+from mmground.models.settings import checked_settings
 
 
 @dataclass
@@ -168,6 +169,7 @@ class DualQueryDecoder(BaseModule):
         separate_positions: As in DAB-DETR, self-attention projects content and position apart.
         share_scales: As in DAB-DETR, all layers share the networks that scale an anchor's sine code.
         look_forward_twice: As in DAB-DETR's code, a layer's box loss also trains the refinement of the layer before.
+        train_cfg, test_cfg: As mmdet's detectors hand them to a head. Only a subclass has such settings.
     """
 
     def __init__(
@@ -192,9 +194,12 @@ class DualQueryDecoder(BaseModule):
         separate_positions: bool = False,
         share_scales: bool = False,
         look_forward_twice: bool = False,
+        train_cfg: dict[str, Any] | None = None,
+        test_cfg: dict[str, Any] | None = None,
         init_cfg: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(init_cfg)
+        self.train_cfg, self.test_cfg = checked_settings(self, train_cfg, test_cfg)
         if not 0 < mask_ratio <= 1:
             raise GroundingError(f"{type(self).__name__}: mask_ratio lies above 0 and up to 1, not at {mask_ratio}")
         members = 2 if dual_queries else 1
@@ -236,20 +241,21 @@ class DualQueryDecoder(BaseModule):
 
     def run_decoder(
         self, queries: Queries, memory: Memory, every_layer: bool = True
-    ) -> tuple[list[Tensor], list[Tensor]]:
+    ) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
         """Run the layers of Figure 4.
 
         Args:
             every_layer: False skips the phrases of earlier layers, unless the text mask needs them.
 
         Returns:
-            Each layer's (B, Q, 4) boxes as fractions cx, cy, w, h, and its (B, Q, T + 1) phrase log-probabilities.
+            Each layer's (B, Q, 4) boxes as fractions cx, cy, w, h, its (B, Q, T + 1) phrase log-probabilities, and
+            the (B, members, Q, C) features that both are read from.
         """
         texts, anchors = memory.texts, queries.anchors
         content = queries.content if self.modality is None else queries.content + self.modality
         keys = self.phrase.keys(texts.features)
         text_mask = texts.is_token[:, None].expand(-1, anchors.shape[1], -1)  # the first layer sees every token
-        all_boxes, all_phrases, attached = [], [], anchors
+        all_boxes, all_phrases, all_features, attached = [], [], [], anchors
         for layer, refinement in zip(self.layers, self.samplers, strict=True):
             content = refinement.look(content, anchors, queries, memory)
             flat, placement = content.flatten(1, 2), self.place(queries, anchors, text_mask, texts.is_token)
@@ -257,7 +263,7 @@ class DualQueryDecoder(BaseModule):
                 scale = None if layer is self.layers[0] else self.position_scale
                 placement.anchor_code = modulated_code(flat, placement.anchors, self.reference_size, scale)
             content = run_layer(layer, self.with_cp, flat, placement, memory).reshape(content.shape)
-            output = self.norm(content)
+            all_features.append(output := self.norm(content))
             change = self.box(output[:, 0]).float()
             boxes = refinement.move(anchors, change)
             all_boxes.append(refinement.move(attached, change) if self.look_forward_twice else boxes)
@@ -267,7 +273,7 @@ class DualQueryDecoder(BaseModule):
                 all_phrases.append(self.phrase(output[:, -1], keys, texts.is_token, queries.phrase_prior))
             if self.mask_attention:
                 text_mask = phrase_mask(all_phrases[-1].exp(), texts.is_word, self.mask_ratio)
-        return all_boxes, all_phrases
+        return all_boxes, all_phrases, all_features
 
     def place(self, queries: Queries, anchors: Tensor, text_mask: Tensor, is_token: Tensor) -> Placement:
         """Give each member of a pair its positional parts (Table 1)."""

@@ -2,20 +2,20 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, ClassVar, Literal
 
 from mmdet.registry import MODELS
 from mmdet.structures import DetDataSample
 from mmengine.structures import InstanceData
+from pydantic import PositiveInt
 from torch import Tensor
 
 from dq_detr.queries import LearnedQueries
 from dq_detr.warm_start import load_detr, load_mdetr
 from mmground.decoding import Reading
-from mmground.errors import GroundingError
 from mmground.models import GroundingDetector, ImageFeatures, TextFeatures
 from mmground.models.detector import FineTuning
-from mmground.models.extraction import extraction_outputs
 
 
 @MODELS.register_module()
@@ -25,22 +25,27 @@ class DQDETR(GroundingDetector):
     Args:
         encoder: Joins image and text: a `JointEncoder` or a `MultiScaleEncoder`. Its `text_dims` is filled in.
         warm_start: What `init_weights` loads the fitting parts of: a transformers DETR, or a converted MDETR's .pth.
-        test_cfg: `mode="detection"` takes the given phrases as class names, and keeps `max_per_img` (100) boxes.
+        test_cfg: `mode="detection"` takes the given phrases as class names.
+            `max_per_img` is the most boxes that a sample keeps: 100 in that mode, and otherwise all.
         kwargs: As in `GroundingDetector`; `bbox_head` is a `DualQueryHead`.
     """
+
+    test_settings: ClassVar[dict[str, Any]] = {
+        **GroundingDetector.test_settings,
+        "mode": Literal["grounding", "detection"],
+        "max_per_img": PositiveInt,
+    }
 
     def __init__(self, encoder: dict[str, Any], warm_start: str | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.encoder = MODELS.build({"text_dims": self.language_model.out_channels, **encoder})
         self.warm_start = warm_start
-        if self.test_cfg.get("mode", "grounding") not in ("grounding", "detection"):
-            raise GroundingError(f"DQDETR: test_cfg.mode is 'grounding' or 'detection', not {self.test_cfg['mode']!r}")
 
     @property
     def reading(self) -> Reading:
         if self.test_cfg.get("mode") == "detection":
             return Reading(class_score="sum", phrases_are_classes=True)
-        return super().reading
+        return replace(super().reading, max_boxes=self.test_cfg.get("max_per_img"))
 
     @property
     def max_boxes(self) -> int | None:
@@ -60,8 +65,8 @@ class DQDETR(GroundingDetector):
         if self.warm_start and is_fresh:
             (load_mdetr if self.warm_start.endswith(".pth") else load_detr)(self, self.warm_start)
 
-    def ground(self, images: ImageFeatures, texts: TextFeatures) -> tuple[Tensor, Tensor]:
-        """The boxes and phrase probabilities of `DualQueryHead.forward`."""
+    def ground(self, images: ImageFeatures, texts: TextFeatures) -> tuple[Tensor, ...]:
+        """The boxes, phrase probabilities and further outputs of `DualQueryHead.forward`."""
         return self.bbox_head(*self.encoder(images, texts))
 
     def loss(self, batch_inputs: Tensor, batch_data_samples: list[DetDataSample]) -> dict[str, Tensor]:
@@ -71,7 +76,7 @@ class DQDETR(GroundingDetector):
         return self.bbox_head.loss(*self.encoder(images, texts), batch.prompt_samples())
 
     def named_outputs(self, outputs: tuple[Tensor, ...], texts: TextFeatures) -> dict[str, Tensor]:
-        return extraction_outputs(outputs[0], outputs[1], texts.is_word, self.bbox_head.mask_ratio)
+        return self.bbox_head.named_outputs(outputs, texts.is_word)
 
     def decode(self, outputs: tuple[Tensor, ...], texts: TextFeatures, sample: DetDataSample) -> InstanceData:
         instances = super().decode(outputs, texts, sample)

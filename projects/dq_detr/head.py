@@ -17,9 +17,10 @@ from mmground.decoding import Prompt, Reading
 from mmground.models import ImageFeatures, TextFeatures
 from mmground.models.extraction import extraction_outputs
 from mmground.models.layers import is_mixed_precision
-from mmground.models.matching import losses_by_layer
-from mmground.models.samples import decode_instances, restore_boxes
-from mmground.models.targets import build_targets
+from mmground.models.masks import paste_masks
+from mmground.models.matching import Matches, losses_by_layer
+from mmground.models.samples import decode_instances, read_sample, restore_boxes
+from mmground.models.targets import Targets, build_targets
 from mmground.spans import given_phrases
 
 
@@ -27,26 +28,53 @@ from mmground.spans import given_phrases
 class DualQueryHead(DualQueryDecoder):
     """DQ-DETR's decoder with its matching and losses.
 
-    It works under any detector that can give it `ImageFeatures` and `TextFeatures` of width `embed_dims`.
+    It works under any detector that can give it `ImageFeatures` and `TextFeatures` of width `embed_dims`. A subclass
+    that predicts more for each query gives `query_outputs` and `query_losses`, as `RefMaskHead` does.
 
     Args:
         matcher: A registered task util; `DualQueryMatcher` by default.
         criterion: A registered model; `DualQueryCriterion` by default.
+        loss_bbox, loss_iou: Losses of mmdet, such as `dict(type="CIoULoss")`, for the criterion's L1 and GIoU losses.
         args, kwargs: As in `DualQueryDecoder`.
+
+    Attributes:
+        query_output_names: Of `query_outputs`, in `pred_instances`. Each starts with "query_".
     """
 
+    query_output_names: tuple[str, ...] = ()
+
     def __init__(
-        self, *args: Any, matcher: dict[str, Any] | None = None, criterion: dict[str, Any] | None = None, **kwargs: Any
+        self,
+        *args: Any,
+        matcher: dict[str, Any] | None = None,
+        criterion: dict[str, Any] | None = None,
+        loss_bbox: dict[str, Any] | None = None,
+        loss_iou: dict[str, Any] | None = None,
+        **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
         self.matcher = TASK_UTILS.build({"type": Matcher, **(matcher or {})})
-        self.criterion = MODELS.build({"type": Criterion, **(criterion or {})})
+        box_losses = {name: loss for name, loss in (("loss_bbox", loss_bbox), ("loss_iou", loss_iou)) if loss}
+        self.criterion = MODELS.build({"type": Criterion, **(criterion or {}), **box_losses})
 
-    def forward(self, images: ImageFeatures, texts: TextFeatures) -> tuple[Tensor, Tensor]:
-        """(B, Q, 4) boxes as fractions cx, cy, w, h, and (B, Q, T + 1) probabilities whose last is no-phrase."""
+    def query_outputs(self, features: Tensor, memory: Memory) -> tuple[Tensor, ...]:
+        """Further (B, Q, ...) outputs, from the last layer's (B, members, Q, C) features. Member 0 finds the box."""
+        return ()
+
+    def query_losses(self, features: Tensor, memory: Memory, targets: Targets, matches: Matches) -> dict[str, Tensor]:
+        """Further losses as sums over the batch, from (L, B, members, Q, C) features and their matches."""
+        return {}
+
+    def forward(self, images: ImageFeatures, texts: TextFeatures) -> tuple[Tensor, ...]:
+        """(B, Q, 4) cx, cy, w, h fractions; (B, Q, T + 1) probabilities, no-phrase last; and `query_outputs`."""
         memory = Memory.build(images, texts)
-        boxes, log_probabilities = self.run_decoder(self.start_queries(memory)[0], memory, every_layer=False)
-        return boxes[-1], log_probabilities[-1].exp()
+        boxes, phrases, features = self.run_decoder(self.start_queries(memory)[0], memory, every_layer=False)
+        return boxes[-1], phrases[-1].exp(), *self.query_outputs(features[-1], memory)
+
+    def named_outputs(self, outputs: Sequence[Tensor], is_word: Tensor) -> dict[str, Tensor]:
+        """The outputs of `forward`, as `GroundingDetector.named_outputs` gives them."""
+        further = dict(zip(self.query_output_names, outputs[2:], strict=True))
+        return extraction_outputs(outputs[0], outputs[1], is_word, self.mask_ratio) | further
 
     def loss(
         self, images: ImageFeatures, texts: TextFeatures, batch_data_samples: Sequence[DetDataSample]
@@ -60,23 +88,26 @@ class DualQueryHead(DualQueryDecoder):
         Returns:
             The losses of every decoder layer, by name.
         """
-        memory, targets = Memory.build(images, texts), build_targets(batch_data_samples, texts)
+        memory, targets = Memory.build(images, texts), build_targets(list(map(read_sample, batch_data_samples)), texts)
         queries, reading = self.start_queries(memory)
         if self.denoising is not None:
             queries = self.denoising(queries, targets)
-        boxes, phrases = (torch.stack(layers) for layers in self.run_decoder(queries, memory))
+        boxes, phrases, features = map(torch.stack, self.run_decoder(queries, memory))
 
         count = self.num_queries
         may_overflow = is_mixed_precision(boxes)
         with torch.autocast(boxes.device.type, enabled=False):
             ordinary = boxes[:, :, :count], phrases[:, :, :count]
-            sums = self.criterion(*ordinary, targets, self.matcher(*ordinary, targets, may_overflow))
+            matches = self.matcher(ordinary[0].detach(), ordinary[1].detach(), targets, may_overflow)
+            sums = self.criterion(*ordinary, targets, matches)
             if self.denoising is not None:
                 groups = self.denoising.num_groups
-                matches = denoising_matches(targets, groups, len(boxes))
-                noised = self.criterion(boxes[:, :, count:], phrases[:, :, count:], targets, matches, False)
+                sources = denoising_matches(targets, groups, len(boxes))
+                noised = self.criterion(boxes[:, :, count:], phrases[:, :, count:], targets, sources, False)
                 sums |= {f"dn_{name}": value / groups for name, value in noised.items()}
-        return losses_by_layer(sums, targets.count) | self.start.loss(memory, reading, targets)
+        further = self.query_losses(features[..., :count, :], memory, targets, matches)
+        further = {name: value / targets.count for name, value in further.items()}
+        return losses_by_layer(sums, targets.count) | further | self.start.loss(memory, reading, targets)
 
     def predict(
         self,
@@ -95,12 +126,13 @@ class DualQueryHead(DualQueryDecoder):
         Returns:
             Each sample's `pred_instances`: every query, best first.
         """
-        boxes, probabilities = (output.detach().cpu().float() for output in self(images, texts))
-        named, results = extraction_outputs(boxes, probabilities, texts.is_word.cpu(), self.mask_ratio), []
-        for row, sample in enumerate(batch_data_samples):
+        on_host = [output.detach().cpu().float() for output in self(images, texts)]
+        named, results = self.named_outputs(on_host, texts.is_word.cpu()), []
+        for row, sample in enumerate(map(read_sample, batch_data_samples)):
             outputs = {name: value[row, None] for name, value in named.items()}
             prompt = Prompt(sample.text, dict(enumerate(given_phrases(sample))))
             instances = decode_instances(outputs, texts.offsets[row, None], [prompt], sample, Reading())
+            paste_masks(instances, sample, rescale)
             if rescale:
                 instances.bboxes = restore_boxes(instances.bboxes, sample)
             results.append(instances.to(texts.features.device))

@@ -1,12 +1,15 @@
 """The box losses and the phrase loss of Eq. 2, for all decoder layers at once."""
 
 from dataclasses import dataclass
+from typing import Any
 
+import torch
 from mmdet.registry import MODELS
 from mmdet.structures.bbox import bbox_cxcywh_to_xyxy, bbox_overlaps
 from torch import Tensor
 
 from mmground.errors import GroundingError
+from mmground.models.features import upload
 from mmground.models.matching import Matches, box_losses
 from mmground.models.targets import Targets
 
@@ -23,6 +26,16 @@ def quality_correction(log_probabilities: Tensor, quality: Tensor) -> Tensor:
     return (1 - quality) * (log_score - log_probabilities[..., -1])
 
 
+def mmdet_box_losses(losses: dict[str, Any], boxes: Tensor, targets: Targets, matches: Matches) -> dict[str, Tensor]:
+    """(L,) sums of a `loss_bbox` on cx, cy, w, h fractions and a `loss_iou` on xyxy pixels, as in mmdet's DETR."""
+    if not losses or not len(matches.text):
+        return {}
+    pair = torch.stack([matches.of(boxes), targets.boxes[matches.text, matches.target]], 1)  # (L, 2, K, 4)
+    sizes = upload(torch.tensor([sample.img_shape[1::-1] * 2 for sample in targets.samples]), boxes.device)
+    inputs = {"loss_bbox": pair, "loss_iou": bbox_cxcywh_to_xyxy(pair) * sizes[matches.text]}
+    return {name: torch.stack([loss(*each, avg_factor=1) for each in inputs[name]]) for name, loss in losses.items()}
+
+
 @MODELS.register_module("DualQueryCriterion")
 @dataclass
 class Criterion:
@@ -32,6 +45,7 @@ class Criterion:
         no_phrase_weight: The weight of a query that is matched to nothing.
         phrase_reduction: "sum" over a phrase's tokens, as in the paper, or "mean".
         full_quality_iou: Beyond the paper. A matched query's score aims at its IoU divided by this, up to 1.
+        loss_bbox, loss_iou: Losses of mmdet in place of L1 and GIoU. Their `loss_weight` defaults to the weight above.
     """
 
     phrase_weight: float = 1.0
@@ -40,8 +54,14 @@ class Criterion:
     no_phrase_weight: float = 0.05
     phrase_reduction: str = "sum"
     full_quality_iou: float | None = None
+    loss_bbox: dict[str, Any] | None = None
+    loss_iou: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
+        given = {"loss_bbox": (self.loss_bbox, self.bbox_weight), "loss_iou": (self.loss_iou, self.iou_weight)}
+        self.box_losses = {
+            name: MODELS.build({"loss_weight": weight, **loss}) for name, (loss, weight) in given.items() if loss
+        }
         if self.phrase_reduction not in ("sum", "mean"):
             raise GroundingError(f"phrase_reduction is 'sum' or 'mean', not {self.phrase_reduction!r}")
         if self.full_quality_iou and self.phrase_reduction != "mean":
@@ -74,4 +94,4 @@ class Criterion:
             "loss_phrase": self.phrase_weight * phrase,
             "loss_bbox": self.bbox_weight * distance,
             "loss_iou": self.iou_weight * giou,
-        }
+        } | mmdet_box_losses(self.box_losses, boxes, targets, matches)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from mmground.models import ImageFeatures, TextFeatures
 from mmground.models.features import flatten_maps, padding_masks
@@ -22,6 +23,15 @@ def filled_fraction(is_padding: Tensor) -> Tensor:
     """(N, 2): the part of a map's width and height that is image."""
     is_image = (~is_padding).float()
     return torch.stack([is_image[:, 0].mean(1), is_image[:, :, 0].mean(1)], -1)
+
+
+def unpadded(maps: Tensor, images: ImageFeatures) -> Tensor:
+    """(N, C, H, W) maps of the padded batch, each stretched so that it spans only its image."""
+    if images.is_padding is None:
+        return maps
+    centres = cell_centres(torch.zeros_like(maps[:1, 0], dtype=torch.bool)).unflatten(1, maps.shape[2:])
+    points = centres * filled_fraction(images.is_padding[0])[:, None, None]
+    return F.grid_sample(maps.float(), 2 * points - 1, align_corners=False)
 
 
 @dataclass

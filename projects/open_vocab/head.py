@@ -15,6 +15,7 @@ from dq_detr.decoder import DualQueryDecoder
 from dq_detr.extensions.text_queries import HIDDEN
 from dq_detr.losses import Criterion
 from dq_detr.memory import Memory
+from mmground.errors import GroundingError
 from mmground.models import TextFeatures
 from mmground.models.extraction import sample_token_masks
 from mmground.models.targets import Targets, build_targets
@@ -43,6 +44,8 @@ class ProposalHead(DualQueryDecoder):
         self, repeat_iou: float = 0.6, rank_weight: float = 1.0, criterion: dict[str, Any] | None = None, **kwargs: Any
     ) -> None:
         super().__init__(**kwargs)
+        if unread := set(criterion or {}) - {"phrase_weight", "bbox_weight", "iou_weight"}:
+            raise GroundingError(f"ProposalHead: criterion takes phrase_weight, bbox_weight, iou_weight, not {unread}")
         self.repeat_iou, self.rank_weight, self.criterion = repeat_iou, rank_weight, Criterion(**criterion or {})
         with torch.no_grad():  # every token's key starts as the no-phrase one, so that they cancel
             self.phrase.token_proj.weight *= 0.02
@@ -50,7 +53,7 @@ class ProposalHead(DualQueryDecoder):
 
     def forward(self, memory: Memory, proposals: Proposals) -> tuple[Tensor, Tensor]:
         """(B, Q, 4) xyxy boxes, and their (B, Q, T) scores shared among their words."""
-        moved, phrases = self.run_decoder(self.start(memory, proposals), memory, every_layer=False)
+        moved, phrases, _ = self.run_decoder(self.start(memory, proposals), memory, every_layer=False)
         boxes, words = bbox_cxcywh_to_xyxy(moved[-1]).clamp(0, 1), phrases[-1][..., :-1].exp()
         merit, ranks = (words.sum(-1) * proposals.certainty)[:, None], proposals.ranks[:, None]
         beats = (merit > merit.transpose(1, 2)) | ((merit == merit.transpose(1, 2)) & (ranks < ranks.transpose(1, 2)))
@@ -61,7 +64,7 @@ class ProposalHead(DualQueryDecoder):
     def loss(self, memory: Memory, proposals: Proposals, samples: Sequence[DetDataSample]) -> dict[str, Tensor]:
         """The losses, summed over the batch."""
         targets = build_targets(samples, memory.texts)
-        boxes, phrases = (torch.stack(layers) for layers in self.run_decoder(self.start(memory, proposals), memory))
+        boxes, phrases = map(torch.stack, self.run_decoder(self.start(memory, proposals), memory)[:2])
         is_incomplete = _incomplete_ends(samples, memory.texts).gather(1, proposals.ends)
         with torch.autocast(boxes.device.type, enabled=False):
             return self.corrections_loss(bbox_cxcywh_to_xyxy(boxes), phrases, proposals, targets, is_incomplete)

@@ -1,21 +1,19 @@
 """The ReSC detector."""
 
-from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from mmdet.registry import MODELS
 from mmdet.structures import DetDataSample
+from mmengine.config import ConfigDict
+from pydantic import PositiveInt
 from torch import Tensor
 
 from mmground.decoding import Reading
-from mmground.errors import GroundingError
 from mmground.models import GroundingDetector, ImageFeatures, TextFeatures
-from mmground.models.features import upload
-from mmground.models.layers import is_mixed_precision
-from mmground.models.samples import sample_name
+from mmground.models.samples import read_sample
+from resc.base_head import input_shape
 from resc.pretrained import load_pretrained
-from resc.targets import prompt_targets
 
 
 @MODELS.register_module()
@@ -25,19 +23,22 @@ class ReSC(GroundingDetector):
     Each given phrase of a sample is a prompt of its own; without phrases, the whole text is. A prompt gets one box,
     and is trained on the hull of its boxes.
 
-    `test_cfg` may hold `boxes_per_query` (1), and `with_rounds`, which adds to `pred_instances` `word_attention`
-    (N, rounds, T), `token_offsets` (N, T, 2) into the prompt in `label_names`, and `heat_maps` (N, rounds, H, W).
+    `test_cfg` may hold `split_lists` (True), `boxes_per_query` (1) and `with_rounds`. The last adds to `pred_instances`
+    `word_attention` (N, rounds, T), `token_offsets` (N, T, 2) into the prompt in `label_names`, and `heat_maps`
+    (N, rounds, H, W).
     """
 
     init_cfg: Any
     chooses_one = True
+    test_settings: ClassVar[dict[str, Any]] = {"split_lists": bool, "boxes_per_query": PositiveInt, "with_rounds": bool}
 
     @property
     def reading(self) -> Reading:
-        return Reading(finds_phrases=False, splits_lists=not self.training)  # in training a text has one box
+        splits = self.test_cfg.get("split_lists", True) and not self.training  # in training a text has one box
+        return Reading(finds_phrases=False, splits_lists=splits)
 
     def keep_rounds(self) -> None:
-        self.test_cfg = {**self.test_cfg, "with_rounds": True}
+        self.test_cfg = ConfigDict(self.test_cfg, with_rounds=True)
 
     def init_weights(self) -> None:
         """As in mmengine, but an `init_cfg` of type "Pretrained" is read safely and must fit; see `load_pretrained`."""
@@ -58,29 +59,12 @@ class ReSC(GroundingDetector):
         return (*output.maps, output.word_attention, logits.flatten(2).softmax(-1).reshape(logits.shape))
 
     def loss(self, batch_inputs: Tensor, batch_data_samples: list[DetDataSample]) -> dict[str, Tensor]:
-        samples = batch_data_samples
+        samples = list(map(read_sample, batch_data_samples))
         images = self.encode_images(batch_inputs, samples)  # before the targets: it may mirror the boxes
         batch = self.tokenize(samples)
-        texts, counts = self.encode_texts(batch)
-        device = images.maps[0].device
-        image_of = torch.arange(len(samples)) if images.index is None else images.index.cpu()
-        targets = prompt_targets(samples, list(map(self.prompt_texts, samples, batch.prompts)), image_of.tolist())
-        index = image_of.repeat_interleave(torch.tensor(counts))[targets.rows]
-        one_to_one = index.tolist() == list(range(len(images.maps[0])))
-        images = replace(images, index=None if one_to_one else upload(index, device))
-        # The maps span the padded batch. With stored features the pixels are absent, and the samples give its size.
-        shapes = [batch_inputs.shape[-2:], *(sample.get("img_shape", (0, 0)) for sample in samples)]
-        height, width = (max(shape[axis] for shape in shapes) for axis in (0, 1))
-        boxes = targets.boxes / torch.tensor([width, height, width, height])
-        losses = self.bbox_head.loss(images, texts[targets.rows], upload(boxes, device))
-        is_finite = torch.stack(list(losses.values())).isfinite().all(0).cpu()
-        if not is_finite.all() and not is_mixed_precision(batch_inputs):
-            owner = torch.repeat_interleave(torch.tensor(counts))[targets.rows[~is_finite][0]]
-            raise GroundingError(
-                f"{sample_name(samples[int(owner)])}: the loss is not finite; try a lower learning rate"
-            )
-        weights = upload(targets.weights, device)
-        return {name: (values * weights).sum() for name, values in losses.items()}
+        prompts = list(map(self.prompt_texts, samples, batch.prompts))
+        shape = input_shape(samples, batch_inputs.shape[-2:])  # with stored features, the pixels are absent
+        return self.bbox_head.prompt_loss(images, self.encode_texts(batch)[0], samples, prompts, shape)
 
     def named_outputs(self, outputs: tuple[Tensor, ...], texts: TextFeatures) -> dict[str, Tensor]:
         levels = self.bbox_head.num_levels

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from mmground.errors import GroundingError
 from mmground.models import ImageFeatures, TextFeatures
+from resc.base_head import OneBoxHead
 from resc.layers import ConvLSTM, PointwiseConv, conv_block, pointwise
 from resc.losses import coverage_loss, diversity_loss
 
@@ -30,8 +31,10 @@ def cell_logits(head_map: Tensor) -> Tensor:
 
 
 @MODELS.register_module()
-class ReSCHead(nn.Module):
+class ReSCHead(OneBoxHead):
     """ReSC's rounds and grounding module: from a visual feature and word features to a box for each text.
+
+    It works under any detector; see `OneBoxHead` for `loss` and `predict`.
 
     Args:
         boxes: What the output channels mean: `AnchorBoxes`, the default type, or `DenseBoxes`.
@@ -61,8 +64,9 @@ class ReSCHead(nn.Module):
         diversity_weight: float = 0.125,
         coverage_weight: float = 0.125,
         round_heads: str | None = None,
+        **kwargs: Any,
     ) -> None:
-        super().__init__()
+        super().__init__(**kwargs)
         if round_heads not in (None, "detached", "supervised"):
             raise GroundingError(f"ReSCHead: round_heads is None, 'detached' or 'supervised', not {round_heads!r}")
         self.boxes = TASK_UTILS.build({"type": "AnchorBoxes", **boxes})
@@ -101,8 +105,7 @@ class ReSCHead(nn.Module):
         logits = [*self._earlier_logits(states[:-1]), cell_logits(head_map)] if with_rounds else []
         return HeadOutput([head_map], rounds.word_attention, logits)
 
-    def loss(self, images: ImageFeatures, texts: TextFeatures, boxes: Tensor) -> dict[str, Tensor]:
-        """Return each loss by name as a (B,) tensor, given each text's true box as (B, 4) xyxy fractions."""
+    def text_losses(self, images: ImageFeatures, texts: TextFeatures, boxes: Tensor) -> dict[str, Tensor]:
         output = self(images, texts, with_rounds=bool(self.round_heads))
         box_losses = self.boxes.loss(output.maps, boxes)
         losses = {"loss_conf": box_losses.confidence, "loss_bbox": box_losses.box}

@@ -9,13 +9,14 @@ from torch.nn import functional as F
 
 from mmground.errors import GroundingError
 from mmground.models import ImageFeatures, TextFeatures
+from resc.base_head import OneBoxHead
 from resc.fusion import ConcatConvFusion
 from resc.head import HeadOutput, cell_logits
 from resc.layers import conv_block
 
 
 @MODELS.register_module()
-class OneStageHead(nn.Module):
+class OneStageHead(OneBoxHead):
     """The head of the One-Stage-BERT baseline: one vector for the whole text, concatenated to every cell.
 
     It takes `ReSCHead`'s place, and is called as that is.
@@ -33,8 +34,9 @@ class OneStageHead(nn.Module):
         text_dims: int = 768,
         num_levels: int = 3,
         pooling: str = "cls",
+        **kwargs: Any,
     ) -> None:
-        super().__init__()
+        super().__init__(**kwargs)
         self.boxes = TASK_UTILS.build({"type": "AnchorBoxes", **boxes})
         if pooling not in ("cls", "mean"):
             raise GroundingError(f"OneStageHead: pooling is 'cls' or 'mean', not {pooling!r}")
@@ -76,7 +78,6 @@ class OneStageHead(nn.Module):
             maps.append(output(fusion(level, images.per_text(fusion.prepare(level)), sentence)))
         return HeadOutput(maps, weights, [cell_logits(maps[0])] if with_rounds else [])
 
-    def loss(self, images: ImageFeatures, texts: TextFeatures, boxes: Tensor) -> dict[str, Tensor]:
-        """As `ReSCHead.loss`."""
+    def text_losses(self, images: ImageFeatures, texts: TextFeatures, boxes: Tensor) -> dict[str, Tensor]:
         losses = self.boxes.loss(self(images, texts).maps, boxes)
         return {"loss_conf": losses.confidence, "loss_bbox": losses.box}

@@ -1,5 +1,6 @@
 """Generated scenes as a data set."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,7 @@ from mmdet.registry import DATASETS
 
 from mmground.datasets.grounding import GroundingDataset
 from mmground.errors import GroundingError
+from mmground.formats import Record
 
 _SEEDS = {"train": 0, "val": 1, "test": 2}
 
@@ -40,4 +42,14 @@ class ShapesDataset(GroundingDataset):
         folder = Path(data_root, f"{kind}_{split}_{num_images}x{size}px")
         if not (folder / scenes.ANNOTATIONS).is_file():
             scenes.generate(folder, num_images, _SEEDS[split], kind, size)
+        self.object_masks = partial(scenes.object_masks, seed=_SEEDS[split], kind=kind, size=size)
         super().__init__(ann_file=str(folder / scenes.ANNOTATIONS), **kwargs)
+
+    def get_data_info(self, idx: int) -> Record:
+        """A record. With `masks=True`, each instance that is one object has its `mask`."""
+        record = super().get_data_info(idx)
+        if self.read_options["masks"]:
+            masks = self.object_masks(int(record["img_id"].partition("-")[0]))
+            for item in record["instances"]:
+                item["mask"] = masks.get(tuple(item["bbox"]))
+        return record

@@ -30,7 +30,8 @@ def decode(
 
     Args:
         outputs: (R, Q, 4) `boxes` and (R, Q) `scores`. A model that finds phrases also gives `in_phrase` and
-            `token_probabilities`, both (R, Q, T). `word_attention` and `heat_maps` are passed on as `extras`.
+            `token_probabilities`, both (R, Q, T). `word_attention` and `heat_maps` are passed on as `extras`,
+            and so is each (R, Q, ...) output whose name starts with `query_`.
         offsets: (R, T, 2), the characters of each token.
         prompts, sample, reading: The result of `split_prompts`, and its arguments.
 
@@ -52,6 +53,10 @@ def decode(
 
 def _best_first(scores: np.ndarray) -> np.ndarray:
     return np.argsort(-scores, axis=-1, kind="stable")
+
+
+def _query_extras(outputs: Outputs, rows: np.ndarray, queries: np.ndarray) -> dict[str, np.ndarray]:
+    return {name: values[rows, queries] for name, values in outputs.items() if name.startswith("query_")}
 
 
 def _decode_texts(
@@ -78,6 +83,7 @@ def _decode_texts(
     phrase_scores = shares[rows, places] if phrases else None
     uses_given_phrases = bool(phrases) and not reading.finds_phrases
     rounds = {name: outputs[name] for name in ("word_attention", "heat_maps") if "heat_maps" in outputs}
+    extras = rounds and {name: values[rows] for name, values in {**rounds, "token_offsets": offsets}.items()}
     return Predictions(
         id=0,
         boxes=outputs["boxes"][rows, kept[rows, places]].clip(0, 1),
@@ -90,7 +96,7 @@ def _decode_texts(
         if uses_given_phrases
         else phrase_scores.argmax(1),
         uses_given_phrases=uses_given_phrases,
-        extras=rounds and {name: values[rows] for name, values in {**rounds, "token_offsets": offsets}.items()},
+        extras=extras | _query_extras(outputs, rows, kept[rows, places]),
     )
 
 
@@ -110,7 +116,8 @@ def _decode_classes(
     labels, queries = kept_class_boxes(scores)
     rows = np.repeat(np.arange(len(prompts)), [len(prompt.phrases) for prompt in prompts])[labels]
     boxes, spans = outputs["boxes"][rows, queries].clip(0, 1), [names[label] for label in labels]
-    return Predictions(0, boxes, scores[labels, queries], spans, labels=labels, uses_given_phrases=True)
+    extras = _query_extras(outputs, rows, queries)
+    return Predictions(0, boxes, scores[labels, queries], spans, labels=labels, uses_given_phrases=True, extras=extras)
 
 
 def kept_class_boxes(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

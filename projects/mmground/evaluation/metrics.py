@@ -1,6 +1,6 @@
 """CMAP, phrase recall and referring accuracy. docs/metrics.md defines each."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mmdet.registry import METRICS
@@ -166,8 +166,14 @@ class BenchmarkMetric(GroundingMetric):
 class RefMaskMetric(GroundingMetric):
     """Mean and overall IoU of the best prediction's mask.
 
-    It reads `pred_instances.masks`, a list of compressed RLEs, and returns `mIoU` and `oIoU`.
+    It reads `pred_instances.masks`, mmdet's (N, H, W) bool or a list of compressed RLEs, and returns `mIoU` and `oIoU`.
     """
+
+    def process(self, data_batch: Any, data_samples: Sequence[Any]) -> None:
+        from mmground.scoring.masks import with_rle_masks
+
+        samples = (sample if isinstance(sample, Mapping) else sample.to_dict() for sample in data_samples)
+        super().process(data_batch, [{**s, "pred_instances": with_rle_masks(s.get("pred_instances"))} for s in samples])
 
     def reduce(self, sample: Sample) -> tuple[int, int]:
         from mmground.scoring import masks
@@ -175,7 +181,7 @@ class RefMaskMetric(GroundingMetric):
         if not (record := sample.truth.record) or not masks.has_masks(record):
             raise GroundingError("RefMaskMetric needs data with masks, read with `masks=True` and `keep_record=True`")
         if sample.predictions.masks is None and len(sample.scores):
-            raise GroundingError("RefMaskMetric needs `masks` in pred_instances, as MaskingEvaluator adds them")
+            raise GroundingError("RefMaskMetric needs `masks` in pred_instances, from the model or MaskingEvaluator")
         return masks.mask_overlap(masks.Masked.of(sample, False), record)
 
     def summarise(self, results: list[Any]) -> dict[str, float]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import torch
 from mmdet.models.detectors import BaseDetector
@@ -21,7 +21,9 @@ from mmground.formats.records import rows_by_key
 from mmground.models.batches import TextBatch, distinct_images, pixel_padding, with_padding
 from mmground.models.features import ImageFeatures, Stages, TextFeatures, TextOutput, Tokens, distinct, joined, upload
 from mmground.models.learning import ClassLearner
-from mmground.models.samples import candidate_boxes, decode_instances, restore_boxes, sample_name
+from mmground.models.masks import paste_masks
+from mmground.models.samples import candidate_boxes, decode_instances, read_sample, restore_boxes, sample_name
+from mmground.models.settings import checked_settings
 from mmground.models.stored import padded_images, stored_images, stored_rows
 from mmground.models.tokenization import TextTokenizer
 
@@ -70,11 +72,14 @@ class GroundingDetector(BaseDetector):
         comes_trained: Building it loads all of its weights, so that it needs no file.
         takes_padding: Its backbone gives the same maps for an image that is padded.
         chooses_one: A text names one object, so tiles keep one box for it, and a track follows that object alone.
+        train_settings, test_settings: The keys that `train_cfg` and `test_cfg` may have, with their types.
+            Any other key is refused.
     """
 
     comes_trained = False
     takes_padding = True
     chooses_one = False
+    test_settings: ClassVar[dict[str, Any]] = {"split_lists": bool, "follow_wording": bool}
 
     def __init__(
         self,
@@ -89,11 +94,10 @@ class GroundingDetector(BaseDetector):
         init_cfg: dict[str, Any] | list[dict[str, Any]] | None = None,
     ) -> None:
         super().__init__(data_preprocessor=data_preprocessor, init_cfg=init_cfg)
+        self.train_cfg, self.test_cfg = checked_settings(self, train_cfg, test_cfg)
         configs = (backbone, neck, language_model, bbox_head, feature_augment)
         parts: list[Any] = [MODELS.build(cfg) if cfg else None for cfg in configs]
         self.backbone, self.neck, self.language_model, self.bbox_head, self.feature_augment = parts
-        self.train_cfg = train_cfg or {}
-        self.test_cfg = test_cfg or {}
         if feature_augment and not self.has_usual_stage("extract_feat"):
             raise GroundingError(
                 f"{type(self).__name__}: `feature_augment` acts between the backbone and the neck, so override "
@@ -209,6 +213,7 @@ class GroundingDetector(BaseDetector):
 
     def tokenize(self, samples: Sequence[DetDataSample]) -> TextBatch:
         """Split each sample into prompts, and tokenise each distinct text once."""
+        samples = list(map(read_sample, samples))
         prompts = list(map(self.prompts, samples))
         groups = list(map(self.prompt_texts, samples, prompts))
         rows = [(text, sample) for sample, texts in zip(samples, groups, strict=True) for text in texts]
@@ -298,7 +303,7 @@ class GroundingDetector(BaseDetector):
         Returns:
             The samples, each with `pred_instances` on the model's device.
         """
-        samples = batch_data_samples
+        samples = list(map(read_sample, batch_data_samples))
         if not all(isinstance(sample.get("text"), str) for sample in samples):
             raise GroundingError(
                 f"{type(self).__name__} needs a text: `texts=` of DetInferencer, `text_prompt=` of inference_detector"
@@ -326,6 +331,9 @@ class GroundingDetector(BaseDetector):
             # A subclass's `decode` expects its `queries`, which a class list does not use.
             decode = (GroundingDetector if sample.get("class_prompts") else type(self)).decode
             instances = decode(self, tuple(output[start:stop] for output in outputs), texts[start:stop], sample)
+            if "max_per_img" in self.test_cfg:
+                instances = instances[: self.test_cfg["max_per_img"]]
+            paste_masks(instances, sample, rescale)
             if rescale:
                 instances.bboxes = restore_boxes(instances.bboxes, sample)
             if "candidates" in sample and not len(boxes):

@@ -16,7 +16,7 @@ _SIDE_WORDS = re.compile(r"\b(left|right)", re.IGNORECASE)
 
 @MODELS.register_module()
 class MirrorFeatures(nn.Module):
-    """Mirror the backbone's maps and the boxes with them, and drop whole channels.
+    """Mirror the backbone's maps, with the boxes and masks, and drop whole channels.
 
     This is a regulariser, not the encoding of a mirrored photograph. It acts after the backbone, so a run trains
     alike with and without the feature cache. Padded images, and images with a caption that says "left" or "right",

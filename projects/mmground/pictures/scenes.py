@@ -11,9 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from PIL import Image, ImageDraw
 
 from mmground.errors import GroundingError
+from mmground.formats import rle
 from mmground.utils.files import atomic_path
 
 COLOURS = {"red": (220, 50, 50), "green": (50, 180, 70), "blue": (60, 100, 240), "yellow": (235, 210, 50)}
@@ -203,6 +205,17 @@ _MAKERS = {
 KINDS = tuple(_MAKERS)
 
 
+def _scene(index: int, seed: int, kind: str, size: int) -> tuple[random.Random, list[Item]]:
+    rng = random.Random(f"{seed}/{index}")
+    return rng, _MAKERS[kind][0](rng, size)
+
+
+def object_masks(index: int, seed: int, kind: str, size: int) -> dict[tuple[int, ...], rle.Rle]:
+    """The mask of each object, by its box, in the picture of `generate` that has this index."""
+    pixels = {item.box: np.asarray(draw([item], size, 0)).any(-1) for item in _scene(index, seed, kind, size)[1]}
+    return {box: rle.encode(rle.Patch(is_inside, 0, 0), size, size) for box, is_inside in pixels.items()}
+
+
 def generate(folder: str | os.PathLike[str], count: int, seed: int, kind: str = "phrases", size: int = 64) -> Path:
     """Write `count` pictures and a JSONL file with four captions of each, and return that file.
 
@@ -217,11 +230,10 @@ def generate(folder: str | os.PathLike[str], count: int, seed: int, kind: str = 
         raise GroundingError(f"the kind of scenes is one of {', '.join(KINDS)}, not {kind!r}")
     if count < 1 or size < 32:
         raise GroundingError(f"scenes need a count of at least 1 and a size of at least 32, not {count} and {size}")
-    place, describe = _MAKERS[kind]
+    describe = _MAKERS[kind][1]
     lines = []
     for index in range(count):
-        rng = random.Random(f"{seed}/{index}")
-        items = place(rng, size)
+        rng, items = _scene(index, seed, kind, size)
         with atomic_path(Path(folder, f"{index:05}.png")) as path:
             draw(items, size, rng.randint(10, 60)).save(path)
         image = {"image": f"{index:05}.png", "width": size, "height": size}

@@ -1,16 +1,18 @@
 """Scores of masks: COCO's mask AP on class data, and the mean and the overall IoU on referring expressions."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from pycocotools import mask as coco_mask
 
 from mmground.errors import GroundingError
 from mmground.formats.class_data import names_of
+from mmground.formats.predictions import to_array
 from mmground.formats.reading import read_records
 from mmground.formats.records import Record, Records
-from mmground.formats.rle import Rle
+from mmground.formats.rle import Patch, Rle, encode
 from mmground.scoring.box_ap import MAX_DETECTIONS, ClassMatches, outcomes_of, predicted_labels
 from mmground.scoring.boxes import ratio
 from mmground.scoring.samples import Sample
@@ -38,6 +40,20 @@ class Masked:
         sizes = [mask["size"] for mask in (*(item["mask"] for item in record["instances"]), *self.masks)]
         if others := [size for size in sizes if list(size) != list(sizes[0])]:
             raise GroundingError(f"a mask's height and width are {others[0]}, where the data's are {sizes[0]}")
+
+
+def with_rle_masks(instances: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
+    """`pred_instances` whose dense `masks` are replaced by a list that has an RLE for the best prediction."""
+    if instances is None or (masks := instances.get("masks")) is None or instances.get("scores") is None:
+        return instances
+    masks = masks.to_ndarray() if hasattr(masks, "to_ndarray") else masks  # mmdet's bitmaps and polygons
+    if not len(masks) or all(mask is None or isinstance(mask, dict) for mask in masks):
+        return {**instances, "masks": list(masks)}
+    mask = to_array(masks[best := int(to_array(instances["scores"]).argmax())])
+    if mask.ndim != 2 or not np.isin(mask, (0, 1)).all():
+        raise GroundingError("`pred_instances.masks` must be (N, H, W) and hold only True and False, or 1 and 0")
+    encoded = encode(Patch(mask > 0, 0, 0), *mask.shape)
+    return {**instances, "masks": [encoded if row == best else None for row in range(len(masks))]}
 
 
 def with_true_masks(records: Records) -> dict[str, Record] | None:

@@ -1,7 +1,7 @@
 """`resc-open`: ReSC's rounds over the candidates of a frozen open-vocabulary detector."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from mmdet.registry import MODELS
@@ -42,6 +42,7 @@ class OpenReSC(GroundingDetector):
 
     takes_padding = False
     chooses_one = True
+    test_settings: ClassVar[dict[str, Any]] = {"split_lists": bool, "look_again": bool, "with_rounds": bool}
 
     def __init__(
         self,
@@ -59,7 +60,7 @@ class OpenReSC(GroundingDetector):
         self.bbox_head = MODELS.build(bbox_head, default_args={"num_clues": self.encoder.num_clues})
         shared = {"source": self.tokenizer.backend, "mean": data_preprocessor["mean"], "std": data_preprocessor["std"]}
         self.second_look = MODELS.build(second_look, default_args=shared) if second_look else None
-        self.exists_shift, self.with_rounds = exists_shift, False
+        self.exists_shift, self.with_rounds = exists_shift, self.test_cfg.get("with_rounds", False)
 
     def init_weights(self) -> None:
         if not self._is_init:
@@ -68,7 +69,7 @@ class OpenReSC(GroundingDetector):
 
     @property
     def reading(self) -> Reading:
-        return Reading(finds_phrases=False, splits_lists=not self.training)
+        return Reading(finds_phrases=False, splits_lists=self.test_cfg.get("split_lists", True) and not self.training)
 
     @property
     def phrase_vectors(self) -> ExpressionParser:

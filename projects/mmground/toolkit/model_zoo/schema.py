@@ -75,7 +75,7 @@ NAMED: dict[str, Any] = {
     "text_neck": Parts("PhraseFinder ExpressionParser"),
     "phrase_encoder": Parts("OwlPhraseEncoder"),
     "encoder": Parts("JointEncoder MultiScaleEncoder ProposalEncoder CandidateFinder"),
-    "bbox_head": Parts("DualQueryHead ProposalHead ReSCHead OneStageHead CandidateRounds"),
+    "bbox_head": Parts("DualQueryHead RefMaskHead ProposalHead ReSCHead OneStageHead CandidateRounds"),
     "second_look": Parts("SecondLook"),
     "feature_augment": Parts("MirrorFeatures"),
     "start": Parts("LearnedQueries TextQueries ProposalQueries"),
@@ -83,6 +83,8 @@ NAMED: dict[str, Any] = {
     "refine": Parts("LogitRefinement BoxSampler ConvRefine StripRefine"),
     "matcher": Parts("DualQueryMatcher mmground.models.matching.PhraseBoxMatcher"),
     "criterion": Parts("DualQueryCriterion mdetr.losses.MDETRCriterion"),
+    "loss_bbox": Parts(L1Loss={"loss_weight": float}, SmoothL1Loss=_each(float, "loss_weight beta")),
+    "loss_iou": Parts(**_each(_each(float, "loss_weight eps"), "IoULoss GIoULoss DIoULoss CIoULoss EIoULoss SIoULoss")),
     "rounds": Parts("RecursiveFusion"),
     "sub_query": Parts(
         "SubQueryLearner SpatialSubQuery AverageSubQuery PerWordSubQuery MultiHeadSubQuery SingleHeadSubQuery"
