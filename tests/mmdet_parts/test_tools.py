@@ -113,10 +113,10 @@ def test_the_inferencer_returns_and_saves_the_phrases(files, tmp_path):
 
 
 def test_mim_download_writes_the_config_and_says_where_the_weights_are(tmp_path):
-    from mim.cli import cli
+    from mim.cli import cli as mim
 
     def download(name):
-        return CliRunner().invoke(cli, ["download", "mmground", "--config", name, "--dest", str(tmp_path)])
+        return CliRunner().invoke(mim, ["download", "mmground", "--config", name, "--dest", str(tmp_path)])
 
     assert "give resc-tiny as the checkpoint" in download("resc_tiny_flickr30k").output
     assert "no released weights" in download("resc_base_refcoco").output

@@ -19,7 +19,7 @@ def test_the_list_names_every_config_and_each_has_its_bases(repo, capsys):
     for name in names:
         files = with_bases(catalog.config_path(name))
         assert all(path.is_relative_to(repo / "configs") for path in files)
-        assert repo / "configs/_base_/default_runtime.py" in files
+        assert repo / "configs/_base_/default_runtime.py" in files or name.startswith("mmdet/")  # those have mmdet's
 
 
 @pytest.mark.parametrize(
