@@ -13,6 +13,7 @@ from mdetr.losses import MDETRCriterion, of_tokens
 from mmground.models import GroundingDetector, ImageFeatures, TextFeatures
 from mmground.models.extraction import extraction_outputs
 from mmground.models.features import flatten_maps, padding_masks
+from mmground.models.joint_encoder import encoded_images
 from mmground.models.layers import is_mixed_precision, mlp
 from mmground.models.matching import PhraseBoxMatcher, losses_by_layer
 from mmground.models.targets import build_targets
@@ -73,6 +74,7 @@ class MDETR(GroundingDetector):
     def run_transformer(self, images: ImageFeatures, texts: TextFeatures) -> tuple[Tensor, Tensor]:
         """The (L, B, Q, C) queries after each decoder layer, and the encoder's (B, T, C) text tokens."""
         images, texts = self.encoder(images, texts)
+        images = encoded_images(images.per_text(flatten_maps(images.maps)), images)  # with a row for each text
         image, (mask,) = flatten_maps(images.maps), padding_masks(images)
         position = flatten_maps((self.encoder.position(mask),)).expand_as(image)
         memory = torch.cat([image, texts.features], 1)

@@ -72,13 +72,13 @@ def test_the_manuals_matcher_recipe_needs_no_no_grad(build, sample):
 
     def query_losses(features, memory, targets, matches):
         seen.update(shape=features.shape, queries=matches.query.tolist())
-        return {"loss_three": torch.tensor(6.0)}
+        return {"loss_further": torch.tensor(6.0)}
 
     head.query_losses = query_losses
     losses = model.loss(pixels(), [sample()])
     sum(losses.values()).backward()
     assert seen == {"shape": (2, 1, 2, 6, 32), "queries": [[3, 4, 5]] * 2}  # without the denoising queries
-    assert losses["loss_three"] == 2  # for each of the three boxes
+    assert losses["loss_further"] == 2  # divided by the three boxes
 
 
 @pytest.mark.parametrize("boxes", [3, 0])

@@ -85,3 +85,9 @@ def test_a_subclass_lists_its_own_settings(build):
     assert (model.train_cfg.assigner.type, model.test_cfg.score_thr) == ("Any", 0.3)
     with pytest.raises(GroundingError, match="max_per_img, score_thr"):
         build("dq-detr", type=Mine, test_cfg=dict(score_threshold=0.3))
+
+
+def test_mdetr_takes_an_encoder_that_leaves_the_image_alone(build):
+    sizes = dict(embed_dims=64, num_heads=2, feedforward_dims=32, num_layers=1, num_queries=4)
+    model = build("dq-detr", type="MDETR", bbox_head=None, **sizes)
+    assert not model.encoder.update_image and len(predicted(model, "red . blue")) == 8

@@ -10,7 +10,6 @@ from torch.nn import functional as F
 from dq_detr.head import DualQueryHead
 from dq_detr.memory import Memory, unpadded
 from mmground.models.layers import mlp
-from mmground.models.masks import mask_targets
 from mmground.models.matching import Matches
 from mmground.models.targets import Targets
 
@@ -44,6 +43,8 @@ class RefMaskHead(DualQueryHead):
 
     def query_losses(self, features: Tensor, memory: Memory, targets: Targets, matches: Matches) -> dict[str, Tensor]:
         """The losses of the last layer's matched masks."""
+        from mmground.models.masks import mask_targets
+
         logits = self.query_outputs(features[-1], memory)[0][matches.text, matches.query[-1]].float()  # (K, h, w)
         truth = mask_targets(targets, logits.shape[1:])[matches.text, matches.target[-1]]
         entropy = F.binary_cross_entropy_with_logits(logits, truth, reduction="none").mean((1, 2))

@@ -21,7 +21,6 @@ from mmground.formats.records import rows_by_key
 from mmground.models.batches import TextBatch, distinct_images, pixel_padding, with_padding
 from mmground.models.features import ImageFeatures, Stages, TextFeatures, TextOutput, Tokens, distinct, joined, upload
 from mmground.models.learning import ClassLearner
-from mmground.models.masks import paste_masks
 from mmground.models.samples import candidate_boxes, decode_instances, read_sample, restore_boxes, sample_name
 from mmground.models.settings import checked_settings
 from mmground.models.stored import padded_images, stored_images, stored_rows
@@ -333,7 +332,10 @@ class GroundingDetector(BaseDetector):
             instances = decode(self, tuple(output[start:stop] for output in outputs), texts[start:stop], sample)
             if "max_per_img" in self.test_cfg:
                 instances = instances[: self.test_cfg["max_per_img"]]
-            paste_masks(instances, sample, rescale)
+            if "query_masks" in instances:
+                from mmground.models.masks import paste_masks
+
+                paste_masks(instances, sample, rescale)
             if rescale:
                 instances.bboxes = restore_boxes(instances.bboxes, sample)
             if "candidates" in sample and not len(boxes):

@@ -101,6 +101,6 @@ def test_pack_replaces_only_its_own_unchanged_files(model_files, tmp_path, capsy
 
 @pytest.mark.parametrize("listed", ["{}", "[{}]"])
 def test_a_path_that_the_model_needs_is_not_handed_over(listed, model_files, tmp_path, capsys):
-    option = "model.test_cfg.words=" + listed.format(model_files["resc"][0])
+    option = "weight_keys.unexpected=" + listed.format(model_files["resc"][0])
     assert main(["pack", *model_files["resc"], "--out", str(tmp_path / "m"), "--cfg-options", option]) == 2
     assert "must work on any machine" in capsys.readouterr().err and not (tmp_path / "m").exists()
