@@ -38,7 +38,8 @@ from mmground.utils.files import PathLike
 from mmground.utils.images import image_digest
 from mmground.utils.threads import side_by_side
 
-_DECODED = ("bboxes", "scores", "labels", "spans", "phrase_scores", "label_names")  # other fields become `extras`
+# Other fields become `extras`. Dense masks do not: those of tiles differ in size, and could not be joined.
+_DECODED = ("bboxes", "scores", "labels", "spans", "phrase_scores", "label_names", "masks")
 
 
 class GroundingInferencer(Inferencer, BaseInferencer):

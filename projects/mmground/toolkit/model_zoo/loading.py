@@ -1,6 +1,7 @@
 """From a model's name or config to a network with its weights."""
 
 import copy
+import itertools
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -12,13 +13,14 @@ from mmengine.registry import MODELS
 
 import mmground.register  # noqa: F401
 from mmground.engine.settings_check import check_encoders, check_settings
-from mmground.errors import GroundingError
+from mmground.errors import GroundingError, warn
 from mmground.models.pretrained import HFEncoder
 from mmground.models.weights import load_state, read_checkpoint
 from mmground.toolkit.model_zoo.configs import read_config
 from mmground.toolkit.model_zoo.folders import resolve_model
+from mmground.toolkit.model_zoo.schema import MODEL
 from mmground.utils.catalog import BUNDLED, config_path, folder_of, weights_path
-from mmground.utils.configs import config_scope, import_parts
+from mmground.utils.configs import config_scope, import_parts, registered
 from mmground.utils.files import PathLike
 
 
@@ -42,6 +44,8 @@ def load_config(
         cfg = read_config(path, trust, for_training)
         if trust and (folder := folder_of(path)) and str(folder.absolute()) not in sys.path:
             sys.path.append(str(folder.absolute()))  # for the modules that it brings
+        if not for_training and (folder_of(path) or "work_dir" in cfg):
+            _drop_ignored_settings(cfg)
     name = cfg.filename or "the config"
     try:
         cfg.merge_from_dict(dict(cfg_options or {}))
@@ -49,6 +53,17 @@ def load_config(
         raise GroundingError(f"{name}: cannot apply the options {dict(cfg_options or {})}: {error}") from None
     import_parts(cfg, name)
     return cfg
+
+
+def _drop_ignored_settings(cfg: Config) -> None:
+    """Earlier releases ignored a setting that our detectors do not read, and stored it in runs and model folders."""
+    if (kind := (cfg.get("model") or {}).get("type")) not in list(MODEL["model"]):
+        return
+    import_parts(cfg, cfg.filename)
+    for part, stage in itertools.product(registered(kind), ("train", "test")):
+        for key in set(cfg.model.get(f"{stage}_cfg") or ()) - set(getattr(part, f"{stage}_settings", ())):
+            del cfg.model[f"{stage}_cfg"][key]
+            warn(f"{cfg.filename}: `model.{stage}_cfg.{key}` has no effect, and is left out")
 
 
 def choose_device(device: str | torch.device | None = None) -> torch.device:
