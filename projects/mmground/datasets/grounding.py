@@ -14,7 +14,6 @@ from mmdet.registry import DATASETS
 from mmengine.dataset import force_full_init
 from mmengine.logging import print_log
 
-from mmground.datasets.pipelines import keep_labels_true
 from mmground.errors import GroundingError, counted
 from mmground.formats import Record, Records, read_records
 from mmground.formats.class_lists import class_prompts as prompts_of
@@ -64,6 +63,8 @@ class GroundingDataset(BaseDetDataset):
         masks: bool = False,
         **kwargs: Any,
     ) -> None:
+        from mmground.datasets.pipelines import keep_labels_true  # inference needs none of it
+
         root = os.fspath(data_root or "")
         images = images or (data_prefix or {}).get("img") or None
         if isinstance(images, Mapping):

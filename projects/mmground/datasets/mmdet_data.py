@@ -16,7 +16,7 @@ from mmground.spans import given_phrases, phrase_text
 def read_record(dataset: Any, index: int) -> dict[str, Any]:
     """The `get_data_info` of one of mmdet's data sets, in our form. A record without a text gets the class names."""
     record = type(dataset).get_data_info(dataset, index)
-    record.setdefault("img_id", f"{dataset.ann_file}:{record['sample_idx'] + 1}")  # ODVGDataset has none
+    record.setdefault("img_id", f"{dataset.ann_file}:{index + 1}")  # ODVGDataset has none
     if "text" not in record:
         record["text"] = getattr(dataset, "label_map", None) or dataset.metainfo.get("classes")
     if record["text"] is None:
@@ -30,9 +30,10 @@ def read_record(dataset: Any, index: int) -> dict[str, Any]:
         record.update(width=int(record["width"]), height=int(record["height"]))  # MDETR's files have strings
     instances = record.get("instances", [])
     with located(f"sample {record['img_id']!r}"):
-        changes, labels = read_form(record, [item["bbox_label"] for item in instances])
+        changes, labels = read_form(record, [item.get("bbox_label", 0) for item in instances])
     record |= changes
-    record["tokens_positive"] = given_phrases(record) or [whole_phrase(record["text"])]
+    if record.get("tokens_positive") == -1:  # an expression that has no target
+        record["tokens_positive"] = [whole_phrase(record["text"])]
     record["instances"] = [{**item, "bbox_label": label} for item, label in zip(instances, labels, strict=True)]
     return record
 

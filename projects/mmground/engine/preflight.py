@@ -16,8 +16,6 @@ from mmengine.logging import MMLogger
 from torch import nn
 
 from mmground.datasets import GroundingDataset
-from mmground.datasets.mmdet_data import read_record
-from mmground.datasets.pipelines import keep_labels_true
 from mmground.errors import GroundingError, counted
 from mmground.formats.records import Source
 from mmground.models import GroundingDetector
@@ -41,6 +39,9 @@ def with_true_labels(dataloader: Any, model: nn.Module) -> Any:
 
     Under one of mmdet's own models, mmdet's data sets are left as they are.
     """
+    from mmground.datasets.mmdet_data import read_record  # inference needs neither
+    from mmground.datasets.pipelines import keep_labels_true
+
     if not isinstance(dataloader, dict):
         return dataloader
     is_mmdets = type(model).__module__.startswith("mmdet.") or isinstance(model, GLIP | GroundingDINO)

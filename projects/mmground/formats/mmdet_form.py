@@ -9,12 +9,6 @@ from mmground.formats.class_lists import class_caption, default_prompt
 from mmground.formats.records import whole_phrase
 
 
-def is_mmdet_form(fields: Any) -> bool:
-    """Whether `read_form` may change a dict or a `DetDataSample`."""
-    is_ours = isinstance(fields.get("text", ""), str) and isinstance(fields.get("tokens_positive"), list | tuple | None)
-    return not is_ours or "phrase_ids" in fields or isinstance(fields.get("phrases"), Mapping)
-
-
 def read_form(fields: Any, labels: Sequence[int]) -> tuple[dict[str, Any], list[int]]:
     """Read mmdet's forms as one caption, a list of phrases, and labels that are indices into that list.
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from mmground.decoding import Prompt, Reading, decode
 from mmground.errors import GroundingError
 from mmground.formats.fields import located
-from mmground.formats.mmdet_form import is_mmdet_form, read_form
+from mmground.formats.mmdet_form import read_form
 from mmground.formats.predictions import Predictions
 from mmground.spans import given_phrases
 
@@ -34,7 +34,8 @@ def sample_name(sample: DetDataSample) -> str:
 
 def read_sample(sample: DetDataSample) -> DetDataSample:
     """The sample, changed in place to our form if it has one of mmdet's; see `read_form`."""
-    if is_mmdet_form(sample):
+    is_ours = isinstance(sample.get("text", ""), str) and isinstance(sample.get("tokens_positive"), list | tuple | None)
+    if not is_ours or "phrase_ids" in sample or "phrases" in sample:
         has_labels = "labels" in (truth := sample.get("gt_instances", ()))
         with located(sample_name(sample)):
             changes, labels = read_form(sample, truth.labels.tolist() if has_labels else [])
