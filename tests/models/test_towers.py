@@ -80,6 +80,7 @@ def test_lora_starts_as_the_encoder_and_stores_only_adapters(small_encoders, kin
 
     state = trained.state_dict()
     assert [key for key in state if ".lora_" not in key] == ["base_checksum"]
+    assert trained.state_dict(keep_vars=True).keys() > dict(trained.named_parameters()).keys()  # what an export reads
     fresh.load_state_dict(state)
     assert torch.equal(run(fresh), run(trained))
     with pytest.raises(RuntimeError, match="Missing key"):

@@ -44,7 +44,8 @@ def _base(encoder: Any, prefix: str) -> dict[str, Tensor]:
 
 def _drop_base(encoder: Any, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
     for key in _base(encoder, prefix):
-        del state[key]
+        if not isinstance(state[key], nn.Parameter):  # with `keep_vars`, a tracer is listing the weights
+            del state[key]
 
 
 def _restore_base(encoder: Any, state: dict[str, Tensor], prefix: str, *_: Any) -> None:

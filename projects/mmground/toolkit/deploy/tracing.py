@@ -103,6 +103,6 @@ def trace(
     except RuntimeError as error:
         cause = str(error).strip().partition("\n")[0][:300]
         raise GroundingError(f"{type(model).__name__} cannot be written as ONNX: {cause}") from error
-    traced, state = onnx.load_model_from_string(file.getvalue()), call.state_dict()
+    traced, state = onnx.load_model_from_string(file.getvalue()), call.state_dict(keep_vars=True)
     names = [value.name for value in traced.graph.input if value.name not in inputs]
-    return Graph(traced, {name: state[name].numpy() for name in names})
+    return Graph(traced, {name: state[name].detach().numpy() for name in names})
