@@ -7,8 +7,6 @@ from mmdet.registry import LOOPS
 from mmengine.model import BaseModel
 from mmengine.runner import TestLoop, autocast
 
-from mmground.engine.conv_bn_fusion import fused_stages
-from mmground.engine.inference_cache import Predictor, PreparedImage, takes_stages
 from mmground.models.weights import unwrapped
 from mmground.utils.images import pixel_digest
 
@@ -21,7 +19,7 @@ class GroundingTestLoop(TestLoop):
     Any other model, and one with a `predict` or a `test_step` of its own, runs as under `TestLoop`.
     """
 
-    _predictor: Predictor | None = None
+    _predictor: Any = None
 
     def run(self) -> dict[str, Any]:
         if settings := [key for key in ("tile", "nms_thresholds") if self.runner.cfg.get(key)]:
@@ -36,6 +34,9 @@ class GroundingTestLoop(TestLoop):
 
     @torch.no_grad()
     def run_iter(self, idx: int, data_batch: Any) -> None:
+        from mmground.engine.conv_bn_fusion import fused_stages  # training needs neither
+        from mmground.engine.inference_cache import Predictor, PreparedImage, takes_stages
+
         model = unwrapped(self.runner.model)
         is_usual = takes_stages(model) and type(model).test_step is BaseModel.test_step
         if not is_usual or "stored_features" in data_batch["data_samples"][0]:

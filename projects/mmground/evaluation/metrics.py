@@ -1,4 +1,4 @@
-"""CMAP, phrase recall and referring accuracy. docs/metrics.md defines each."""
+"""The registered metrics, which docs/metrics.md defines. Those that no paper uses import their scoring on use."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,7 +7,7 @@ from mmdet.registry import METRICS
 
 from mmground.errors import GroundingError
 from mmground.evaluation.base import GroundingMetric
-from mmground.scoring import benchmarks, box_ap, cmap, recall, referring
+from mmground.scoring import cmap, recall, referring
 from mmground.scoring.samples import Sample
 
 
@@ -126,10 +126,14 @@ class BoxAPMetric(GroundingMetric):
     It returns `bbox/AP`, `bbox/AP50`, `bbox/AP75` and each class's AP, and takes the arguments of `GroundingMetric`.
     """
 
-    def reduce(self, sample: Sample) -> box_ap.ClassMatches:
+    def reduce(self, sample: Sample) -> Any:
+        from mmground.scoring import box_ap
+
         return box_ap.box_ap_result(sample)
 
     def summarise(self, results: list[Any]) -> dict[str, float]:
+        from mmground.scoring import box_ap
+
         return box_ap.BoxAPTable(results).scores()
 
 
@@ -145,7 +149,9 @@ class BenchmarkMetric(GroundingMetric):
         kwargs: See `GroundingMetric`.
     """
 
-    def __init__(self, score_threshold: float = benchmarks.TARGET_SCORE, iou_type: str = "iou", **kwargs: Any) -> None:
+    def __init__(self, score_threshold: float = referring.TARGET_SCORE, iou_type: str = "iou", **kwargs: Any) -> None:
+        from mmground.scoring import benchmarks
+
         super().__init__(**kwargs)
         self.scoring = benchmarks.Scoring(score_threshold, _iou_type(iou_type))
 

@@ -12,10 +12,10 @@ from mmground.scoring.box_ap import THRESHOLDS, by_class, match_class, match_cla
 from mmground.scoring.boxes import box_giou, box_iou
 from mmground.scoring.hit_rates import HitRates
 from mmground.scoring.rankings import FALSE, IGNORED, Outcomes, Rankings
+from mmground.scoring.referring import TARGET_SCORE
 from mmground.scoring.samples import Sample, id_order
 from mmground.spans import phrase_text
 
-TARGET_SCORE = 0.7  # from which a box counts in gRefCOCO, as in its authors' evaluator
 LVIS_BOXES = 10_000  # of one class in the whole data set
 
 

@@ -12,6 +12,7 @@ from mmground.scoring.recall import TOP_K
 from mmground.scoring.samples import Sample
 from mmground.spans import phrase_text
 
+TARGET_SCORE = 0.7  # from which a box counts in gRefCOCO, as in its authors' evaluator
 OVERLAPS = ("iou", "giou")
 # The most words in each bin but the last, as in ReSC's Table 2.
 LENGTH_BINS = {"refcoco": (2, 3, 5), "refcocog": (5, 7, 10), "referit": (1, 2, 4)}

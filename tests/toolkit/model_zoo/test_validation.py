@@ -344,7 +344,8 @@ def test_the_folder_of_each_released_config_opens_without_trust(released_models,
 
 def test_the_model_of_every_shipped_config_may_stand_in_a_folder(tmp_path):
     """If this fails for a new part or setting, list it in `mmground.toolkit.model_zoo.schema`."""
-    names = [name for name in config_names() if not name.startswith(("benchmarks/", "peers/"))]  # none can be packed
+    # The first two cannot be packed, and a folder of one of mmdet's own models needs --trust.
+    names = [name for name in config_names() if not name.startswith(("benchmarks/", "peers/", "mmdet/"))]
     assert len(names) > 50
     for name in names:
         settings = as_packed(model_settings(read_config(config_path(name)).to_dict()))
