@@ -34,7 +34,8 @@ def sample_name(sample: DetDataSample) -> str:
 
 def read_sample(sample: DetDataSample) -> DetDataSample:
     """The sample, changed in place to our form if it has one of mmdet's; see `read_form`."""
-    is_ours = isinstance(sample.get("text", ""), str) and isinstance(sample.get("tokens_positive"), list | tuple | None)
+    phrases = sample.get("tokens_positive")  # -1 stays a bare text, whose predictions must not depend on its boxes
+    is_ours = isinstance(sample.get("text", ""), str) and isinstance(phrases, list | tuple | int | None)
     if not is_ours or "phrase_ids" in sample or "phrases" in sample:
         has_labels = "labels" in (truth := sample.get("gt_instances", ()))
         with located(sample_name(sample)):
