@@ -34,7 +34,7 @@ class RetokenisedTextEncoder(HFTextEncoder):
     pieces: Tensor
 
     def __init__(
-        self, tokenizer: dict[str, str], max_pieces: int = 4, spell_word_end: bool = True, **kwargs: Any
+        self, tokenizer: dict[str, Any], max_pieces: int = 4, spell_word_end: bool = True, **kwargs: Any
     ) -> None:
         super().__init__(**kwargs)
         native, (backend, pad_id, _) = self.tokenizer, hub_backend(**tokenizer)

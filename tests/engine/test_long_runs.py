@@ -54,7 +54,7 @@ def test_a_wrongly_stated_size_is_skipped_and_counted_when_asked(runner, data, c
         runner("dq-detr", samples).train()
     run = runner("dq-detr", {**samples, "skip_bad_samples": True})
     run.train()
-    assert len(run.train_dataloader.dataset) == 2 and "Skipped 1 samples for their image" in capsys.readouterr().out
+    assert len(run.train_dataloader.dataset) == 2 and "Skipped 1 sample for its image" in capsys.readouterr().out
 
 
 def test_data_that_cannot_be_learnt_or_scored_shows_before_the_first_step(runner, data):

@@ -49,6 +49,7 @@ def noisy(home):
 
 
 def predictions(inferencer, image, **request):
+    inferencer.clear_caches()  # another test's batch would have rounded a cached text differently
     return inferencer(image, threshold=0, **request)["predictions"][0]["predictions"]
 
 

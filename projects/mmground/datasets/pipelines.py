@@ -76,7 +76,7 @@ def _rewrites_text(step: Any) -> bool:
 
 def _share_a_class_list(sources: Sequence[Any]) -> bool:
     records = (source.get_data_info(index) for source in sources for index in range(len(source)))
-    first = next(records, {})
+    first: dict[str, Any] = next(records, {})
     text = first.get("text") or ""
     is_list = not text or (class_names(first) and swap_sides(text)[0] == text)
     return bool(is_list) and all((record.get("text") or "") == text for record in records)

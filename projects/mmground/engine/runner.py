@@ -102,6 +102,7 @@ class GroundingRunner(Runner):
     _work_folder: WorkFolder
     _train_dataloader: Any
     _val_dataloader: Any
+    _test_dataloader: Any
 
     @classmethod
     def from_cfg(cls, cfg: Any) -> "GroundingRunner":

@@ -114,7 +114,7 @@ class ResumableIterLoop(SeededLoop, IterBasedTrainLoop):
 
     def __init__(self, runner: Runner, dataloader: Any, **kwargs: Any) -> None:
         BaseLoop.__init__(self, runner, dataloader)
-        loader = self.dataloader
+        loader: Any = self.dataloader  # type: ignore[has-type]
         super().__init__(runner, DataLoader(loader.dataset), **kwargs)  # it would start the real one's workers at once
         self.dataloader = loader
 

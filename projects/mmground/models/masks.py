@@ -26,7 +26,7 @@ def mask_targets(targets: Targets, size: torch.Size) -> Tensor:
             )
         height, width = sample.img_shape[:2]
         masks = sample.gt_instances.masks.to_tensor(result.dtype, result.device)
-        result[row, : len(masks)] = F.adaptive_avg_pool2d(masks[:, :height, :width], tuple(size))
+        result[row, : len(masks)] = F.adaptive_avg_pool2d(masks[:, :height, :width], (size[0], size[1]))
     return result
 
 

@@ -213,7 +213,7 @@ def _scene(index: int, seed: int, kind: str, size: int) -> tuple[random.Random, 
 def object_masks(index: int, seed: int, kind: str, size: int) -> dict[tuple[int, ...], rle.Rle]:
     """The mask of each object, by its box, in the picture of `generate` that has this index."""
     pixels = {item.box: np.asarray(draw([item], size, 0)).any(-1) for item in _scene(index, seed, kind, size)[1]}
-    return {box: rle.encode(rle.Patch(is_inside, 0, 0), size, size) for box, is_inside in pixels.items()}
+    return {box: rle.encode(rle.Patch(np.asarray(is_inside), 0, 0), size, size) for box, is_inside in pixels.items()}
 
 
 def generate(folder: str | os.PathLike[str], count: int, seed: int, kind: str = "phrases", size: int = 64) -> Path:

@@ -47,6 +47,6 @@ class GroundingFlip(RandomFlip):
             results["class_prompts"] = [swap_sides(prompt)[0] for prompt in results["class_prompts"]]
         if phrases:  # in the type that they came in, so that two flips give back an equal sample
             results["tokens_positive"] = [
-                [type(old)(new) for old, new in zip(before, after, strict=True)]
+                [type(old)(new) for old, new in zip(before, after, strict=True)]  # type: ignore[call-arg]
                 for before, after in zip(phrases, moved, strict=True)
             ]

@@ -57,7 +57,7 @@ def load_config(
 
 def _drop_ignored_settings(cfg: Config) -> None:
     """Earlier releases ignored a setting that our detectors do not read, and stored it in runs and model folders."""
-    if (kind := (cfg.get("model") or {}).get("type")) not in list(MODEL["model"]):
+    if (kind := str((cfg.get("model") or {}).get("type"))) not in MODEL["model"]:
         return
     import_parts(cfg, cfg.filename)
     for part, stage in itertools.product(registered(kind), ("train", "test")):

@@ -126,7 +126,7 @@ PACKAGES = ("mmground.register", "dq_detr", "dq_detr.extensions", "resc", "resc.
 _PACKAGE: Any = Literal[PACKAGES]
 
 # What a trained model needs to predict.
-MODEL = {
+MODEL: dict[str, Any] = {
     "custom_imports": {"imports": _PACKAGE | Sequence[_PACKAGE], "allow_failed_imports": bool},
     "default_scope": Literal["mmdet"],
     "model": Parts("DQDETR MDETR ReSC OpenDQDETR OpenReSC"),
