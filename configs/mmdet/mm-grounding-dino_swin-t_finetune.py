@@ -49,5 +49,9 @@ optim_wrapper = dict(
 param_scheduler = [dict(type="MultiStepLR", milestones=[15], gamma=0.1)]
 auto_scale_lr = dict(base_batch_size=32)
 
-default_hooks = dict(checkpoint=dict(max_keep_ckpts=2), visualization=dict(type="CaptionVisualizationHook"))
+default_hooks = dict(
+    checkpoint=dict(max_keep_ckpts=2),
+    val_loss=dict(type="ValLossHook"),
+    visualization=dict(type="CaptionVisualizationHook"),
+)
 visualizer = dict(type="GroundingVisualizer")

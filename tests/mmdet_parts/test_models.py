@@ -166,6 +166,7 @@ def test_the_fine_tuning_config_trains_and_its_result_runs_the_benchmarks(name, 
     torch.save(start.state_dict(), "start.pth")
     runner = RUNNERS.build(cfg)
     trained = runner.train().state_dict()
+    assert runner.message_hub.get_scalar("val/val_loss").current() > 0
     moved = {key.partition(".")[0] for key, value in start.state_dict().items() if not value.equal(trained[key])}
     assert {"bbox_head", "neck"} <= moved and not {"backbone", "language_model"} & moved
     assert runner.message_hub.get_scalar("val/any_box/R@all").current() >= 0

@@ -58,7 +58,7 @@ def test_a_released_checkpoint_and_its_dumped_config_answer_and_resume(run, tmp_
     runner = RUNNERS.build(cfg)
     assert "text_queries" not in runner.cfg.model.bbox_head  # the runner upgrades what mim has read
     # For the same random draws: the release seeded once an epoch, and not each step.
-    monkeypatch.setattr("mmground.engine.train_loop._seed_generators", lambda *_, **__: None)
+    monkeypatch.setattr("mmground.engine.train_loop.seed_generators", lambda *_, **__: None)
     runner.register_hook(SeedEachEpoch())
     runner.train()
     assert set(tmp_path.glob("cache/*/*.safetensors")) == entries  # the released cache had every entry
