@@ -5,8 +5,7 @@ set -euo pipefail
 tools=$(dirname "$0")
 source "$tools/find_python.sh"
 
-scores=$1 head=model.bbox_head
-seeds=${*:2}
+scores=$1 seeds=${*:2} head=model.bbox_head
 declare -A changes=(
     [recipe]=""
     [mean-cost]="$head.matcher.sum_tokens=False"
@@ -17,24 +16,19 @@ declare -A changes=(
     [added-positions]="$head.separate_positions=False"
     [scales-per-layer]="$head.share_scales=False"
     [dropout]="$head.dropout=0.1"
-    [moving-average]="" # a hook, which the config below adds
+    [moving-average]="default_hooks.ema.type=StepEMAHook"
 )
+size=(train_dataloader.dataset.indices=10000 train_cfg.max_epochs=6 train_cfg.val_interval=6)
+two_scores='import json; row = json.loads(input()); print(*("%.2f" % row[key] for key in ("CMAP50", "any_box/R@1")), sep=",")'
 
 [[ -e $scores ]] || echo "trial,seed,CMAP50,R@1" >"$scores"
 for seed in ${seeds:-0 1 2}; do
     for trial in $(printf '%s\n' "${!changes[@]}" | sort); do
         grep -q "^$trial,$seed," "$scores" && continue
         run=work_dirs/recipe_trials/$trial-$seed
-        mkdir -p "$run"
-        cat >"$run.py" <<CONFIG
-_base_ = "$(realpath "$tools/../configs/dq_detr/dq-detr_tiny_paper-decoder_flickr30k.py")"
-train_dataloader = dict(dataset=dict(indices=10000))
-train_cfg = dict(max_epochs=6, val_interval=6)
-randomness = dict(seed=$seed)
-custom_hooks = [dict(type="StepEMAHook")] if "$trial" == "moving-average" else []
-CONFIG
-        "$PYTHON" "$tools/train.py" "$run.py" --work-dir "$run" --resume --cfg-options log_level=INFO ${changes[$trial]}
-        grep -h CMAP50 "$run"/*/vis_data/scalars.json | tail -n 1 | "$PYTHON" -c \
-            "import json; row = json.loads(input()); print(f'$trial,$seed,{row[\"CMAP50\"]:.2f},{row[\"any_box/R@1\"]:.2f}')" >>"$scores"
+        "$PYTHON" "$tools/train.py" dq-detr_tiny_paper-decoder_flickr30k --work-dir "$run" --resume \
+            --cfg-options "${size[@]}" "randomness.seed=$seed" ${changes[$trial]}
+        found=$(grep -h CMAP50 "$run"/*/vis_data/scalars.json | tail -n 1 | "$PYTHON" -c "$two_scores")
+        echo "$trial,$seed,$found" >>"$scores"
     done
 done

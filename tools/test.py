@@ -10,7 +10,7 @@ from mmground.utils.catalog import NO_WEIGHTS, weights_path
 def main() -> None:
     parser = parser_for("Test a grounding model")
     parser.add_argument(
-        "checkpoint", help="a .pth or .safetensors file, the name of a bundled model, or `none` for a peer"
+        "checkpoint", help="a .pth or .safetensors file, the name of a bundled model, or `none` for a baseline"
     )
     parser.add_argument("--out", help="a .pkl file for every sample's predictions, caption and ground truth")
     parser.add_argument("--show", action="store_true", help="show each prediction in a window")

@@ -22,7 +22,7 @@ class Predictions:
     """The N boxes that a model predicts for one sample. Decoding, post-processing, drawing and scoring all use this.
 
     Attributes:
-        boxes: (N, 4) xyxy in original pixels.
+        boxes: (N, 4) xyxy in original pixels. Straight from `decode`, they are fractions of the network's input.
         scores: (N,).
         spans: The phrase of each prediction, if the model gives one.
         phrase_scores: (N, P), how well each prediction fits each phrase of the sample.

@@ -8,7 +8,7 @@ from mmground.utils.catalog import DEFAULT_MODEL
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    meaning = f"a bundled model, a model folder, a peer or a config (default: {DEFAULT_MODEL})"
+    meaning = f"a bundled model, a model folder, a baseline or a config (default: {DEFAULT_MODEL})"
     parser.add_argument("models", nargs="*", default=[DEFAULT_MODEL], metavar="MODEL", help=meaning)
     parser.add_argument("--cfg-options", nargs="+", default=[], metavar="KEY=VALUE", help="changes to the config")
     parser.add_argument("--masks", action="store_true", help="also fetch the model that --masks needs")

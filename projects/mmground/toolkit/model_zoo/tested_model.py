@@ -25,7 +25,7 @@ def with_tested_model(cfg: Any) -> Any:
     if not name:
         raise GroundingError(
             f"{weights}: a benchmark needs a model; give a bundled model or a model folder as the checkpoint, "
-            "or name a config or a peer with --cfg-options tested.model=NAME"
+            "or name a config or a baseline with --cfg-options tested.model=NAME"
         )
     model_cfg = read_config(resolve_model(name)[0], bool(tested.get("trust")))
     import_parts(model_cfg, name)
