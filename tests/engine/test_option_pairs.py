@@ -73,4 +73,6 @@ def test_options_train_resume_and_test_together(build, tmp_path, config, names):
     assert not torch.equal(*(next(runner.model.bbox_head.parameters()) for runner in (tested, straight)))
     tested.load_checkpoint(str(folder / last))
     torch.testing.assert_close(tested.model.state_dict(), straight.model.state_dict(), rtol=0, atol=0)
-    assert tested.test() == pytest.approx(straight.val(), abs=2)  # the cache holds half precision
+    validated = straight.val()
+    assert validated.pop("val_loss") > 0
+    assert tested.test() == pytest.approx(validated, abs=2)  # the cache holds half precision

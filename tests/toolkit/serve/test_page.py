@@ -44,8 +44,8 @@ class HeldFinder(ColourFinder):
     @contextmanager
     def running(self, action):
         """The answer that `action` starts is running throughout the block."""
+        self.waiting.clear()  # first, or it could erase the signal of an answer that is already on its way
         self.go.clear()
-        self.waiting.clear()
         try:
             action()
             assert self.waiting.wait(60)

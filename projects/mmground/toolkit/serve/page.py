@@ -142,7 +142,7 @@ def build_page(
         # One event runs the model. If it is triggered while it runs, it runs once more, on the fields as they are then.
         # It writes to no field, so it cannot overwrite what the user did in the meantime.
         changes = [field.change for field in (model, marks, chosen, extras)]
-        predicted = gr.on(
+        gr.on(
             [button.click, sentence.submit, classes.submit, use_marks.input, *changes],
             predictor.predict,
             [model, photograph, sentence, classes, phrases, chosen, extras, marks, use_marks],
@@ -167,9 +167,10 @@ def build_page(
 
         # The rest runs in the browser, at once. The slider follows the result until the user moves it.
         thresholds = [slider, chosen, applied]
-        predicted.then(None, thresholds, slider, js="(shown, chosen, applied) => chosen ? shown : applied")
+        # Only when that changes: following every result could undo a move that the user made in the same moment.
+        applied.change(None, thresholds, slider, js="(shown, chosen, applied) => chosen ? shown : applied")
         slider.change(None, thresholds, chosen, js=_CHOOSE)
-        gr.on([reset.click, model.change, use_marks.change], None, None, chosen, js="() => ''")
+        gr.on([reset.click, model.change, use_marks.change], None, applied, [chosen, slider], js="at => ['', at]")
         # There is no mode to forget: typing into one box empties the other, and sets the examples aside.
         for box, other in ((sentence, classes), (classes, sentence)):
             box.change(None, [box, other], other, js="(typed, other) => typed ? '' : other")
