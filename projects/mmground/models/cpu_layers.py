@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
-from mmground.models.layers import is_mixed_precision
+from mmground.models.layers import is_mixed_precision, zero_at_random
 from mmground.utils.hardware import cpu_flags
 
 _LEAST_ROWS, _LEAST_PRODUCTS = 32, 64 * 256 * 256  # under these, the call costs more than it gains
@@ -121,6 +121,13 @@ class WideConv(nn.Conv2d):
         return _convolve(self, input, self.weight, self.bias)
 
 
+class QuickDropout(nn.Dropout):
+    def forward(self, input: Tensor) -> Tensor:
+        if self.training and input.is_cpu and 0 < self.p < 1:
+            return zero_at_random(input, self.p).div_(1 - self.p)
+        return super().forward(input)
+
+
 class FoldedBottleneck(Bottleneck):
     """In training, batch norms with fixed statistics scale the weights, and not the much larger maps."""
 
@@ -152,6 +159,8 @@ def use_cpu_layers(model: nn.Module) -> None:
             layer.__class__ = WideLinear
         elif type(layer) is nn.Conv2d:
             layer.__class__ = WideConv
+        elif type(layer) is nn.Dropout:
+            layer.__class__ = QuickDropout
         elif type(layer) is Bottleneck and not any((layer.with_plugins, layer.dcn, layer.with_cp, layer.conv_cfg)):
             layer.__class__ = FoldedBottleneck
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -51,9 +52,25 @@ def split_heads(values: Tensor, num_heads: int) -> Tensor:
     return values.reshape(*values.shape[:2], num_heads, values.shape[2] // num_heads).transpose(1, 2)
 
 
+def zero_at_random(values: Tensor, rate: float) -> Tensor:
+    """Dropout on a CPU, without its scaling. NumPy draws a mask ten times as fast as PyTorch, which gives the seed."""
+    count = values.numel()
+    bits = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw(count // 4 + 1).view(np.uint16)[:count]
+    return values.where(torch.from_numpy(bits >= round(rate * 2**16)).view(values.shape), 0)
+
+
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, dropout: float = 0.0) -> Tensor:
     """(B, L, C) from (B, heads, L, D) inputs. `mask` is True where a key is visible, or a bias."""
-    return F.scaled_dot_product_attention(query, key, value, mask, dropout).transpose(1, 2).flatten(2)
+    # On a CPU, PyTorch's fused kernel has no dropout, and its gradient in bfloat16 is slower than in float32.
+    if query.is_cpu and query.requires_grad and (dropout or query.dtype == torch.bfloat16):
+        scores = query * query.shape[-1] ** -0.5 @ key.transpose(2, 3)
+        if mask is not None:
+            scores += scores.new_zeros(()).where(mask, -torch.inf) if mask.dtype == torch.bool else mask
+        weights = scores.softmax(-1)
+        mixed = zero_at_random(weights, dropout) @ value / (1 - dropout) if dropout else weights @ value
+    else:
+        mixed = F.scaled_dot_product_attention(query, key, value, mask, dropout)
+    return mixed.transpose(1, 2).flatten(2)
 
 
 class Attention(nn.Module):
