@@ -8,19 +8,20 @@ model = dict(
     data_preprocessor=dict(
         type="DetDataPreprocessor", mean=[123.675, 116.28, 103.53], std=[58.395, 57.12, 57.375], bgr_to_rgb=True
     ),
-    backbone=dict(type="HFBackbone", name="facebook/dinov2-small", frozen=True),
+    backbone=dict(type="HFBackbone", name="facebook/dinov2-base", frozen=True),
     # The mean of all layers and the embeddings. The last layers alone say too little about a word's position.
     language_model=dict(
         type="HFTextEncoder", name="sentence-transformers/all-MiniLM-L6-v2", frozen=True, last_layers=7, max_tokens=255
     ),
-    feature_augment=dict(type="MirrorFeatures"),
-    neck=dict(type="ChannelMapper", in_channels=[384], out_channels=128, kernel_size=1, act_cfg=None),
+    feature_augment=dict(type="MirrorFeatures", channel_dropout=0.1),
+    neck=dict(type="ChannelMapper", in_channels=[768], out_channels=128, kernel_size=1, act_cfg=None),
     encoder=dict(type="JointEncoder", num_layers=2, **sizes),
 )
 weight_keys = dict(missing=["backbone.", "language_model."])
+feature_cache = dict(amp=True)
 
 train_dataloader = dict(batch_size=32, sampler=dict(type="DefaultSampler"))
-train_cfg = dict(max_epochs=18)
+train_cfg = dict(max_epochs=14)
 optim_wrapper = dict(optimizer=dict(type="MuonAdamW", lr=3e-3, weight_decay=0.1))
 val_evaluator = [dict(type="CMAPMetric"), dict(type="PhraseRecallMetric")]
 test_evaluator = val_evaluator

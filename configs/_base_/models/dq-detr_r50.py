@@ -44,10 +44,9 @@ model = dict(
         mask_attention=True,
         dual_queries=True,
         share_positions=True,
-        # As in the code of DAB-DETR and DN-DETR.
+        # As in the code of DAB-DETR and DN-DETR, but for `share_scales`, which lost in our trials.
         dropout=0.0,
         separate_positions=True,
-        share_scales=True,
         look_forward_twice=True,
         any_size_anchors=True,
         position_temperature=20,

@@ -11,13 +11,12 @@ model = dict(
         num_queries=20,
         num_layers=3,
         separate_positions=True,
-        share_scales=True,
         look_forward_twice=True,
         any_size_anchors=True,
         position_temperature=20,
         denoising=dict(num_groups=2, content_std=1.0),
         matcher=_base_.matcher,
-        # The paper's 0.05 is for 100 pairs. This gives 20 pairs the same weight together.
-        criterion=dict(no_phrase_weight=0.25),
+        # The paper's 0.05 for 100 pairs would be 0.25 for 20. Three times that did better in a short trial.
+        criterion=dict(no_phrase_weight=0.75),
     ),
 )
