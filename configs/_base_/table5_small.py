@@ -23,6 +23,7 @@ feature_cache = dict(amp=True)
 train_dataloader = dict(batch_size=32, sampler=dict(type="DefaultSampler"))
 train_cfg = dict(max_epochs=14)
 optim_wrapper = dict(optimizer=dict(type="MuonAdamW", lr=3e-3, weight_decay=0.1))
+custom_hooks = [dict(type="TrainedWeightsHook")]
 val_evaluator = [dict(type="CMAPMetric"), dict(type="PhraseRecallMetric")]
 test_evaluator = val_evaluator
 randomness = dict(seed=0)

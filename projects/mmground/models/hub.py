@@ -29,6 +29,7 @@ PATIENCE_SECONDS = 8.0  # for a server's first answer; the hub's own client wait
 
 # The commits that the bundled models were trained with, which are the default for these names.
 PINNED = {
+    "facebook/dinov2-base": "f9e44c814b77203eaa57a6bdbbd535f21ede1415",
     "facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056",
     "google/owlvit-base-patch32": "cbc355fb364588351c5d51c7f74465e8e7ec6f72",
     "google/siglip-base-patch16-224": "7fd15f0689c79d79e38b1c2e2e2370a7bf2761ed",
