@@ -65,6 +65,9 @@ Models:
     Weights: projects/mmground/bundled/dq-detr-open/weights.safetensors
     Metadata:
       Training Data: Part of Flickr30k Entities, and model-labelled COCO photographs
+  - Name: dq-detr_open_requests
+    In Collection: DQ-DETR
+    Config: configs/dq_detr/dq-detr_open_requests.py
   - Name: dq-detr_tiny_flickr30k
     In Collection: DQ-DETR
     Config: configs/dq_detr/dq-detr_tiny_flickr30k.py

@@ -1,7 +1,8 @@
 """Make questions by rule from a detection file, for tools/score_questions.py.
 
 They are referring expressions, and requests for "all", "some" or "none" of the objects of a kind. A photograph gives
-at most one of each kind. The rules are not those that write resc-open's training texts.
+at most one of each kind. The rules are not those that write the training texts, and the
+requests have held-out wordings.
 """
 
 import argparse
@@ -19,14 +20,12 @@ from mmground.formats.records import Record, boxes_by_phrase
 from mmground.formats.text_files import write_json_lines
 from mmground.spans import phrase_text
 from mmground.utils.images import read_rgb
-from training_texts.paraphrases import HELD_OUT_CLASSES, WORDINGS
+from training_texts.paraphrases import COUNTS, ORDINALS, WORDINGS
 from training_texts.wording import plural, with_article
 
 CARRIED = ("tie", "umbrella", "handbag", "backpack", "frisbee", "tennis racket", "baseball bat", "baseball glove")
 CARRIED += ("skateboard", "surfboard", "cell phone", "suitcase", "remote", "kite", "wine glass", "teddy bear")
 HUES = {"red": (-15, 15), "yellow": (40, 70), "green": (70, 170), "blue": (180, 260), "pink": (290, 350)}
-COUNTS = {2: "two", 3: "three", 4: "four", 5: "five"}
-ORDINALS = {2: "second", 3: "third", 4: "fourth", 5: "fifth", 6: "sixth", 7: "seventh"}
 
 Question = tuple[str, str, np.ndarray]  # its kind, its text and its boxes
 Request = tuple[str, str, dict[str, str], np.ndarray]  # its kind, its key in `WORDINGS`, their fields, and its boxes
@@ -142,14 +141,11 @@ def subsets(name: str, boxes: np.ndarray, every: dict[str, np.ndarray], rng: ran
             yield "some", "but the nearest", thing(other), np.delete(boxes, first, 0)
 
 
-def requests(record: Record, rng: random.Random, is_training: bool) -> Iterator[Question]:
+def requests(record: Record, rng: random.Random) -> Iterator[Question]:
     """For all, some or none of each kind of which there are several. "None" comes in the wordings of the others."""
     every, groups, missing = objects(record)
-    left_out = HELD_OUT_CLASSES if is_training else ()
-    every = {name: boxes for name, boxes in every.items() if name not in left_out}
-    missing = [name for name in missing if name not in left_out]
     for name, boxes in groups.items():
-        if len(boxes) < 2 or name not in every:
+        if len(boxes) < 2:
             continue
         place = {"nth": ORDINALS[len(boxes) + 2], "side": rng.choice(("left", "right"))}  # one may lack a label
         made: list[Request] = [
@@ -163,7 +159,7 @@ def requests(record: Record, rng: random.Random, is_training: bool) -> Iterator[
         if name == "person" and (unseen := [other for other in CARRIED if other in missing]):
             made.append(("none", "having", thing(rng.choice(unseen)), boxes[:0]))
         for kind, key, fields, wanted in made:
-            wording = rng.choice(WORDINGS[key].training if is_training else WORDINGS[key].held_out)
+            wording = rng.choice(WORDINGS[key].held_out)
             yield kind, wording.format_map(noun(name) | fields), wanted
 
 
@@ -172,11 +168,11 @@ def one_of_each(questions: Iterable[Question], rng: random.Random) -> Iterable[Q
     return {question[0]: question for question in rng.sample(made, len(made))}.values()
 
 
-def lines(data: Path, images: Path | None, out: Path, is_training: bool) -> Iterator[dict]:
+def lines(data: Path, images: Path | None, out: Path) -> Iterator[dict]:
     for record in read_records(data, images=images):
         rng = random.Random(record["img_id"])
-        made = [] if is_training else [*one_of_each(expressions(record, rng), rng)]
-        for kind, text, boxes in (*made, *one_of_each(requests(record, rng, is_training), rng)):
+        made = one_of_each(expressions(record, rng), rng)
+        for kind, text, boxes in (*made, *one_of_each(requests(record, rng), rng)):
             phrase = {"spans": [[0, len(text)]], "boxes": boxes.tolist()}
             image = relative_image(record, out.parent)
             yield {"id": f"{kind}_{record['img_id']}", "image": image, "text": text, "phrases": [phrase]}
@@ -187,10 +183,9 @@ def main() -> None:
     parser.add_argument("data", type=Path, metavar="DATA", help="boxes with COCO's class names")
     parser.add_argument("--images", type=Path, metavar="DIR")
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--training", action="store_true", help="only requests, with no held-out wording or class")
     args = parser.parse_args()
     report_errors_briefly()
-    write_json_lines(args.out, lines(args.data, args.images, args.out, args.training))
+    write_json_lines(args.out, lines(args.data, args.images, args.out))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,5 @@
-# The bundled model dq-detr-open. Run tools/make_lessons.py first: projects/mmground/bundled/dq-detr-open/README.md.
+# The first stage of the bundled model dq-detr-open, which learns captions.
+# Run tools/make_lessons.py first: projects/mmground/bundled/dq-detr-open/README.md.
 _base_ = [
     "../_base_/models/dq-detr_open.py",
     "../_base_/datasets/flickr30k_tiny.py",

@@ -92,6 +92,8 @@ def ground(folder: Path, image: Image.Image, texts: list[str]) -> list[list[dict
         phrases = [text] * len(scores)  # ReSC grounds the whole text
         if "in_phrase" in outputs:
             phrases = [whole_words(text, np.array(encodings[row].offsets)[mask]) for mask in outputs["in_phrase"][row]]
+        if "is_subject" in outputs:  # the wearer in "blue shirt" has no words of its own
+            scores = scores * (outputs["token_probabilities"][row, :, 0] < scores / 2)
         order = np.argsort(-scores, kind="stable")
         results.append(
             [{"box": boxes[row, n].tolist(), "score": float(scores[n]), "phrase": phrases[n]} for n in order]

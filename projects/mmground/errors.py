@@ -62,7 +62,7 @@ def warn(message: str) -> None:
 
 def counted(count: int, singular: str, plural: str | None = None) -> str:
     """A count for a message: "1 box", "1,200 boxes". Give `plural` where it is irregular or has a verb."""
-    plural = plural or singular + ("es" if singular.endswith(("s", "x", "ch")) else "s")
+    plural = plural or singular + ("es" if singular.endswith(("s", "x", "tch")) else "s")
     return f"{count:,} {singular if count == 1 else plural}"
 
 

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from dq_detr.extensions.text_queries import HIDDEN, pick
 from mmground.formats.limits import LEAST_CLASS_SCORE
+from mmground.models import ImageFeatures
 from open_vocab.class_adapter import ClassAdapter
 from open_vocab.class_heads import ClassHeads, moved_boxes
 from open_vocab.hypernyms import Hypernyms
@@ -143,29 +144,30 @@ class ProposalNeck(nn.Module):
 
 
 def match(
-    cells: Cells,
-    is_padding: Tensor | None,
-    images: Tensor,
+    images: ImageFeatures,
+    maps: Sequence[Tensor],
     vectors: Tensor,
-    known: Tensor | None,
+    known: Tensor | None = None,
     hypernyms: Hypernyms | None = None,
 ) -> Matched:
     """Score M phrases as the frozen detector does: by the product of each cell's key and each phrase's vector.
 
-    `images` (M,) is the image of each of the (M, D) `vectors`, and `known` the index of its class head, or -1.
+    `images.index` is the image of each of the (M, D) `vectors`, and `known` the index of its class head, or -1.
     """
+    assert images.index is not None
+    cells, rows = Cells(*maps), images.index
     keys = cells.keys.float().flatten(2).transpose(1, 2)
     products = (vectors.float() @ keys.flatten(0, 1).T).reshape(-1, *keys.shape[:2])
-    logits = products.gather(1, images[:, None, None].expand(-1, 1, keys.shape[1]))[:, 0]
-    logits = logits if hypernyms is None else hypernyms(logits, keys, images, vectors)
-    boxes = cells.boxes.float().flatten(2)[images]
+    logits = products.gather(1, rows[:, None, None].expand(-1, 1, keys.shape[1]))[:, 0]
+    logits = logits if hypernyms is None else hypernyms(logits, keys, rows, vectors)
+    boxes = cells.boxes.float().flatten(2)[rows]
     if known is not None and cells.class_logits is not None and cells.class_boxes is not None:
-        logits = logits + cells.class_logits.float().flatten(2)[images, known.clamp(min=0)] * (known >= 0)[:, None]
+        logits = logits + cells.class_logits.float().flatten(2)[rows, known.clamp(min=0)] * (known >= 0)[:, None]
         sides = 4 * known.clamp(min=0)[:, None] + torch.arange(4, device=known.device)
-        moved = cells.class_boxes.float().flatten(2)[images[:, None], sides]
+        moved = cells.class_boxes.float().flatten(2)[rows[:, None], sides]
         boxes = torch.where((known >= 0)[:, None, None], moved, boxes)
-    if is_padding is not None:
-        logits = logits.masked_fill(is_padding.flatten(1)[images], HIDDEN)
+    if images.is_padding:
+        logits = logits.masked_fill(images.is_padding[0].flatten(1)[rows], HIDDEN)
     return Matched(logits, bbox_cxcywh_to_xyxy(boxes.transpose(1, 2)))
 
 

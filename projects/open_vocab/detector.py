@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from mmdet.registry import MODELS
 from mmdet.structures import DetDataSample
@@ -13,60 +14,69 @@ from torch.nn import functional as F
 
 from dq_detr.memory import Memory
 from mmground.decoding import Reading
-from mmground.models import GroundingDetector, ImageFeatures, TextFeatures, Tokens
+from mmground.models import ImageFeatures, TextFeatures
 from mmground.models.detector import FineTuning
-from mmground.models.extraction import extraction_outputs
-from open_vocab.candidates import Cells, Matched, Proposals, match, merged, rows_or_first
+from mmground.models.extraction import extraction_outputs, sample_token_masks
+from open_vocab.base import OpenDetector
+from open_vocab.candidates import Matched, Proposals, match, merged, rows_or_first
 from open_vocab.class_heads import KnownClasses
 from open_vocab.class_learner import HeadLearner
 from open_vocab.hypernyms import Hypernyms
-from open_vocab.phrase_finder import FoundPhrases, PhraseFinder
+from open_vocab.phrase_finder import FoundPhrases, span_masks
+from open_vocab.referring.labels import Expression, expressions_of, is_parsed
+from open_vocab.referring.parser import Parsed
 
 
 @MODELS.register_module()
-class OpenDQDETR(GroundingDetector):
+class OpenDQDETR(OpenDetector):
     """The model of `dq-detr-open`.
 
-    A phrase finder names the objects of a text, the frozen detector proposes their boxes, and dual queries correct
-    those in the light of the whole text. A class gets the frozen detector's own boxes.
+    A parser names the objects of a text, the frozen detector proposes their boxes, and dual queries correct those in
+    the light of the whole text. In a request, such as "all cups but the leftmost", ReSC's rounds decide which boxes
+    the subject means. A class gets the frozen detector's own boxes.
 
     Args:
-        text_neck: A `PhraseFinder`.
         encoder: A `ProposalEncoder`.
         classes: The prompts of the classes that the neck has been taught.
-        general_words: A table of `Hypernyms` for the frozen detector. Training does without it.
-        kwargs: As in `GroundingDetector`, with an `OwlProposer`, a `ProposalNeck` and a `ProposalHead`.
+        general_words: A table of `Hypernyms` for the frozen detector. The dual queries train without it.
+        candidates, subject_head: A `CandidateFinder`, and `CandidateRounds` with sets. They need an `ExpressionParser`
+            with captions. Without them, every text is a caption.
+        kwargs: As in `OpenDetector`, with a `ProposalNeck` and a `ProposalHead`.
     """
 
-    takes_padding = False
     has_fixed_classes = False
 
     def __init__(
         self,
-        text_neck: dict[str, Any],
         encoder: dict[str, Any],
         classes: Sequence[str] = (),
         general_words: str | None = None,
+        candidates: dict[str, Any] | None = None,
+        subject_head: dict[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.text_neck: PhraseFinder = MODELS.build(text_neck)
         self.encoder = MODELS.build(encoder)
         self.classes = KnownClasses(classes, self.text_neck) if classes else None
         self.general_words = Hypernyms(general_words) if general_words else None
         if self.general_words and self.general_words.vectors.shape[1] != self.text_neck.phrase_encoder.out_channels:
             self.general_words = None  # another frozen detector, whose vectors match no word of the table
+        self.candidates: Any = None
+        self.subject_head: Any = None
+        if candidates and subject_head:
+            self.candidates = MODELS.build(candidates, default_args={"parser": self.text_neck})
+            self.subject_head = MODELS.build(subject_head, default_args={"num_clues": self.candidates.num_clues})
+
+    @property
+    def chooser(self) -> tuple[Any, Any]:
+        return self.candidates, self.subject_head
 
     @property
     def reading(self) -> Reading:
         return replace(super().reading, max_boxes=self.encoder.num_proposals)
 
-    @property
-    def phrase_vectors(self) -> PhraseFinder:
-        return self.text_neck
-
     def fine_tuning(self, classes: Sequence[str], most_boxes: int) -> FineTuning:
-        """Captions train the phrase finder and the decoder."""
+        """Captions train the phrase finder and the decoder, and requests the rounds too."""
         return FineTuning({"optim_wrapper.optimizer.lr": 7e-4})
 
     def class_learner(self, prompts: Sequence[str]) -> HeadLearner:
@@ -76,57 +86,107 @@ class OpenDQDETR(GroundingDetector):
         """Leaves the decoder and the unused hypernyms out of an export. Both saw non-commercial photographs."""
         self.has_fixed_classes = True
         if self.general_words is not None:
-            self.general_words.keep_only(FoundPhrases(texts.features, *texts.extras).vectors.flatten(0, 1))
+            self.general_words.keep_only(_phrases(texts).vectors.flatten(0, 1))
 
-    def apply_text_neck(self, tokens: Tokens, features: Tensor) -> FoundPhrases:
-        return self.text_neck(tokens.encoded(features))
+    def ground(self, images: ImageFeatures, texts: TextFeatures) -> tuple[Tensor, ...]:
+        """(B, Q, 4) xyxy boxes, their (B, Q, T) scores shared among their words, and perhaps 1 for the subject's.
 
-    def ground(self, images: ImageFeatures, texts: TextFeatures) -> tuple[Tensor, Tensor]:
-        """(B, Q, 4) xyxy boxes, and their (B, Q, T) scores shared among their words. A crowded class raises Q."""
+        A crowded class raises Q.
+        """
         assert texts.is_class is not None
-        found, rows = FoundPhrases(texts.features, *texts.extras), rows_or_first(~texts.is_class)
+        found, rows = _phrases(texts), rows_or_first(~texts.is_class)
         every = torch.ones_like(texts.is_class, dtype=torch.long).cumsum(0) - 1
         with torch.autocast(rows.device.type, enabled=False):
             matched = self.match(images.of_texts(every), found.vectors[every, found.lengths.argmax(1)])
             boxes, scores = self.encoder.of_classes(matched, texts.is_class, self.bbox_head.repeat_iou)
-        words = scores[..., None] * F.normalize(texts.is_word.float(), p=1, dim=-1)[:, None]
+        classes = boxes, scores[..., None] * F.normalize(texts.is_word.float(), p=1, dim=-1)[:, None]
         if self.has_fixed_classes:
-            return boxes, words
-        sentences = self.bbox_head(
-            *self.propose(images.of_texts(rows), texts[rows], FoundPhrases(*(part[rows] for part in found)))
-        )
-        boxes, words = (merged(*pair, rows, ~texts.is_class) for pair in zip((boxes, words), sentences, strict=True))
-        return boxes, words
+            return classes
+        images, sentences = images.of_texts(rows), texts[rows]
+        memory, proposals = self.propose(images, sentences, _phrases(sentences))
+        outputs = self.bbox_head(memory, proposals)
+        if self.subject_head:
+            outputs = self.with_subjects(images, sentences, proposals.ends, *outputs)
+        pairs = zip((*classes, torch.zeros_like(scores)), outputs, strict=False)
+        return tuple(merged(*pair, rows, ~texts.is_class) for pair in pairs)
 
-    def match(self, images: ImageFeatures, vectors: Tensor) -> Matched:
-        """The frozen detector's boxes for one vector of each text."""
-        assert images.index is not None
+    def with_subjects(
+        self, images: ImageFeatures, texts: TextFeatures, ends: Tensor, boxes: Tensor, words: Tensor
+    ) -> tuple[Tensor, ...]:
+        """Mark the subject among the decoder's outputs for phrases with these `ends`. The rounds answer a request's.
+
+        An implied subject has all words of its text, unless other phrases have them all. It then has the first token.
+        """
+        parsed = Parsed(texts.features, *texts.extras)
+        is_request, captions = parsed.request[:, 0] > 0, (boxes, words, parsed.subject.gather(1, ends))
+        if not torch.jit.is_tracing() and not is_request.any():
+            return captions
+        words = words * ((parsed.end_logits > 0) * (1 - parsed.subject)).gather(1, ends)[..., None]
+        texts = texts[rows := rows_or_first(is_request)]
+        parsed = Parsed(texts.features, *texts.extras)
+        choices, choice = self.choose(images.of_texts(rows), texts, parsed)
+        assert choice.members is not None
+        is_best = choice.logits[:, -1] == choice.logits[:, -1].amax(1, keepdim=True)
+        any_right = self.any_right(choice.exists[:, None], choices.boxes, is_best, texts.is_word)
+        scores = any_right * choice.members.sigmoid() * choices.is_real
+        spans = span_masks(choices.ends, parsed.lengths.gather(1, choices.ends), texts.is_word)  # (B, 1 + L, T)
+        has_words = (texts.is_word & ~spans.any(1)).any(1, keepdim=True)
+        implied = torch.where(has_words, texts.is_word.float(), parsed.subject)
+        named = self.text_neck.with_article(spans[:, 0], texts.ids).float()
+        shares = F.normalize(torch.where(choices.ends[:, :1] > 0, named, implied), p=1, dim=-1)
+        subjects = choices.boxes, scores[..., None] * shares[:, None], torch.ones_like(scores)
+        others = (part[rows, : -self.candidates.num_candidates] for part in (boxes, words, 0 * captions[2]))
+        requests = (torch.cat(pair, 1) for pair in zip(subjects, others, strict=True))
+        return tuple(merged(*pair, rows, is_request) for pair in zip(captions, requests, strict=True))
+
+    def match(self, images: ImageFeatures, vectors: Tensor, with_hypernyms: bool = True) -> Matched:
         known = None if self.classes is None else self.classes.index_of(vectors)
-        is_padding = images.is_padding[0] if images.is_padding else None
-        general = None if self.training else self.general_words
-        return match(Cells(*images.maps), is_padding, images.index, vectors, known, general)
+        return match(images, images.maps, vectors, known, self.general_words if with_hypernyms else None)
 
     def propose(self, images: ImageFeatures, texts: TextFeatures, found: FoundPhrases) -> tuple[Memory, Proposals]:
         """What the decoder reads, and the boxes that its queries start from."""
         rows, ends = found.is_end.nonzero().unbind(1)
         with torch.autocast(rows.device.type, enabled=False):
-            proposals = self.encoder(self.match(images.of_texts(rows), found.vectors[rows, ends]), found)
-        return Memory.build(_features_only(images), replace(texts, features=found.tokens)), proposals
+            matched = self.match(images.of_texts(rows), found.vectors[rows, ends], not self.training)
+            proposals = self.encoder(matched, found)
+        features = ImageFeatures(images.maps[:1], images.is_padding and images.is_padding[:1], images.index)
+        return Memory.build(features, replace(texts, features=found.tokens)), proposals
 
     def named_outputs(self, outputs: tuple[Tensor, ...], texts: TextFeatures) -> dict[str, Tensor]:
-        boxes, words = outputs
+        boxes, words, *is_subject = outputs
         probabilities = torch.cat([words, 1 - words.sum(-1, keepdim=True).clamp(max=1)], -1)
-        return extraction_outputs(bbox_xyxy_to_cxcywh(boxes), probabilities, texts.is_word, self.bbox_head.mask_ratio)
+        named = extraction_outputs(bbox_xyxy_to_cxcywh(boxes), probabilities, texts.is_word, self.bbox_head.mask_ratio)
+        return named | {"is_subject": is_subject[0] > 0.5} if is_subject else named
 
     def loss(self, batch_inputs: Tensor, batch_data_samples: list[DetDataSample]) -> dict[str, Tensor]:
-        batch = self.tokenize(batch_data_samples)
-        images = self.encode_images(batch_inputs, batch_data_samples).repeat(batch.counts)
-        rows = batch.prompt_samples()
+        samples, batch = batch_data_samples, self.tokenize(batch_data_samples)
+        images = self.encode_images(batch_inputs, samples).repeat(batch.counts)
         texts = batch.spread(self.run_language_model(batch.tokens, batch.stored))
+        if self.subject_head and all(map(is_parsed, samples)):
+            return self.rounds_losses(images, texts, [(one, each) for one in samples for each in expressions_of(one)])
+        rows = batch.prompt_samples()
         found, boundary_loss = self.text_neck.loss(texts, rows)
         losses = self.bbox_head.loss(*self.propose(images, texts, found), rows)
-        return {name: value / found.is_end.sum() for name, value in losses.items()} | {"loss_boundary": boundary_loss}
+        losses = {name: value / found.is_end.sum() for name, value in losses.items()} | {"loss_boundary": boundary_loss}
+        return losses | self.request_losses(images, texts, rows) if self.subject_head else losses
+
+    def request_losses(
+        self, images: ImageFeatures, texts: TextFeatures, samples: Sequence[DetDataSample]
+    ) -> dict[str, Tensor]:
+        """One loss for the rounds. They learn the boxes of the given phrase that holds a request's subject."""
+        with self.fixed_parser():
+            *_, subjects, _, requests = self.text_neck.read_request(self.text_neck.features(texts), texts)
+        rows = {}
+        for row, (end, request) in enumerate(zip(subjects.argmax(1).tolist(), requests[:, 0].tolist(), strict=True)):
+            masks = sample_token_masks(samples[row], offsets := texts.offsets[row].numpy())
+            if request > 0 and len(labels := np.flatnonzero(masks[:, [end] if end else offsets[:, 1] > 0].all(1))):
+                rows[row] = samples[row], Expression(samples[row].text, labels[0])
+        if not rows:
+            return {"loss_subject": requests.new_zeros(())}
+        index = torch.tensor(list(rows), device=requests.device)
+        losses = self.rounds_losses(images.of_texts(index), texts[index], list(rows.values()))
+        return {"loss_subject": torch.stack(list(losses.values())).sum()}
 
 
-def _features_only(images: ImageFeatures) -> ImageFeatures:
-    return ImageFeatures(images.maps[:1], images.is_padding and images.is_padding[:1], images.index)
+def _phrases(texts: TextFeatures) -> FoundPhrases:
+    return FoundPhrases(texts.features, *texts.extras[:3])

@@ -1,4 +1,4 @@
-"""The text stage of `OpenDQDETR`: find a text's phrases, and encode each as the frozen detector reads it."""
+"""The text stage of the open models: find a text's phrases, and encode each as the frozen detector reads it."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -54,8 +54,30 @@ def boundary_loss(end_logits: Tensor, link_logits: Tensor, lengths: Tensor, text
     return errors / (lengths > 0).sum().clamp(min=1)
 
 
+class TokenReader(nn.Module):
+    """Gives tokens their context, and marks the boundaries of phrases."""
+
+    def __init__(self, width: int, embed_dims: int, num_heads: int, dropout: float) -> None:
+        super().__init__()
+        self.sizes, self.embed_dims = (width, embed_dims, num_heads, dropout), embed_dims
+        self.input = nn.Sequential(nn.Linear(width, embed_dims), nn.LayerNorm(embed_dims), nn.Dropout(dropout))
+        self.local = nn.ModuleList(nn.Conv1d(embed_dims, embed_dims, 3, 1, step, step) for step in (1, 2, 4))
+        self.context = EncoderLayer(embed_dims, num_heads, 2 * embed_dims, 0.0)
+        self.boundaries = mlp(embed_dims, embed_dims, 2)
+
+    def read(self, features: Tensor, is_token: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Each token's feature in context, the logit that it ends a phrase, and that it shares one with the last."""
+        tokens = self.input(features)
+        for convolution in self.local:
+            tokens = tokens + convolution((tokens * is_token[..., None]).transpose(1, 2)).transpose(1, 2).relu()
+        places = torch.ones_like(is_token, dtype=torch.long).cumsum(1)[..., None] - 1
+        tokens = self.context(tokens, sine_code(places / 8, self.embed_dims, 100), is_token[:, None, None])
+        end_logits, link_logits = self.boundaries(tokens).float().unbind(-1)
+        return tokens, end_logits, link_logits
+
+
 @MODELS.register_module()
-class PhraseFinder(nn.Module):
+class PhraseFinder(TokenReader):
     """Finds the phrases of a text, and encodes each for the frozen detector.
 
     It reads no given phrase, so CMAP is fair. A class's prompt is always one phrase.
@@ -82,54 +104,40 @@ class PhraseFinder(nn.Module):
         least_probability: float = 0.1,
         link_words: Sequence[str] = (),
     ) -> None:
-        super().__init__()
-        self.phrase_encoder = MODELS.build(phrase_encoder)
-        self.tokenizer = TextTokenizer(self.phrase_encoder.backend, 0, 2**31)
-        self.embed_dims, self.least_probability = embed_dims, least_probability
+        encoder = MODELS.build(phrase_encoder)
+        super().__init__(text_dims + encoder.token_dims, embed_dims, num_heads, dropout)
+        self.phrase_encoder, self.least_probability = encoder, least_probability
+        self.tokenizer = TextTokenizer(encoder.backend, 0, 2**31)
         self.vector_settings = [phrase_encoder, sorted(place_words), *link_words]
         links = [self.tokenizer.backend.encode(word).ids[1] for word in link_words]
         self.register_buffer("link_ids", torch.tensor([-1, *links]), persistent=False)
         words = [self.tokenizer.backend.encode(word).ids[1:-1] for word in (*ARTICLES, *place_words)]
         self.register_buffer("spare_words", pad_sequence(list(map(torch.tensor, words)), True, -1), persistent=False)
-        width = text_dims + self.phrase_encoder.token_dims
-        self.input = nn.Sequential(nn.Linear(width, embed_dims), nn.LayerNorm(embed_dims), nn.Dropout(dropout))
-        self.local = nn.ModuleList(nn.Conv1d(embed_dims, embed_dims, 3, 1, step, step) for step in (1, 2, 4))
-        self.context = EncoderLayer(embed_dims, num_heads, 2 * embed_dims, 0.0)
-        self.boundaries = mlp(embed_dims, embed_dims, 2)
 
-    def read(self, texts: TextFeatures) -> tuple[Tensor, Tensor, Tensor]:
-        """Each token's feature in context, the logit that it ends a phrase, and that it shares one with the last."""
-        embedded, is_token = self.phrase_encoder.embed(texts.ids), texts.is_token
-        tokens = self.input(torch.cat([texts.features, F.layer_norm(embedded, (self.phrase_encoder.token_dims,))], -1))
-        for convolution in self.local:
-            tokens = tokens + convolution((tokens * is_token[..., None]).transpose(1, 2)).transpose(1, 2).relu()
-        places = torch.ones_like(is_token, dtype=torch.long).cumsum(1)[..., None] - 1
-        tokens = self.context(tokens, sine_code(places / 8, self.embed_dims, 100), is_token[:, None, None])
-        end_logits, link_logits = self.boundaries(tokens).float().unbind(-1)
-        return tokens, end_logits, link_logits
+    def features(self, texts: TextFeatures) -> Tensor:
+        """(B, T, C): the language model's features beside the frozen detector's token embeddings."""
+        embedded = F.layer_norm(self.phrase_encoder.embed(texts.ids), (self.phrase_encoder.token_dims,))
+        return torch.cat([texts.features, embedded], -1)
 
     def forward(self, texts: TextFeatures) -> FoundPhrases:
+        return self.phrases(texts, *self.read(self.features(texts), texts.is_token))
+
+    def phrases(self, texts: TextFeatures, tokens: Tensor, end_logits: Tensor, link_logits: Tensor) -> FoundPhrases:
+        """The phrases that the outputs of `read` mark."""
         assert texts.ids is not None and texts.is_class is not None
         ids, is_word, is_class = texts.ids, texts.is_word, texts.is_class[:, None]
-        tokens, end_logits, link_logits = self.read(texts)
         places = torch.ones_like(ids).cumsum(1) - 1
         last = (places * is_word).amax(1, keepdim=True)
         ends = torch.where(is_class, 60.0 * (places == last) - 30, end_logits).masked_fill(~is_word, -1e4)
         is_end = (ends.sigmoid() >= self.least_probability) | (places == ends.argmax(1, keepdim=True))
-        return FoundPhrases(tokens, ends.clamp(min=-30), *self.phrases_at(texts, is_end, is_class | (link_logits > 0)))
-
-    def phrases_at(self, texts: TextFeatures, is_end: Tensor, is_linked: Tensor) -> tuple[Tensor, Tensor]:
-        """The `lengths` and `vectors` of the phrases with these last tokens. `is_linked` joins a token to the last."""
-        assert texts.ids is not None and texts.is_class is not None
-        ids, is_word, places = texts.ids, texts.is_word, torch.ones_like(texts.ids).cumsum(1) - 1
-        is_first = ~(is_linked & is_word.roll(1, 1))
+        is_first = ~((is_class | (link_logits > 0)) & is_word.roll(1, 1))
         first = ((places * is_first)[:, None] * (places[:, None] <= places[..., None])).amax(2)
         lengths = ((places - first + 1) * is_end).float()
         rows, columns = is_end.nonzero().unbind(1)
         in_phrase = span_masks(columns, lengths[rows, columns], ids) & is_word[rows]
         vectors = lengths.new_zeros((*ids.shape, self.phrase_encoder.out_channels))
-        vectors[rows, columns] = self.encode(ids[rows], in_phrase, texts.is_class[rows, None]).float()
-        return lengths, vectors
+        vectors[rows, columns] = self.encode(ids[rows], in_phrase, is_class[rows]).float()
+        return FoundPhrases(tokens, ends.clamp(min=-30), lengths, vectors)
 
     def encode(self, ids: Tensor, in_phrase: Tensor, is_class: Tensor) -> Tensor:
         """The vector of each row's phrase, without the articles that it starts with, or a sentence's place words."""
@@ -158,7 +166,7 @@ class PhraseFinder(nn.Module):
 
     def loss(self, texts: TextFeatures, samples: Sequence[DetDataSample]) -> tuple[FoundPhrases, Tensor]:
         """The samples' true phrases, for the decoder to train on, and the `boundary_loss`."""
-        tokens, end_logits, link_logits = self.read(texts)
+        tokens, end_logits, link_logits = self.read(self.features(texts), texts.is_token)
         lengths, vectors = (upload(part, tokens.device) for part in self._truth(texts, samples))
         loss = boundary_loss(end_logits, link_logits, lengths, texts)
         return FoundPhrases(tokens, end_logits, lengths, vectors), loss

@@ -95,8 +95,6 @@ class ZeroShotPeer(GroundingDetector):
         if config.model_type not in (*_OWLS, *_DINOS):
             raise GroundingError(f"{name}: ZeroShotPeer runs {', '.join(_OWLS + _DINOS)}, not {config.model_type}")
         self.is_owl = config.model_type in _OWLS
-        if self.is_owl and self.test_cfg.get("follow_wording"):
-            raise GroundingError(f"{name} finds no phrases, so its test_cfg takes split_lists and not follow_wording")
         limit = config.text_config.max_position_embeddings if self.is_owl else config.max_text_len
         self._tokenizer = TextTokenizer(*hub_backend(name, self.peer.revision)[:2], limit, truncate=self.is_owl)
         self.class_template, self.boxes_per_text, self.text_threshold = class_template, max_boxes, text_threshold

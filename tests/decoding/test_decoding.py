@@ -24,7 +24,7 @@ def classes(*names, prompts=None):
     return dict(text=text, tokens_positive=phrases, class_prompts=prompts or list(names))
 
 
-def answer(sample, reading, scores, probabilities=None, limit=99):
+def answer(sample, reading, scores, probabilities=None, limit=99, is_subject=None):
     """Query q of row r has the box [r / 1024, q / 1024, 1, 1]."""
     rows = split_prompts(sample, reading, count, limit)
     longest = max(count(row.text) for row in rows)
@@ -34,6 +34,8 @@ def answer(sample, reading, scores, probabilities=None, limit=99):
     outputs = {"scores": scores, "boxes": np.pad(corners, [(0, 0), (0, 0), (0, 2)], constant_values=1)}
     if probabilities is not None:
         outputs |= {"token_probabilities": np.array(probabilities), "in_phrase": np.array(probabilities) > 0.2}
+    if is_subject is not None:
+        outputs["is_subject"] = np.array(is_subject, bool)
     return decode(outputs, offsets, rows, sample, reading)
 
 
@@ -81,3 +83,20 @@ def test_a_class_keeps_its_best_box_and_every_likely_one():
 def test_a_class_past_the_models_limit_is_refused():
     with pytest.raises(GroundingError, match="'a b c' has 3 tokens, past the limit of 2"):
         split_prompts(classes("x", prompts=["a b c"]), Reading(max_class_tokens=2), count, 99)
+
+
+@pytest.mark.parametrize(
+    ("phrases", "expected"),
+    [
+        ([], [(0.8, "mat", False), (0.6, "cat", True)]),
+        ([[(0, 10)]], [(0.6, "cat on mat", True), (0.5, "cat on mat", True)]),
+        ([[(0, 3)]], [(0.8, "mat", False), (0.6, "cat", True)]),
+    ],
+    ids=["no phrase", "the whole text", "a part"],
+)
+def test_the_whole_text_gets_the_subjects_boxes_even_one_without_words(phrases, expected):
+    shares, sample = np.zeros((1, 4, 6)), dict(text="cat on mat.", tokens_positive=phrases)
+    shares[0, [0, 1, 2], [1, 3, 0]] = 0.6, 0.8, 0.5  # on "cat", on "mat" and on the start token; the fourth is padding
+    found = answer(sample, Reading(), shares.sum(2), shares, is_subject=[[1, 0, 1, 1]])
+    scores = found.scores.astype(float).round(3)
+    assert list(zip(scores, found.phrases(sample["text"]), found.is_subject, strict=True)) == expected

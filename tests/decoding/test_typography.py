@@ -5,9 +5,9 @@ import pytest
 from tokenizers import Tokenizer, models
 
 from mmground.decoding.typography import read_plain_typography
-from mmground.english import stated_count
 from mmground.formats.class_lists import name_key
 from mmground.spans import find_phrase, plain_text
+from mmground.toolkit.inference.postprocessing.tiled_inference import stated_count
 
 TWINS = {
     "'": "\u2019\u2018\u02bc\u00b4\u2032\uff07",

@@ -55,8 +55,8 @@ def test_a_setting_that_nothing_reads_is_refused(name, group, key, build):
         ("dq-detr", dict(mode="detect"), "'grounding' or 'detection'"),
         ("dq-detr", dict(max_per_img=-1), "greater than 0"),
         ("dq-detr", dict(split_lists="perhaps"), "boolean"),
-        ("dq-detr", dict(boxes_per_query=3), "takes split_lists, follow_wording, mode, max_per_img"),
-        ("resc", dict(follow_wording=True), "takes split_lists, boxes_per_query, with_rounds"),
+        ("dq-detr", dict(boxes_per_query=3), "takes split_lists, mode, max_per_img"),
+        ("resc", dict(look_again=True), "takes split_lists, boxes_per_query, with_rounds"),
     ],
 )
 def test_a_refusal_says_what_is_allowed(name, settings, cause, build):

@@ -4,6 +4,8 @@ import shutil
 
 import pytest
 
+LATER = ("text_neck.requests.", "text_neck.roles.", "candidates.", "subject_head.")  # no release had these weights
+
 
 @pytest.fixture
 def released_folder(repo, tmp_path):
@@ -19,7 +21,8 @@ def released_folder(repo, tmp_path):
             start = {"tuned-open": "dq-detr-open", "packed-tiny": "dq-detr-tiny"}[name]
             with safe_open(changed, "np") as file:
                 header = file.metadata()
-            save_file(load_file(weights_path(start)) | load_file(changed), folder / "weights.safetensors", header)
+            shared = {key: value for key, value in load_file(weights_path(start)).items() if not key.startswith(LATER)}
+            save_file(shared | load_file(changed), folder / "weights.safetensors", header)
             changed.unlink()
         return folder
 

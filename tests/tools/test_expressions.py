@@ -1,5 +1,7 @@
 """The generated expressions, on a scene whose answers are known."""
 
+import random
+
 import numpy as np
 import pytest
 from mmdet.structures import DetDataSample
@@ -7,6 +9,8 @@ from mmdet.structures import DetDataSample
 from open_vocab.referring.labels import expressions_of
 from training_texts import geometry
 from training_texts.expressions import Words, expressions_line
+from training_texts.paraphrases import WORDINGS
+from training_texts.requests import RequestWriter
 from training_texts.scenes import Item, Scene, captioned_items
 
 # Three cups in a row, of which the middle one is largest and nearest; a spoon touches the right one.
@@ -86,3 +90,37 @@ def test_generated_expressions_are_true_and_their_parts_are_read_back():
             )  # it may overlook small cups
             checked += 1
     assert checked >= 2
+
+
+def written(kind, count):
+    """The text, the left edges of the boxes, and whether it is plain, of texts about three cups."""
+    scene = Scene([Item(box, kind, [kind]) for box in CUPS], ["zebra"], True)
+    words = Words([kind], ["pilot"], ["hat"], ["spoon"], ["red"])
+    for each in filter(None, (RequestWriter(scene, words, random.Random(seed)).write() for seed in range(count))):
+        text = "".join(part if isinstance(part, str) else part.words for part in each.sentence)
+        yield text, sorted(round(100 * box[0]) for box in each.boxes), each.is_plain
+
+
+def test_generated_requests_mean_all_some_or_none():
+    expected = {
+        "every cup": ([5, 35, 75], False),
+        "the three cups": ([5, 35, 75], False),
+        "the two cups on the left": ([5, 35], False),
+        "all but the rightmost cup": ([5, 35], False),
+        "all cups except the smallest": ([5, 35], False),
+        "the cups at both ends": ([5, 75], False),
+        "the fifth cup": ([], False),
+        "every zebra": ([], False),
+        "a cup": ([5, 35, 75], True),
+    }
+    found = list(written("cup", 10_000))
+    assert [text for text, meant in expected.items() if (text, *meant) not in found] == []
+    fields = dict(one="cup", many="cups", count="three", side="left", size="largest", nth="fifth")
+    held_out = {
+        each.format(**fields, thing="zebra", a_thing="a zebra") for key in WORDINGS for each in WORDINGS[key][1]
+    }
+    assert not held_out & {text for text, *_ in found}
+
+
+def test_no_request_for_a_set_names_a_held_out_class():
+    assert not [text for text, *_ in written("bowl", 1000) if "bowls" in text.split() and "two bowls" not in text]

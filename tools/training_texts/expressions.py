@@ -2,14 +2,14 @@
 
 import random
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from open_vocab.referring.labels import LANDMARK, PARSED, PEOPLE, READ_AS, SUBJECT
+from open_vocab.referring.labels import LANDMARK, PARSED, PEOPLE, PLAIN, READ_AS, SUBJECT
 from training_texts import geometry, phrasebook
 from training_texts.caption_generation import NOUNS
 from training_texts.geometry import LEVELS, SIDES
@@ -62,12 +62,26 @@ class Draft:
     after: Sentence = field(default_factory=list)
 
 
-def _boxes(items: Sequence[Item]) -> np.ndarray:
+@dataclass
+class Written:
+    """A finished expression, with the xyxy fractions of what it means. A plain one is no request."""
+
+    sentence: Sentence
+    boxes: Any
+    is_person: bool
+    is_plain: bool = False
+
+
+def are_people(items: Sequence[Item]) -> bool:
+    return bool(items) and items[0].kind == PERSON
+
+
+def boxes_of(items: Sequence[Item]) -> np.ndarray:
     return np.reshape([item.box for item in items], (-1, 4))
 
 
 class Writer:
-    """Writes one expression. Its methods named in `KINDS` each give a `Draft`, or None where the scene has none."""
+    """Writes one expression. Each of its `kinds` gives a draft, or None where the scene has none."""
 
     def __init__(self, scene: Scene, words: Words, rng: random.Random) -> None:
         self.scene, self.words, self.rng = scene, words, rng
@@ -119,9 +133,9 @@ class Writer:
         if rivals and rivals[0].kind == PERSON and self.chance(0.5):
             head = self.pick(rivals).names[-1].split()[-1]
             alike = [item for item in rivals if item.names[-1].split()[-1] == head]
-            if head in ("man", "woman") and len(alike) > 1 and (row := choose(_boxes(alike))) is not None:
+            if head in ("man", "woman") and len(alike) > 1 and (row := choose(boxes_of(alike))) is not None:
                 return Draft([alike[row]], rivals, self.name(alike[row], True))
-        if not rivals or (row := choose(_boxes(rivals))) is None:
+        if not rivals or (row := choose(boxes_of(rivals))) is None:
             return None
         is_general = rivals[0].kind == PERSON and self.chance(0.25)
         return Draft([rivals[row]], rivals, PERSON if is_general else self.name(rivals[row], self.chance(0.85)))
@@ -140,7 +154,7 @@ class Writer:
         return draft
 
     def with_loose_place(self, draft: Draft, probability: float) -> Draft:
-        places = geometry.loose_places(draft.targets[0].box, _boxes(draft.rivals))
+        places = geometry.loose_places(draft.targets[0].box, boxes_of(draft.rivals))
         if places and self.chance(probability):
             self.say_place(draft, [self.pick({place: _PLACES[place] for place in places})])
         return draft
@@ -265,7 +279,7 @@ class Writer:
         if not (draft := self.among(rivals, lambda boxes: geometry.related(boxes, mark.box, relation))):
             return None
         for other in self.rng.sample(lone, 1) if self.chance(0.3) else ():  # a detail that may tell nothing
-            if other is not mark and geometry.related(_boxes(draft.targets), other.box, "on") is not None:
+            if other is not mark and geometry.related(boxes_of(draft.targets), other.box, "on") is not None:
                 self.say_related(draft, "on", self.name(other))
         return self.with_loose_place(self.say_related(draft, relation, self.coloured(mark)), 0.1)
 
@@ -334,7 +348,7 @@ class Writer:
     def subject(self, draft: Draft) -> Mention:
         """Now and then with another photograph's noun, for the parser's sake. The detector still reads the true one."""
         assert draft.subject is not None
-        words, is_person = draft.subject, bool(draft.rivals) and draft.rivals[0].kind == PERSON
+        words, is_person = draft.subject, are_people(draft.rivals)
         is_plain = " " not in words and not any(isinstance(part, Mention) for part in draft.before + draft.after)
         true = words
         if is_plain and draft.targets and len(draft.rivals) > 1 and self.chance(0.4):
@@ -346,7 +360,7 @@ class Writer:
         types = [SUBJECT, PEOPLE] if is_person else [SUBJECT]
         if words != true:
             types.append(READ_AS + true)
-        return Mention(words, _boxes(draft.rivals).tolist(), types)
+        return Mention(words, boxes_of(draft.rivals).tolist(), types)
 
     def mistyped(self, words: str) -> str:
         if len(words) < 4 or not self.chance(0.02):
@@ -370,37 +384,36 @@ class Writer:
         spaced = [each for part in parts if part != "" for each in (" ", part)][1:]
         return [*spaced, self.pick(phrasebook.ENDINGS) if not self.is_terse and self.chance(0.2) else ""]
 
+    def kinds(self) -> dict[Callable[[], Draft | Written | None], float]:
+        """The ways to write an expression, with their weights."""
+        first = {self.by_place: 23, self.by_count: 14, self.by_belonging: 16, self.by_lack: 4, self.by_relation: 12}
+        return {**first, self.by_caption: 11, self.by_size: 5, self.by_name: 9, self.by_nothing: 14}
 
-KINDS = {
-    Writer.by_place: 23,
-    Writer.by_count: 14,
-    Writer.by_belonging: 16,
-    Writer.by_lack: 4,
-    Writer.by_relation: 12,
-    Writer.by_caption: 11,
-    Writer.by_size: 5,
-    Writer.by_name: 9,
-    Writer.by_nothing: 14,
-}
+    def finish(self, draft: Draft) -> Written:
+        return Written(self.sentence(draft), boxes_of(draft.targets), are_people(draft.rivals))
+
+    def write(self) -> Written | None:
+        kind = self.pick(self.kinds())
+        draft = next(filter(None, (kind() for _ in range(8 + 8 * (kind == self.by_count)))), None)
+        return self.finish(draft) if isinstance(draft, Draft) else draft
 
 
-def expressions_line(scene: Scene, words: Words, size: Sequence[int], seeds: Sequence[str]) -> dict[str, Any]:
+def expressions_line(
+    scene: Scene, words: Words, size: Sequence[int], seeds: Sequence[str], kind: type[Writer] = Writer
+) -> dict[str, Any]:
     """The `text` and `phrases` of one training sample, with an expression for each seed that gives one."""
     line: dict[str, Any] = {"text": "", "phrases": []}
     for seed in seeds:
-        writer = Writer(scene, words, random.Random(seed))
-        kind = writer.pick(KINDS)
-        draft = next(filter(None, (kind(writer) for _ in range(8 + 8 * (kind is Writer.by_count)))), None)
-        if draft is None:
+        if (expression := kind(scene, words, random.Random(seed)).write()) is None:
             continue
         sentence = [
             replace(part, boxes=np.reshape(part.boxes, (-1, 4)) * [*size, *size]) if isinstance(part, Mention) else part
-            for part in writer.sentence(draft)
+            for part in expression.sentence
         ]
         earlier = f"{line['text']}; " if line["text"] else ""
         parsed = as_line([earlier, *sentence])
-        boxes = (_boxes(draft.targets) * [*size, *size]).round(1).tolist()
-        types = [PARSED, PEOPLE] if draft.rivals and draft.rivals[0].kind == PERSON else [PARSED]
+        boxes = (np.reshape(expression.boxes, (-1, 4)) * [*size, *size]).round(1).tolist()
+        types = [PARSED, *[PEOPLE] * expression.is_person, *[PLAIN] * expression.is_plain]
         whole = {"spans": [[len(earlier), len(parsed["text"])]], "boxes": boxes, "types": types}
         line = {"text": parsed["text"], "phrases": [*line["phrases"], whole, *parsed["phrases"]]}
     return line

@@ -7,6 +7,8 @@ are `one` and `many` for the noun, `count`, `nth`, `side`, `size`, and `thing` o
 from typing import NamedTuple
 
 HELD_OUT_CLASSES = ("bottle", "bowl", "bus", "cow", "horse", "kite", "laptop", "pizza", "suitcase", "umbrella")
+COUNTS = dict(enumerate(("one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"), 1))
+ORDINALS = dict(enumerate(("first", "second", "third", "fourth", "fifth", "sixth", "seventh"), 1))
 
 
 class Wordings(NamedTuple):
@@ -23,7 +25,8 @@ WORDINGS = {
         "every {one}|all {many}|all the {many}|all of the {many}|the {many}|{many}|each {one}|any {many}"
         "|find every {one}|show me the {many}|where are the {many}?|all {many} in the picture|every {one} you can see"
         "|detect each {one}|every visible {one}|the whole group of {many}|all {many}, please|locate all of the {many}"
-        "|each of the {many}|box every {one} in this photo|any {one} that is there|i want all the {many}",
+        "|each of the {many}|box every {one} in this photo|any {one} that is there|i want all the {many}"
+        "|everyone|everybody|everyone in the picture|find everybody",
         "every single {one}|each and every {one}|whatever {many} there are|mark all the {many} here"
         "|the {many}, all of them|point out every last {one}|as many {many} as you can find",
     ),

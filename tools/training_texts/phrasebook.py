@@ -111,3 +111,15 @@ PEOPLE = {
 }
 PORTIONS = _choices("# of {}", "slice", "piece", "bowl", "plate", "glass", "cup", "bottle", "bunch", "half", "part")
 PORTIONS += _choices("{} slice|{} piece|{} half")
+ANYBODY = _choices(
+    "person|person|person|person|person|player|worker|adult|human|pedestrian|guest|student|visitor|passenger"
+)
+QUANTIFIERS = [  # each with whether the noun is then plural
+    *((words, True) for words in _choices("all|all|all the|all of the|the|the||any|those|each of the")),
+    *((words, False) for words in _choices("every|every|every|each|any")),
+]
+EXCEPT = _choices(
+    "except|except|except|except for|but|but|but not|other than|excluding|besides|, not|save for|minus|aside from"
+    "|not counting|omitting|, skipping|barring|not including|, but leave|and not|, disregarding|with the exclusion of"
+)
+TAILS = _choices(" in view| in the scene| that you see| shown| present| in this image|, one by one|, thank you")

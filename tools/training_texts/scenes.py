@@ -50,6 +50,7 @@ class Scene:
     items: list[Item]
     absent: list[str]
     is_complete: bool
+    captions: Sequence[Sentence] = ()  # with boxes as fractions
 
     @cached_property
     def groups(self) -> dict[str, list[Item]]:
@@ -160,4 +161,11 @@ def scene_of(items: list[Item], photograph: Photograph, colours: Mapping[str, np
             item.colour = names[order[0]]
     mentioned = " ".join([*(name for item in items for name in item.names), *(c["text"] for c in photograph.captions)])
     unseen = (noun for noun in NOUNS[rows["dog"] :] if photograph.logits[rows[noun]].max() < -3.6)
-    return Scene(items, [noun for noun in unseen if noun not in mentioned], not photograph.captions)
+    captions: list[Sentence] = [
+        [
+            part if isinstance(part, str) else Mention(part.words, np.reshape(part.boxes, (-1, 4)) / size)
+            for part in each
+        ]
+        for each in map(as_sentence, photograph.captions)
+    ]
+    return Scene(items, [noun for noun in unseen if noun not in mentioned], not captions, captions)

@@ -1,4 +1,5 @@
-# Dual queries on top of a frozen open-vocabulary detector: projects/mmground/bundled/dq-detr-open/README.md.
+# Dual queries and ReSC's rounds on a frozen detector: projects/mmground/bundled/dq-detr-open/README.md.
+_base_ = "candidates.py"
 custom_imports = dict(imports=["open_vocab"])
 
 proposer = dict(name="google/owlvit-base-patch32", revision="cbc355fb364588351c5d51c7f74465e8e7ec6f72")
@@ -19,7 +20,8 @@ model = dict(
         last_layers=5,
     ),
     text_neck=dict(
-        type="PhraseFinder",
+        type="ExpressionParser",
+        with_captions=True,
         text_dims=384,
         embed_dims=width,
         phrase_encoder=dict(type="OwlPhraseEncoder", **proposer),
@@ -48,7 +50,10 @@ model = dict(
         refine=dict(type="BoxSampler", channels=16),
         criterion=dict(phrase_weight=1.0, bbox_weight=2.0, iou_weight=2.0),
     ),
-    test_cfg=dict(split_lists=True, follow_wording=True),
+    candidates=dict(**_base_.candidates, num_candidates=32),
+    subject_head=dict(type="CandidateRounds", in_channels=width, embed_dims=width, dropout=0.1, with_sets=True),
+    calibration=[1.52, 0.34, 0.45, -0.44],  # as fitted for resc-open
+    test_cfg=dict(split_lists=True),
 )
 export_weights_apart = True
 

@@ -1,4 +1,5 @@
 # ReSC's rounds over the candidates of a frozen open-vocabulary detector: projects/mmground/bundled/resc-open/README.md.
+_base_ = "candidates.py"
 custom_imports = dict(imports=["open_vocab"])
 
 proposer = dict(name="google/owlvit-base-patch32", revision="cbc355fb364588351c5d51c7f74465e8e7ec6f72")
@@ -25,15 +26,7 @@ model = dict(
         phrase_encoder=dict(type="OwlPhraseEncoder", **proposer),
         link_words=["of", "that", "which", "who", "with", "in", "on", "for", "from"],
     ),
-    encoder=dict(
-        type="CandidateFinder",
-        people=["person", "man", "woman", "boy", "girl", "child"],
-        anything=["object", "animal", "food", "vehicle", "furniture"],
-        colours=[
-            *("black", "white", "gray", "grey", "red", "orange", "yellow"),
-            *("green", "blue", "purple", "pink", "brown"),
-        ],
-    ),
+    encoder=_base_.candidates,
     bbox_head=dict(type="CandidateRounds", in_channels=768, embed_dims=width, num_rounds=3),
     second_look=dict(
         type="SecondLook", name="google/siglip-base-patch16-224", revision="7fd15f0689c79d79e38b1c2e2e2370a7bf2761ed"

@@ -1,6 +1,7 @@
 """From a network's named outputs for the prompts of one sample to its predictions."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from mmground.decoding.prompts import Prompt, Reading
 from mmground.formats.limits import LEAST_CLASS_SCORE, MAX_PREDICTIONS
 from mmground.formats.predictions import Predictions
-from mmground.spans import Phrase, given_phrases, masks_to_spans, shift_spans
+from mmground.spans import Phrase, given_phrases, masks_to_spans, phrase_text, shift_spans
 
 Outputs = Mapping[str, np.ndarray]
 _FEWEST_CLASS_BOXES = 100  # as many as COCO's AP counts
@@ -30,8 +31,8 @@ def decode(
 
     Args:
         outputs: (R, Q, 4) `boxes` and (R, Q) `scores`. A model that finds phrases also gives `in_phrase` and
-            `token_probabilities`, both (R, Q, T). `word_attention` and `heat_maps` are passed on as `extras`,
-            and so is each (R, Q, ...) output whose name starts with `query_`.
+            `token_probabilities`, both (R, Q, T), and perhaps (R, Q) `is_subject`. `word_attention` and `heat_maps`
+            are passed on as `extras`, and so is each (R, Q, ...) output whose name starts with `query_`.
         offsets: (R, T, 2), the characters of each token.
         prompts, sample, reading: The result of `split_prompts`, and its arguments.
 
@@ -40,15 +41,31 @@ def decode(
     """
     if prompts[0].is_class:
         return _decode_classes(outputs, offsets, prompts, given_phrases(sample), reading)
-    if reading.follows_wording:
-        from mmground.english import score_factors  # only the open model uses these rules
+    found = _decode_texts(outputs, offsets, prompts, given_phrases(sample), reading)
+    return found if found.is_subject is None else _with_subject(found, sample.get("text"), given_phrases(sample))
 
-        texts = [prompt.text for prompt in prompts]
-        parts = (outputs["boxes"], outputs["scores"], outputs["in_phrase"], offsets, texts)
-        factors = np.stack(list(map(score_factors, *parts)))
-        words = outputs["token_probabilities"] * factors[..., None]
-        outputs = {**outputs, "scores": outputs["scores"] * factors, "token_probabilities": words}
-    return _decode_texts(outputs, offsets, prompts, given_phrases(sample), reading)
+
+def _with_subject(found: Predictions, text: str, phrases: Sequence[Phrase]) -> Predictions:
+    """The whole text as a given phrase gets the subject's boxes; as the only one, it leaves no others.
+
+    A subject with no words of its own, such as the wearer in "blue shirt", is given only then.
+    """
+    assert found.is_subject is not None
+    has_words = found.extras["has_words"]
+    found = replace(found, extras={name: values for name, values in found.extras.items() if name != "has_words"})
+    is_whole = [_covers(text, spans) for spans in phrases]
+    if found.phrase_scores is None or not any(is_whole):
+        return found.take(has_words)
+    shares = np.where(is_whole, (found.scores * found.is_subject)[:, None], found.phrase_scores)
+    found = replace(found, phrase_scores=shares, labels=shares.argmax(1))
+    if len(phrases) == 1:
+        found = replace(found, spans=[[list(span) for span in phrases[0]]] * len(shares)).take(found.is_subject)
+    return found.take(found.scores > 0)
+
+
+def _covers(text: str, spans: Phrase) -> bool:
+    """Whether a phrase has all of a text's letters and digits."""
+    return sum(map(str.isalnum, phrase_text(text, spans))) == sum(map(str.isalnum, text))
 
 
 def _best_first(scores: np.ndarray) -> np.ndarray:
@@ -84,6 +101,10 @@ def _decode_texts(
     uses_given_phrases = bool(phrases) and not reading.finds_phrases
     rounds = {name: outputs[name] for name in ("word_attention", "heat_maps") if "heat_maps" in outputs}
     extras = rounds and {name: values[rows] for name, values in {**rounds, "token_offsets": offsets}.items()}
+    if (is_subject := outputs.get("is_subject")) is not None:
+        is_subject = is_subject[rows, kept[rows, places]]
+        has_words = outputs["token_probabilities"][..., 0] < outputs["scores"] / 2
+        extras["has_words"] = has_words[rows, kept[rows, places]]
     return Predictions(
         id=0,
         boxes=outputs["boxes"][rows, kept[rows, places]].clip(0, 1),
@@ -96,6 +117,7 @@ def _decode_texts(
         if uses_given_phrases
         else phrase_scores.argmax(1),
         uses_given_phrases=uses_given_phrases,
+        is_subject=is_subject,
         extras=extras | _query_extras(outputs, rows, kept[rows, places]),
     )
 

@@ -25,7 +25,6 @@ class Reading:
         max_class_tokens: The longest prompt.
         ending: What a text must end with.
         max_boxes: How many of its best boxes a text keeps, unless it is a class.
-        follows_wording: Counts and words such as "with" change the scores of a sentence's phrases.
     """
 
     finds_phrases: bool = True
@@ -36,7 +35,6 @@ class Reading:
     max_class_tokens: int | None = None
     ending: str = ""
     max_boxes: int | None = None
-    follows_wording: bool = False
 
 
 @dataclass(frozen=True)

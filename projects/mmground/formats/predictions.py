@@ -14,7 +14,7 @@ from mmground.formats.text_files import json_lines, write_json_lines
 from mmground.spans import Phrase, phrase_text, same_words
 from mmground.utils.files import PathLike, os_to_text
 
-_PER_BOX = ("boxes", "scores", "spans", "phrase_scores", "labels", "masks", "track_ids")
+_PER_BOX = ("boxes", "scores", "spans", "phrase_scores", "labels", "masks", "track_ids", "is_subject")
 BOX_KEYS = ("box_scale", "box_order")  # of a line whose boxes are not xyxy pixels
 
 
@@ -43,6 +43,7 @@ class Predictions:
         masks: Each prediction's mask as COCO's compressed RLE, or None for one that has none.
         track_ids: (N,), of a video's frame whose objects were tracked.
         extras: Further values for each box, such as ReSC's heat maps. They are never written to a file.
+        is_subject: (N,), of a model that tells what a text is about from the other things that it names.
     """
 
     id: int | str
@@ -56,6 +57,7 @@ class Predictions:
     masks: Sequence[rle.Rle | None] | None = None
     track_ids: Sequence[int] | None = None
     extras: Mapping[str, Any] = field(default_factory=dict)
+    is_subject: np.ndarray | None = None
 
     def __post_init__(self) -> None:
         check_limit(len(self.scores), MAX_PREDICTIONS, "predictions for a sample")
@@ -139,6 +141,7 @@ class Predictions:
                 None if labels is None else to_array(labels).astype(np.int64),
                 uses_given_phrases,
                 masks=masks if isinstance(masks, list) else None,
+                is_subject=None if (marks := instances.get("is_subject")) is None else to_array(marks) > 0,
             )
 
 
@@ -256,6 +259,8 @@ def to_line(predictions: Predictions, text: str | None = None) -> dict[str, Any]
             item["spans"] = [[int(start), int(end)] for start, end in predictions.spans[row]]
             if text is not None:
                 item["phrase"] = phrase_text(text, item["spans"])
+        if predictions.is_subject is not None:
+            item["subject"] = bool(predictions.is_subject[row])
         if predictions.phrase_scores is not None:
             item["phrase_scores"] = predictions.phrase_scores[row].tolist()
         if predictions.masks is not None and predictions.masks[row] is not None:

@@ -80,7 +80,6 @@ class GroundingDetector(BaseDetector):
         bbox_head: The head.
         feature_augment: Changes the backbone's maps in training; see `MirrorFeatures`.
         test_cfg: `split_lists=True` asks each item of a text such as "cat . red cup" by itself.
-            `follow_wording=True` corrects a phrase finder's scores by counts and by words such as "with".
 
     Attributes:
         comes_trained: Building it loads all of its weights, so that it needs no file.
@@ -93,7 +92,7 @@ class GroundingDetector(BaseDetector):
     comes_trained = False
     takes_padding = True
     chooses_one = False
-    test_settings: ClassVar[dict[str, Any]] = {"split_lists": bool, "follow_wording": bool}
+    test_settings: ClassVar[dict[str, Any]] = {"split_lists": bool}
 
     def __init__(
         self,
@@ -133,8 +132,7 @@ class GroundingDetector(BaseDetector):
     @property
     def reading(self) -> Reading:
         """How it takes texts, lists and classes."""
-        splits, follows = (bool(self.test_cfg.get(key)) for key in ("split_lists", "follow_wording"))
-        return Reading(splits_lists=splits, follows_wording=follows)
+        return Reading(splits_lists=bool(self.test_cfg.get("split_lists")))
 
     @property
     def max_boxes(self) -> int | None:
@@ -374,7 +372,7 @@ class GroundingDetector(BaseDetector):
 
         Returns:
             (B, Q, 4) xyxy `boxes` as fractions of the input, and (B, Q) `scores`. A model that finds phrases adds
-            `in_phrase` and `token_probabilities`, both (B, Q, T).
+            `in_phrase` and `token_probabilities`, both (B, Q, T), and perhaps (B, Q) `is_subject`.
         """
         return {f"output_{number}": output for number, output in enumerate(outputs)}
 

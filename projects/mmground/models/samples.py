@@ -133,7 +133,8 @@ def decode_instances(
 
 def to_instances(predictions: Predictions, text: str) -> InstanceData:
     """Predictions as mmdet's `pred_instances`; the reverse of `Predictions.from_instances`."""
-    fields = {name: getattr(predictions, name) for name in ("scores", "labels", "spans", "phrase_scores", "masks")}
+    names = ("scores", "labels", "spans", "phrase_scores", "masks", "is_subject")
+    fields = {name: getattr(predictions, name) for name in names}
     fields |= {"bboxes": predictions.boxes, "label_names": predictions.phrases(text), **predictions.extras}
     instances = InstanceData()
     for name, values in fields.items():

@@ -82,6 +82,10 @@ def _name_what_loads_the_tested_model(cfg: Any) -> None:
         cfg["tested"].setdefault("type", "mmground.toolkit.model_zoo.tested_model:with_tested_model")
 
 
+def _drop_the_wording_rules(cfg: Any) -> None:
+    ((cfg.get("model") or {}).get("test_cfg") or {}).pop("follow_wording", None)
+
+
 _STEPS: tuple[Callable[[Any], None], ...] = (  # the oldest first
     _name_the_heads_parts,
     _give_the_open_model_its_class,
@@ -89,4 +93,5 @@ _STEPS: tuple[Callable[[Any], None], ...] = (  # the oldest first
     _move_the_exports_setting,
     _import_open_vocab,
     _name_what_loads_the_tested_model,
+    _drop_the_wording_rules,
 )

@@ -1,11 +1,10 @@
 """The frozen detector's boxes for an expression: candidates for its subject, and a few for each landmark."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from mmdet.registry import MODELS
-from mmdet.structures.bbox import bbox_cxcywh_to_xyxy
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -19,16 +18,6 @@ _COLOURED = ("shirt", "car", "cup", "bag", "dog")  # a colour's vector is what i
 _DUPLICATE = -25  # `distinct_boxes` puts a duplicate or hidden box below this logit
 
 
-class Maps(NamedTuple):
-    """The image stage's maps."""
-
-    features: Tensor  # (N, C, H, W)
-    keys: Tensor  # (N, D, H, W)
-    boxes: Tensor  # (N, 4, H, W) cx, cy, w, h as fractions
-    given: Tensor  # (N, 4, H, W) another detector's xyxy box that each cell stands for; all 0 without one
-    pixels: Tensor | None = None  # (N, 3, height, width) for the re-ranker
-
-
 class Choices(NamedTuple):
     """K candidates for each of B expressions, and M boxes for each of L landmarks."""
 
@@ -37,10 +26,9 @@ class Choices(NamedTuple):
     logits: Tensor  # (B, K) the frozen detector's, less the best one
     clues: Tensor  # (B, K, `num_clues`)
     features: Tensor  # (B, K, C)
-    subject: Tensor  # (B, width) the subject's token
+    ends: Tensor  # (B, 1 + L) the last token of the subject and of each landmark
     landmark_boxes: Tensor  # (B, L, M, 4)
     landmark_clues: Tensor  # (B, L, M, 4), of which the first is the scaled logit
-    landmarks: Tensor  # (B, L, width) their tokens
     is_landmark: Tensor  # (B, L)
 
 
@@ -88,37 +76,40 @@ class CandidateFinder(nn.Module):
         self.probes.copy_(torch.cat([parser.vectors_of(self.people + self.anything), colours - colours.mean(0)]))
 
     @torch.no_grad()
-    def _logits(self, images: ImageFeatures, rows: Tensor, vectors: Tensor) -> tuple[Tensor, Tensor]:
-        """The (B, P, S) logits of (B, P, D) vectors in the images `rows`, and the (N, S, probes) logits."""
-        keys = Maps(*images.maps).keys.float().flatten(2).transpose(1, 2)
-        products = (vectors.flatten(0, 1) @ keys.flatten(0, 1).T).reshape(*vectors.shape[:2], *keys.shape[:2])
-        index = rows[:, None, None, None].expand(-1, vectors.shape[1], 1, keys.shape[1])
-        return products.gather(2, index)[:, :, 0], keys @ self.probes.T
-
-    def forward(self, images: ImageFeatures, texts: TextFeatures, parsed: Parsed) -> Choices:
+    def forward(
+        self,
+        images: ImageFeatures,
+        texts: TextFeatures,
+        parsed: Parsed,
+        match: Callable[[ImageFeatures, Tensor], Matched],
+        given: Tensor | None = None,
+    ) -> Choices:
+        """`given` (N, 4, H, W) is another detector's xyxy box that each cell stands for, or 0 where it has none."""
         assert texts.ids is not None
-        maps, count = Maps(*images.maps), self.num_landmarks
-        every = torch.ones_like(texts.ids[:, :1]).cumsum(0) - 1
+        count, every = self.num_landmarks, torch.ones_like(texts.ids[:, :1]).cumsum(0) - 1
         rows = every[:, 0] if images.index is None else images.index
-        earliness = (parsed.lengths > 0.5) * (1 - parsed.subject) / torch.ones_like(texts.ids).cumsum(1)
+        earliness = (parsed.end_logits > 0) * (1 - parsed.subject) / torch.ones_like(texts.ids).cumsum(1)
         marks, ends = F.pad(earliness, (0, count)).topk(count)
         ends = torch.cat([parsed.subject.argmax(1, keepdim=True), ends * (marks > 0)], 1)  # (B, 1 + L)
         in_phrase = span_masks(ends, parsed.lengths.gather(1, ends), texts.ids)
         in_phrase = in_phrase & (parsed.subject[:, None] < 0.5)  # "an orange" names no colour
         is_said = in_phrase.float() @ (texts.ids[..., None] == self.colour_ids).float() > 0  # (B, 1 + L, colours)
 
-        logits, probes = self._logits(images, rows, pick(parsed.vectors, every, ends).float())
-        people, anything, colours = probes.split(self.sizes, -1)
+        matched = match(
+            images.of_texts(every.expand_as(ends).flatten()), pick(parsed.vectors, every, ends).flatten(0, 1)
+        )
+        logits, found = (part.reshape(-1, 1 + count, *part.shape[1:]) for part in matched)
+        features, keys = (level.flatten(2).transpose(1, 2) for level in images.maps[:2])
+        people, anything, colours = (keys.float() @ self.probes.T).split(self.sizes, -1)
         hidden = HIDDEN * images.is_padding[0].flatten(1)[rows] if images.is_padding else torch.zeros_like(logits[:, 0])
         person, is_named = parsed.person.sum(1, keepdim=True), ends[:, :1] > 0
         named = torch.where(is_named, logits[:, 0], anything.amax(-1)[rows] + (1.001 - person).log() + 1)
         proposed = torch.maximum(named, people.amax(-1)[rows] + 3 * (person + 1e-3).log()) + hidden
-        found = bbox_cxcywh_to_xyxy(maps.boxes.float().flatten(2).transpose(1, 2))[rows]
-        given = maps.given.float().flatten(2).transpose(1, 2)[rows]
+        given = torch.zeros_like(found[:, 0]) if given is None else given.float().flatten(2).transpose(1, 2)[rows]
         is_given = given[..., 2] > 0
         has_given = is_given.any(1, keepdim=True)
         proposed = proposed.masked_fill(has_given & ~is_given, HIDDEN)
-        offered = Matched(proposed, torch.where(has_given[..., None], given, found))
+        offered = Matched(proposed, torch.where(has_given[..., None], given, found[:, 0]))
         cells, values, boxes = distinct_boxes(offered, self.num_candidates, 3 * self.num_candidates, 0.6)
         boxes = torch.where(has_given[..., None], pick(given, every, cells), boxes)
 
@@ -136,7 +127,7 @@ class CandidateFinder(nn.Module):
         clues = [each.expand_as(values)[..., None] for each in clues]
         clues += [(humans - human[..., None]) * person[..., None] / 2, *colour_clues(cells, is_said[:, 0])]
 
-        marked = Matched((logits + hidden[:, None])[:, 1:].flatten(0, 1), found[every.expand(-1, count).flatten()])
+        marked = Matched(logits[:, 1:].flatten(0, 1), found[:, 1:].flatten(0, 1))
         mark_cells, mark_logits, mark_boxes = (
             part.reshape(-1, count, *part.shape[1:])
             for part in distinct_boxes(marked, self.boxes_per_landmark, 12, 0.6)
@@ -147,10 +138,9 @@ class CandidateFinder(nn.Module):
             is_real=values > _DUPLICATE,
             logits=(values - best).clamp(min=-8),
             clues=torch.cat(clues, -1),
-            features=pick(maps.features.flatten(2).transpose(1, 2), rows[:, None], cells),
-            subject=pick(parsed.tokens, every, ends[:, :1])[:, 0],
+            features=pick(features, rows[:, None], cells),
+            ends=ends,
             landmark_boxes=mark_boxes,
             landmark_clues=torch.cat([strengths, colour_clues(mark_cells, is_said[:, 1:])[1]], -1),
-            landmarks=pick(parsed.tokens, every, ends[:, 1:]),
             is_landmark=marks > 0,
         )

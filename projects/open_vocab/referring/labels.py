@@ -1,18 +1,22 @@
 """A training sample's expressions.
 
-Each phrase of a sample is an expression, and any of its boxes is right. Generated data also trains the parser: after
+Each phrase of a sample is an expression. Generated data also trains the parser: after
 an expression of the type "parsed" come its parts, as phrases of the types "subject" and "landmark". A subject's boxes
 are the rivals, and "people" marks a person. A part of the type "as NOUN" is shown to the detector as that noun.
+An expression of the type "plain" is no request, but a caption, a list or a bare noun.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from mmdet.structures import DetDataSample
 
-from mmground.spans import given_phrases, phrase_text
+from mmground.decoding import Prompt
+from mmground.spans import Phrase, given_phrases, phrase_text
 
 PARSED, SUBJECT, LANDMARK, PEOPLE, READ_AS = "parsed", "subject", "landmark", "people", "as "
+PLAIN = "plain"
 
 
 @dataclass
@@ -32,8 +36,14 @@ class Expression:
     text: str
     label: int
     is_person: bool = False
+    is_request: bool = True
     parts: list[Part] | None = None
     rivals_label: int = -1
+
+
+def is_parsed(sample: DetDataSample) -> bool:
+    """Whether the sample is generated data."""
+    return any(PARSED in types for types in sample.get("phrase_types") or ())
 
 
 def part_words(text: str, types: list[str]) -> str | None:
@@ -50,7 +60,8 @@ def expressions_of(sample: DetDataSample) -> list[Expression]:
     for label, (spans, types) in enumerate(zip(phrases, phrase_types, strict=True)):
         phrase, last = phrase_text(text, spans), expressions[-1] if expressions else None
         if (words := part_words(phrase, types)) is None or last is None or last.parts is None:
-            expressions.append(Expression(phrase, label, PEOPLE in types, [] if PARSED in types else None))
+            parts: list[Part] | None = [] if PARSED in types else None
+            expressions.append(Expression(phrase, label, PEOPLE in types, PLAIN not in types, parts))
             continue
         start = phrases[last.label][0][0]
         last.parts.append(Part(spans[0][0] - start, spans[0][1] - start, words, SUBJECT in types))
@@ -59,14 +70,23 @@ def expressions_of(sample: DetDataSample) -> list[Expression]:
     return expressions or [Expression(text.strip(), 0)]
 
 
-def true_boxes(samples: list[DetDataSample], labels: list[list[int]]) -> np.ndarray:
-    """(B, N, 4): the xyxy fractions of each sample's given labels, one after another. The padding has no area."""
-    rows = []
-    for sample, wanted in zip(samples, labels, strict=True):
-        height, width = sample.img_shape[:2]
+def parsed_prompts(sample: DetDataSample) -> list[Prompt]:
+    """A prompt for each expression of generated data, with its parts."""
+    phrases, prompts = given_phrases(sample), []
+    for each in expressions_of(sample):
+        spans = [(0, len(each.text)), *((part.start, part.end) for part in each.parts or ())]
+        own: dict[int, Phrase] = {label: [span] for label, span in enumerate(spans, each.label)}
+        prompts.append(Prompt(each.text, own, phrases[each.label][0][0]))
+    return prompts
+
+
+def true_boxes(rows: Sequence[tuple[DetDataSample, int]]) -> np.ndarray:
+    """(B, N, 4): the xyxy fractions of each sample's boxes with that label. The padding has no area."""
+    found = []
+    for sample, label in rows:
         boxes, owners = (part.cpu().numpy() for part in (sample.gt_instances.bboxes, sample.gt_instances.labels))
-        rows += [boxes[owners == label] / [width, height, width, height] for label in wanted]
-    padded = np.zeros((len(rows), max(1, *map(len, rows)), 4), np.float32)
-    for row, boxes in zip(padded, rows, strict=True):
+        found.append(boxes[owners == label] / (sample.img_shape[1::-1] * 2))
+    padded = np.zeros((len(found), max(1, *map(len, found)), 4), np.float32)
+    for row, boxes in zip(padded, found, strict=True):
         row[: len(boxes)] = boxes
     return padded

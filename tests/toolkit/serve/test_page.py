@@ -75,7 +75,7 @@ def start(monkeypatch, tmp_path):
 
 @pytest.fixture
 def address(start, make_inferencer):
-    return start("dq-detr", lambda name: make_inferencer(name.split()[0], rounds=True), ["resc"], "resc open")
+    return start("dq-detr", lambda name: make_inferencer(name, rounds=True), ["resc"])
 
 
 @pytest.fixture(scope="module")
@@ -119,6 +119,11 @@ def downloaded(tab):
     return json.loads(download.value.path().read_text())
 
 
+def choose_the_baseline(tab):
+    tab.get_by_text("Research baselines").click()
+    tab.get_by_label("other (research baseline)").check()
+
+
 def bottom(part):
     return part.bounding_box()["y"] + part.bounding_box()["height"]
 
@@ -146,12 +151,6 @@ def test_the_page_in_a_browser(tab, expect, address, make_inferencer, noise, tmp
 
     tab.get_by_label("range slider for Threshold").press("End")
     expect(report(tab)).to_have_value(re.compile("Nothing was found"))
-
-    tab.get_by_label("The one that is described").check()
-    expect(tab.locator("#rounds img")).to_be_visible()
-    expect(tab.get_by_role("alert")).to_have_count(0)
-    tab.get_by_label("All that is named").check()
-    expect(tab.locator("#rounds img")).to_have_count(0)
 
     expect(tab.get_by_label("resc (research baseline)")).to_be_hidden()
     tab.get_by_text("Research baselines").click()
@@ -261,7 +260,7 @@ def photos(tmp_path):
 def held(start, tab, expect, photos):
     """The model of a page that shows the red patch of the first photograph, and is ready for clicks on it."""
     finder = HeldFinder()
-    tab.goto(start("colours", lambda _: finder, [], "referring"))
+    tab.goto(start("colours", lambda _: finder, ["other"]))
     tab.get_by_label("Or classes").fill("red")
     add(tab, photos[0])
     expect(report(tab)).to_have_value(lines("red", (0.8, RED)))
@@ -373,10 +372,8 @@ def test_examples_are_shown_added_and_undone_in_the_next_photograph(tab, expect,
     expect(thumbnails).to_have_count(1)
     assert held.learned[-1] == [near(BRIGHT)]
 
-    tab.get_by_label("The one that is described").check()
-    expect(tab.get_by_role("alert")).to_have_text(
-        'This model takes only words. To use your examples, choose "All that is named".'
-    )
+    choose_the_baseline(tab)
+    expect(tab.get_by_role("alert")).to_have_text("This model takes only words. To use your examples, choose colours.")
     expect(tab.get_by_label("Or classes")).to_have_value("red")
     use.uncheck()
     expect(report(tab)).to_have_value(re.compile("^Not found: red"))
@@ -388,22 +385,22 @@ def test_a_download_that_fails(tab, expect, start, photos, tmp_path):
     failures = [GroundingError("cannot download the encoder"), OSError(28, "No space left on device")]
 
     def load(name):
-        if name == "referring" and failures:
+        if name == "other" and failures:
             raise failures.pop(0)
         return ColourFinder()
 
-    tab.goto(start("colours", load, [], "referring"))
+    tab.goto(start("colours", load, ["other"]))
     tab.get_by_label("Or classes").fill("red")
     add(tab, photos[0])
     expect(report(tab)).to_be_visible()
-    tab.get_by_label("The one that is described").check()
+    choose_the_baseline(tab)
     for cause in ("Cannot download the encoder", "No space left on device"):
         expect(tab.get_by_role("alert")).to_contain_text(cause)
         expect(report(tab)).to_be_hidden()
         expect(tab.get_by_text("Download these boxes")).to_be_hidden()
         press(tab, "Find")
     expect(report(tab)).to_have_value(lines("red", (0.8, RED)))
-    expect(tab.get_by_role("alert")).to_have_count(0)
+    expect(tab.get_by_role("alert")).to_contain_text("research baseline")
 
     shutil.rmtree(tmp_path / "gradio")
     tab.context.set_offline(True)

@@ -22,7 +22,8 @@ model = dict(
         last_layers=5,
     ),
     text_neck=dict(
-        type='PhraseFinder',
+        type='ExpressionParser',
+        with_captions=True,
         text_dims=384,
         embed_dims=96,
         phrase_encoder=dict(
@@ -78,7 +79,28 @@ model = dict(
         refine=dict(type='BoxSampler', channels=16),
         criterion=dict(phrase_weight=1.0, bbox_weight=2.0, iou_weight=2.0),
     ),
-    test_cfg=dict(split_lists=True, follow_wording=True),
+    candidates=dict(
+        type='CandidateFinder',
+        people=['person', 'man', 'woman', 'boy', 'girl', 'child'],
+        anything=['object', 'animal', 'food', 'vehicle', 'furniture'],
+        colours=[
+            'black',
+            'white',
+            'gray',
+            'grey',
+            'red',
+            'orange',
+            'yellow',
+            'green',
+            'blue',
+            'purple',
+            'pink',
+            'brown',
+        ],
+    ),
+    subject_head=dict(type='CandidateRounds', in_channels=96, embed_dims=96, dropout=0.1, with_sets=True),
+    calibration=[1.52, 0.34, 0.45, -0.44],
+    test_cfg=dict(split_lists=True),
 )
 export_weights_apart = True
 weight_keys = dict(missing=['backbone.', 'language_model.', 'text_neck.phrase_encoder.'])

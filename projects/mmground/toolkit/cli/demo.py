@@ -3,7 +3,6 @@
 import argparse
 import importlib.util
 import os
-from typing import Any
 
 from mmground.errors import GroundingError
 from mmground.toolkit.cli.model_options import add_model_arguments, load_inferencer
@@ -14,7 +13,7 @@ _BASELINES = [name for name in BUNDLED if name not in (DEFAULT_MODEL, REFERRING_
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "Without --model, the page offers both open models. It is served on 127.0.0.1 only."
+    parser.epilog = "The page is served on 127.0.0.1 only."
     parser.add_argument("--port", type=int, metavar="N", help="default: the first free one from 7860")
     parser.add_argument("--open", action="store_true", help="open the page in a browser")
     add_model_arguments(parser, default=None)
@@ -31,9 +30,8 @@ def run(args: argparse.Namespace) -> int:
 
     from mmground.toolkit.serve.page import build_page, serve
 
-    has_model = args.model or args.weights
-    others: dict[str, Any] = {} if has_model else {"referring": REFERRING_MODEL, "baselines": _BASELINES}
-    page = build_page(args.model or DEFAULT_MODEL, lambda model: load_inferencer(args, model, rounds=True), **others)
+    others = [] if args.model or args.weights else _BASELINES
+    page = build_page(args.model or DEFAULT_MODEL, lambda model: load_inferencer(args, model, rounds=True), others)
     print(f"The page is at {serve(page, args.port, args.open)} (Ctrl+C stops it)", flush=True)
     page.block_thread()
     return 0

@@ -37,7 +37,7 @@ from mmground.utils import hardware
 
 MIN_BF16_WEIGHTS = 5_000_000  # a smaller stage spends its time elsewhere, and would lose precision for nothing
 _CALIBRATION_ROWS = 8
-_FORMAT = 5  # raise it when the same model should give another file
+_FORMAT = 6  # raise it when the same model should give another file
 FLOORS = {"image": 0.8, "text": 0.9, "head": 0.9}  # of a path that lowers the precision
 EXACT_FLOOR = 0.999  # of one that does not
 PLAIN = "PyTorch fp32"

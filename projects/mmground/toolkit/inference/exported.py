@@ -24,7 +24,7 @@ from mmground.utils.hardware import has_vnni, thread_limit
 from mmground.utils.images import grid_size
 
 _TEXTS_AT_ONCE = 128  # bounds the memory of a long class list, whose image is then encoded for each part
-_DECODED = ("boxes", "scores", "in_phrase", "token_probabilities")
+_DECODED = ("boxes", "scores", "in_phrase", "token_probabilities", "is_subject")
 
 
 class ExportedInferencer(Inferencer):
@@ -84,7 +84,6 @@ class ExportedInferencer(Inferencer):
             class_score=self.settings.get("class_score"),
             class_template=self.settings.get("class_prefix", "") + "{}",
             max_class_tokens=self.settings.get("max_class_tokens"),
-            follows_wording=bool(self.settings.get("follow_wording")),
             max_boxes=self.settings.get("max_boxes"),
         )
 

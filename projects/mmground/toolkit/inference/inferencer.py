@@ -40,7 +40,7 @@ from mmground.utils.images import image_digest
 from mmground.utils.threads import side_by_side
 
 # Other fields become `extras`. Dense masks do not: those of tiles differ in size, and could not be joined.
-_DECODED = ("bboxes", "scores", "labels", "spans", "phrase_scores", "label_names", "masks")
+_DECODED = ("bboxes", "scores", "labels", "spans", "phrase_scores", "label_names", "masks", "is_subject")
 
 
 class GroundingInferencer(Inferencer, BaseInferencer):

@@ -76,6 +76,8 @@ NAMED: dict[str, Any] = {
     "phrase_encoder": Parts("OwlPhraseEncoder"),
     "encoder": Parts("JointEncoder MultiScaleEncoder ProposalEncoder CandidateFinder"),
     "bbox_head": Parts("DualQueryHead QueryGroupsHead RefMaskHead ProposalHead ReSCHead OneStageHead CandidateRounds"),
+    "candidates": Parts("CandidateFinder"),
+    "subject_head": Parts("CandidateRounds"),
     "second_look": Parts("SecondLook"),
     "feature_augment": Parts("MirrorFeatures"),
     "start": Parts("LearnedQueries TextQueries ProposalQueries"),
@@ -95,7 +97,7 @@ NAMED: dict[str, Any] = {
     "adapter": _each(int, "key_channels num_classes width"),
     "heads": _each(int, "num_classes in_channels"),
     "test_cfg": {"mode": Literal["grounding", "detection"]}
-    | _each(bool, "split_lists follow_wording look_again with_rounds")
+    | _each(bool, "split_lists look_again with_rounds")
     | _each(int, "max_per_img boxes_per_query"),
     # An encoder's own files can make transformers fetch and run code, so only known commits are read.
     **_HUB_MODEL,

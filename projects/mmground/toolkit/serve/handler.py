@@ -39,7 +39,6 @@ _ABOUT = (
 _TOO_MANY_TOKENS = re.compile(r"has \d+ tokens, past the limit of \d+$")
 _BASELINE = "This is a small research baseline: it draws a box for almost any text, even where the thing is absent."
 MASKS, TILES = "Masks", f"{_SMALL_THINGS} (slower)"
-ALL_NAMED = "All that is named"
 EXPIRED = "The upload has expired; add the photograph again."
 
 
@@ -138,7 +137,7 @@ class PageHandler:
 
     def _fit(self, model: str, marks: tuple[Mark, ...]) -> Any:
         if model != self.name:
-            raise GroundingError(f'this model takes only words. To use your examples, choose "{ALL_NAMED}".')
+            raise GroundingError(f"this model takes only words. To use your examples, choose {self.name}.")
         if not all(os.path.isfile(mark.path) for mark in marks):
             raise GroundingError("the photograph of an example has expired; forget the examples and mark them again.")
         return self.load(model).like(to_examples(marks))

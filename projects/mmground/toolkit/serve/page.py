@@ -1,7 +1,6 @@
 """The local page of `mmground demo`. It needs the `demo` extra."""
 
 import importlib.util
-import json
 import os
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -10,7 +9,7 @@ from typing import Any
 import gradio as gr
 
 from mmground.errors import GroundingError
-from mmground.toolkit.serve.handler import ALL_NAMED, EXPIRED, MASKS, TILES, PageHandler, data_url
+from mmground.toolkit.serve.handler import EXPIRED, MASKS, TILES, PageHandler, data_url
 from mmground.toolkit.serve.marks import Mark, Point, clicked, marked_picture
 
 # scikit-image's photographs, which are in the public domain or under CC0, each with a sentence or with classes.
@@ -78,10 +77,8 @@ def _sample(title: str, marks: tuple[Mark, ...]) -> tuple[Any, ...]:
     return *_marking(path, marks), False, *question, ""
 
 
-def build_page(
-    name: str, load: Callable[[str], Any], baselines: Sequence[str] = (), referring: str | None = None
-) -> gr.Blocks:
-    """A page for a model, which is loaded now. The referring model and the baselines are loaded when chosen.
+def build_page(name: str, load: Callable[[str], Any], baselines: Sequence[str] = ()) -> gr.Blocks:
+    """A page for a model, which is loaded now. The baselines are loaded when chosen.
 
     Gradio never opens the photograph, so that a bad file gets our message. What the user typed comes back only in text
     boxes, in pictures and escaped: Gradio reads its Markdown and toasts as HTML.
@@ -103,8 +100,6 @@ def build_page(
                 classes = gr.Textbox(label="Or classes", placeholder="cat, dog, traffic light", lines=1, max_lines=3)
                 use_marks = gr.Checkbox(label="Find things like these examples, in place of the words", visible=False)
                 thumbnails = gr.HTML(visible=False, elem_id="examples", padding=False)
-                tasks = [(ALL_NAMED, name), *([("The one that is described", referring)] if referring else [])]
-                task = gr.Radio(tasks, value=name, show_label=False, container=False, visible=bool(referring))
                 button = gr.Button("Find", variant="primary", elem_id="find")
             with gr.Column(elem_id="result"):
                 plain: dict[str, Any] = {"format": "png", "show_label": False, "buttons": ["download", "fullscreen"]}
@@ -133,8 +128,7 @@ def build_page(
                         undo = gr.Button("Undo", size="sm", min_width=60)
                         forget = gr.Button("Forget the examples", size="sm")
                 with gr.Accordion("Research baselines", open=False, visible=bool(baselines)):
-                    choices = [(each, each) for _, each in tasks]
-                    choices += [(f"{each} (research baseline)", each) for each in baselines]
+                    choices = [(name, name), *((f"{each} (research baseline)", each) for each in baselines)]
                     model = gr.Radio(choices, value=name, label="Model")
         # The threshold that the user chose, as text since a Number cannot start empty; and that of the last result.
         chosen, applied = gr.Textbox(visible="hidden"), gr.Number(first_threshold, visible="hidden")
@@ -178,8 +172,6 @@ def build_page(
         gr.on([sentence.change, classes.change], None, [sentence, classes, thumbnails], use_marks, js=without_words)
         for_sentences = "(classes, examples) => ({__type__: 'update', interactive: !classes && !examples})"
         gr.on([classes.change, use_marks.change], None, [classes, use_marks], phrases, js=for_sentences)
-        task.input(None, task, model, js="chosen => chosen")
-        model.change(None, model, task, js=f"chosen => {json.dumps(list(baselines))}.includes(chosen) ? null : chosen")
     return page
 
 

@@ -22,6 +22,7 @@ class Prediction(BaseModel):
     score: float = Field(description="From 0 to 1")
     spans: list[tuple[int, int]] = Field([], description="The phrase's characters in the text, as half-open ranges")
     phrase: str = Field("", description="The words that name the box")
+    subject: bool = Field(False, description="With a text, from dq-detr-open: the text is about this box")
     label: str = Field("", description="With classes: the name of the box's class")
     phrase_scores: list[float] = Field([], description="With classes, from some models: a score for each class")
     mask: Mask | None = Field(None, description="With masks")

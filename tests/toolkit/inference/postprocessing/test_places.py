@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 from mmground.errors import GroundingWarning
-from mmground.toolkit.inference.postprocessing.tiled_inference import needs_whole_image
+from mmground.toolkit.inference.postprocessing.tiled_inference import needs_whole_image, stated_count
 from support.colours import scene
 
 RED, BLUE = (250, 20, 20), (20, 20, 250)
@@ -57,3 +57,15 @@ def test_the_default_model_finds_the_leftmost_of_three(open_model):
     with pytest.warns(GroundingWarning):
         found = boxes(open_model(row, "the woman on the left", tile=256))
     assert found == boxes(open_model(row, "the woman on the left")) and found[0][2] < 270
+
+
+@pytest.mark.parametrize(
+    ("phrase", "count"),
+    [
+        *[("One cat", 1), ("two cats", 2), ("the three young children", 3), ("4 men", 4), ("both glasses", 2)],
+        *[("one wine glass", 1), ("one bus", 1), ("two pairs of shoes", None), ("two storey house", None)],
+        *[("one way signs", None), ("5 year olds", None), ("two or three dogs", None), ("cats", None), ("one", None)],
+    ],
+)
+def test_the_count_of_a_phrase(phrase, count):
+    assert stated_count(phrase) == count

@@ -45,7 +45,6 @@ def describe_preprocessing(
         "max_boxes": model.reading.max_boxes,
         "has_reader": model.tokenizer.reader is not None,
         "split_lists": model.reading.splits_lists,
-        "follow_wording": model.reading.follows_wording,
     }
 
 

@@ -10,7 +10,6 @@ from itertools import product
 
 import numpy as np
 
-from mmground.english import stated_count
 from mmground.errors import GroundingError, warn
 from mmground.formats.predictions import Predictions
 from mmground.spans import Span, phrase_text, plain_text, text_parts
@@ -31,6 +30,10 @@ _IN_A_CLASS = (
     rf"(?:{_SIDES}|fore|inner|outer)[ -]?most|{_COMPARED}est|(?:the|on|at|in|to|from) (?:very )?(?:{_PLACES})"
     r"|(?:left|right) of|the (?:big|large|huge|small|little|tiny|tall|short|long)"
 )
+_NUMBERS = ("one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")
+_COUNTS = {word: count for count, name in enumerate(_NUMBERS, 1) for word in (name, str(count))} | {"both": 2}
+_COUNTED = re.compile(r"(?:the )?(\w+) (?!(?:or|to|of|way|hundred|thousand|dozen|years?)\b)(?!.*\bof\b).*?(\w+)")
+_PLURAL = re.compile(r".*([^su]s|men|people|children|feet|teeth|geese|mice|sheep|deer|fish)")
 
 
 def run_tiles(
@@ -62,10 +65,21 @@ def run_tiles(
     return results
 
 
+def _plain(words: str) -> str:
+    return " ".join(plain_text(words).lower().split())
+
+
+def stated_count(phrase: str) -> int | None:
+    """The number in "two cats", but not in "two pairs of shoes" or "a two storey house"."""
+    match = _COUNTED.fullmatch(_plain(phrase))
+    count = match and _COUNTS.get(match[1])
+    return count if match and count and (count > 1) == bool(_PLURAL.fullmatch(match[2])) else None
+
+
 def needs_whole_image(words: str, is_class: bool = False) -> bool:
     """Whether a text, or a class's prompt, has a place, an ordinal or a comparison of sizes."""
     pattern = _IN_A_CLASS if is_class else f"{_IN_A_CLASS}|{_PLACES}"
-    return bool(re.search(rf"\b(?:{pattern})\b", " ".join(plain_text(words).lower().split())))
+    return bool(re.search(rf"\b(?:{pattern})\b", _plain(words)))
 
 
 def tiled_parts(request: Request, tuned: Collection[str]) -> list[Span]:
