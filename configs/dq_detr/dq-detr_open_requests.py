@@ -3,7 +3,7 @@
 _base_ = ["../_base_/models/dq-detr_open.py", "../_base_/datasets/expressions.py"]
 
 load_from = "work_dirs/dq-detr_open/epoch_3.pth"
-expressions = dict(flickr=dict(samples=4), everyday=dict(samples=8))
+expressions = dict(flickr=dict(samples=7), everyday=dict(samples=14))
 train_dataloader = _base_.train_dataloader
 train_dataloader.dataset.datasets[0].ann_file = "data/expressions/flickr_requests.jsonl"
 train_dataloader.dataset.datasets[1].ann_file = "data/expressions/everyday_requests.jsonl"

@@ -27,7 +27,7 @@ class RequestWriter(Writer):
 
     def kinds(self) -> dict[Callable[[], Draft | Written | None], float]:
         sets = {self.by_set: 45 if self.scene.is_complete else 8, self.by_exception: 8, self.by_owners: 12}
-        sets[self.by_colour] = 8
+        sets |= {self.by_colour: 8, self.by_near_colour: 4}
         plain = {self.as_list: 4, self.as_noun: 5, self.as_caption: 0 if self.scene.is_complete else 12}
         return {**super().kinds(), **sets, **plain, self.by_other_sex: 1}
 
@@ -210,6 +210,13 @@ class RequestWriter(Writer):
         name = f"{colour} {plural(rivals[0].kind) if is_plural else rivals[0].kind}"
         noun = Mention(name, boxes_of(rivals).tolist(), [SUBJECT])
         return Written([f"{quantifier} ".lstrip(), noun], boxes_of(targets), False)
+
+    def by_near_colour(self) -> Draft | None:
+        """A lone object with any of its likeliest colours. One person's red is another's brown."""
+        rivals = self.group(least=1)
+        if len(rivals) != 1 or are_people(rivals) or rivals[0].possible_colours >= self.words.colour_set:
+            return None
+        return Draft(rivals, rivals, f"{self.pick(sorted(rivals[0].possible_colours))} {rivals[0].kind}")
 
     def by_other_sex(self) -> Draft | None:
         """A woman where the captions name only men, or the reverse."""
