@@ -46,7 +46,7 @@ def main() -> None:
     cfg = load_config(args.config, args.cfg_options, for_training=True)
     cfg.model.pop("second_look", None)
     model, flickr, everyday = build_model(cfg).to(choose_device()), cfg.expressions.flickr, cfg.expressions.everyday
-    model.init_weights()
+    model.chooser[0].encode_words(model.text_neck)
 
     records = read_records(flickr.root, flickr.split)
     by_image = rows_by_key(record["img_path"] for record in records)

@@ -28,7 +28,8 @@ def record(path, ticks):
     rng = np.random.default_rng(0)
     with av.open(str(path), "w", container_options={"movflags": "faststart"} if path.suffix == ".mp4" else {}) as out:
         stream = out.add_stream(CODECS[path.suffix], 30)
-        stream.width, stream.height, stream.thread_count = 64, 48, 1
+        codec = stream.codec_context
+        codec.width, codec.height, codec.thread_count = 64, 48, 1
         for tick in ticks:
             frame = av.VideoFrame.from_ndarray(rng.integers(0, 256, (48, 64, 3), np.uint8), format="rgb24")
             frame.pts, frame.time_base = tick, Fraction(1, 30)
@@ -56,6 +57,16 @@ def test_any_rate_is_written(tmp_path, rate):
     assert video.read()[1][20, 20] == pytest.approx([30, 30, 200], abs=8)
 
 
+def test_a_title_in_another_encoding_does_not_stop_a_video(tmp_path, pictures):
+    path = encode(
+        tmp_path / "clip.mp4", pictures, prepare=lambda stream: stream.container.metadata.update(title="Cafe")
+    )
+    before, _, after = path.read_bytes().partition(b"Cafe")
+    path.write_bytes(before + "Café".encode("latin-1") + after)
+    assert after
+    assert_shows(path, pictures)
+
+
 def test_a_phones_upright_video_is_turned_as_opencv_turns_it(tmp_path, blocks):
     write_video(path := tmp_path / "phone.mp4", [np.array(blocks(0))] * 2, 30)
     data = bytearray(path.read_bytes())
@@ -69,7 +80,8 @@ def test_a_phones_upright_video_is_turned_as_opencv_turns_it(tmp_path, blocks):
 def encode(path, pictures, container=None, codec="libx264", pixels=("rgb24", "yuv444p"), prepare=lambda stream: None):
     with av.open(str(path), "w", format=container) as out:
         stream = out.add_stream(codec, 25, {"crf": "1"} if codec == "libx264" else {})
-        stream.height, stream.width, stream.pix_fmt, stream.thread_count = *pictures[0].shape[:2], pixels[1], 1
+        codec = stream.codec_context
+        codec.height, codec.width, codec.pix_fmt, codec.thread_count = *pictures[0].shape[:2], pixels[1], 1
         prepare(stream)
         for picture in pictures:
             out.mux(stream.encode(av.VideoFrame.from_ndarray(np.ascontiguousarray(picture), format=pixels[0])))

@@ -59,7 +59,8 @@ def record_run(name, folder):
     shutil.copy(config, folder / "config.py")
     shutil.copy(Path(name, "epoch_1.pth"), folder)
     if cfg.get("feature_cache"):
-        shutil.make_archive(str(folder / "cache"), "xztar", ".", "cache")
+        for part in ("cache", "data"):
+            shutil.make_archive(str(folder / part), "xztar", ".", part)
     found = {epoch: answers(config, Path(name, f"{epoch}.pth")) for epoch in ("epoch_1", "epoch_2")}
     (folder / "answers.json").write_text(json.dumps(found) + "\n")
 

@@ -53,7 +53,8 @@ def test_a_released_checkpoint_and_its_dumped_config_answer_and_resume(run, tmp_
     cfg = Config.fromfile(config)
     cfg.merge_from_dict(dict(resume=True, load_from=str(RELEASE / run / "epoch_1.pth"), experiment_name=run))
     if cfg.get("feature_cache"):
-        shutil.unpack_archive(RELEASE / run / "cache.tar.xz", tmp_path)
+        for name in ("cache", "data"):  # its keys come from the images' bytes, which change with Pillow's version
+            shutil.unpack_archive(RELEASE / run / f"{name}.tar.xz", tmp_path)
     entries = set(tmp_path.glob("cache/*/*.safetensors"))
     runner = RUNNERS.build(cfg)
     assert "text_queries" not in runner.cfg.model.bbox_head  # the runner upgrades what mim has read

@@ -101,16 +101,15 @@ def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
 
     if not path.exists():
         raise GroundingError(f"{path}: there is no such file")
+    # Before version 19, which needs Python 3.11, a title that is not UTF-8 is an error by default.
+    lenient: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
     try:
-        with (
-            path.open("rb") as file,
-            av.open(file, "r", container_options=dict(_ALLOWED), metadata_errors="ignore") as container,
-        ):
+        with path.open("rb") as file, av.open(file, "r", container_options=dict(_ALLOWED), **lenient) as container:
             stream: Any = container.streams.best("video")
             if stream is None or stream.codec_context is None or stream.disposition & stream.disposition.attached_pic:
                 raise GroundingError(f"{path}: the file holds no video that FFmpeg can read")
-            check_size(stream.width, stream.height, path)
-            stream.thread_count = _THREADS
+            check_size(stream.codec_context.width, stream.codec_context.height, path)
+            stream.codec_context.thread_count = _THREADS
             yield container, stream
     except (av.FFmpegError, OSError) as error:
         raise GroundingError(f"{path}: not a video, or one that is damaged or cut short ({error.strerror})") from None
@@ -208,16 +207,16 @@ def video_writer(out: Path, rate: float) -> Iterator[Callable[[np.ndarray], None
     with atomic_path(out) as path:
         container = av.open(f"file:{path}", "w", format="mp4")
         stream = container.add_stream("h264", Fraction(max(rate, 0.1)).limit_denominator(1001), {"preset": "veryfast"})
-        stream.width, stream.height, stream.pix_fmt, stream.thread_count = 0, 0, "yuv420p", _THREADS
-        # Without tags a player guesses the matrix by the size. BT.601 is also right in those that ignore them.
         codec = stream.codec_context
+        codec.width, codec.height, codec.pix_fmt, codec.thread_count = 0, 0, "yuv420p", _THREADS
+        # Without tags a player guesses the matrix by the size. BT.601 is also right in those that ignore them.
         codec.colorspace, codec.color_range = _BT601, ColorRange.MPEG
         codec.color_primaries, codec.color_trc = ColorPrimaries.BT709, ColorTrc.BT709
 
         def add(picture: np.ndarray) -> None:
-            if not stream.width:
-                stream.height, stream.width = (side + side % 2 for side in picture.shape[:2])
-            canvas, image = Image.new("RGB", (stream.width, stream.height), "white"), Image.fromarray(picture)
+            if not codec.width:
+                codec.height, codec.width = (side + side % 2 for side in picture.shape[:2])
+            canvas, image = Image.new("RGB", (codec.width, codec.height), "white"), Image.fromarray(picture)
             fits = image.width <= canvas.width and image.height <= canvas.height
             canvas.paste(image if fits else ImageOps.contain(image, canvas.size))
             with writing_to(out.parent):
