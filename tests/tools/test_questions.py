@@ -13,17 +13,17 @@ from score_questions import auroc, calibration_error, question_scores, read_answ
 from mmground.formats import read_records
 from mmground.formats.class_lists import class_caption
 from mmground.formats.text_files import write_json_lines
-from training_texts.paraphrases import HELD_OUT_CLASSES, WORDINGS
+from training_texts.paraphrases import WORDINGS
 
 A, B, C = ([left, 0, left + 20, height] for left, height in ((0, 50), (40, 50), (80, 90)))
 
 
-def asked(boxes, is_training=False):
+def asked(boxes):
     """Every request that a hundred seeds make, with its kind and its boxes from left to right."""
     text, phrases = class_caption(list(boxes))
     instances = [{"bbox": box, "bbox_label": n, "ignore_flag": 0} for n, of in enumerate(boxes.values()) for box in of]
     record = {"text": text, "tokens_positive": phrases, "instances": instances, "width": 100, "height": 100}
-    made = (each for seed in range(100) for each in requests(record, random.Random(seed), is_training))
+    made = (each for seed in range(100) for each in requests(record, random.Random(seed)))
     return {text: (kind, sorted(wanted.tolist())) for kind, text, wanted in made}
 
 
@@ -46,17 +46,15 @@ def test_a_request_has_the_boxes_that_it_means():
     assert not [text for text in made if "smallest" in text]  # two are as small
 
 
-def test_training_has_no_held_out_wording_or_class():
+def test_a_request_has_a_held_out_wording():
     assert not any({*wordings.training} & {*wordings.held_out} for wordings in WORDINGS.values())
-    scene = {"cup": [A, B, C], "cow": [A, B], "bowl": [[0, 40, 20, 60]], "pizza": [], "cat": []}
-    training, held_out = asked(scene, is_training=True), asked(scene)
-    assert len(training) > 100 and not training.keys() & held_out.keys()
-    assert not [text for text in training if any(name in text for name in HELD_OUT_CLASSES)]
-    assert held_out["all the cups apart from the one closest to the bowl"] == ("some", [B, C])
+    made = asked({"cup": [A, B, C], "cow": [A, B], "bowl": [[0, 40, 20, 60]], "pizza": [], "cat": []})
+    assert made["all the cups apart from the one closest to the bowl"] == ("some", [B, C])
+    assert "every single cup" in made and "every cup" not in made
 
 
 def test_the_cards_questions_stay_as_many(real_data, tmp_path):
-    made = lines(real_data / "everyday/instances_val.json", None, tmp_path / "questions.jsonl", False)
+    made = lines(real_data / "everyday/instances_val.json", None, tmp_path / "questions.jsonl")
     counts = Counter(line["id"].partition("_")[0] for line in made)
     expected = {"ordinal": 56, "relation": 91, "size": 159, "with": 32, "without": 24}
     assert {kind: counts[kind] for kind in expected} == expected

@@ -53,7 +53,7 @@ def _reported(name: object) -> Iterator[None]:
         raise ImageError(f"{name}: the image is past the limit of {MAX_PIXELS:,} pixels") from None
     except MemoryError:
         raise ImageError(f"{name}: there is not enough memory to read the image") from None
-    except (OSError, EOFError, RuntimeError, SyntaxError, ValueError) as error:
+    except Exception as error:  # damaged metadata can raise nearly any kind
         raise ImageError(f"{name}: cannot read the image: {error}") from None
 
 
