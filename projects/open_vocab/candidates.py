@@ -224,7 +224,7 @@ class ProposalEncoder(nn.Module):
         count, is_end = self.count, found.is_end
         cells, logits, boxes = self.best(matched, count)
         # A doubtful phrase gets its turn less often. Adding the token's place settles ties alike on every runtime.
-        likely = found.end_logits.detach().float().sigmoid() * is_end
+        likely = is_end / (1 + (-found.end_logits.detach().float()).exp())  # ONNX Runtime's sigmoid would reach 0
         certainty = is_end.float() if self.training else likely / likely.amax(1, keepdim=True)
         pace = torch.where(certainty > 0.5, 1.0, 3.0) + 1e6 * ~is_end
         places = torch.ones_like(pace).cumsum(1)

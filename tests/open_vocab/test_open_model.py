@@ -119,11 +119,13 @@ def test_its_export_gives_the_same_answers(open_model, tmp_path, repo):
         ours, theirs = json.loads(line)["predictions"][0], wanted["predictions"][0]
         assert ours["phrase"] == theirs["phrase"] and ours["box"] == pytest.approx(theirs["box"], abs=0.5)
     classes = ["cat", "coin", "an old round coin of silver that lies flat on a dark table among many others"]
-    ours, theirs = (
-        each(many_coins(), classes=classes, threshold=0.02)["predictions"][0]["predictions"]
-        for each in (ExportedInferencer(tmp_path), open_model)
-    )
-    np.testing.assert_allclose(*([item["score"] for item in each] for each in (ours, theirs)), atol=1e-3)
+    models = ExportedInferencer(tmp_path), open_model
+    for question in ({"classes": classes}, {"texts": "every coin but the largest"}, {"texts": "second from left"}):
+        ours, theirs = (
+            each(many_coins(), **question, threshold=0.02)["predictions"][0]["predictions"] for each in models
+        )
+        np.testing.assert_allclose(*([item["score"] for item in each] for each in (ours, theirs)), atol=1e-3)
+        assert ours and [item.get("subject") for item in ours] == [item.get("subject") for item in theirs]
 
 
 @pytest.mark.slow

@@ -147,6 +147,7 @@ class CandidateRounds(nn.Module):
         states = self.join(states + self.landmarks(choices, phrases[:, 1:], is_rival.sigmoid()))
         weights: list[Tensor] = []
         logits, placed = [], torch.zeros_like(is_rival)
+        log_rival = -F.softplus(-is_rival)  # an exported `logsigmoid` would reach minus infinity
         for each in cast(list[Round], self.rounds):
             chances = (is_rival + each.is_rival(states)[..., 0]).sigmoid()
             with torch.autocast(boxes.device.type, enabled=False):
@@ -154,11 +155,11 @@ class CandidateRounds(nn.Module):
             weights.append(self.sub_query(RoundState(words, is_word, states.transpose(1, 2)[..., None], list(weights))))
             states, gain = each(states, rivals, sub_query_feature(weights[-1], words))
             placed = placed + gain
-            logits.append(F.logsigmoid(is_rival) + placed + self.score(states)[..., 0])
+            logits.append(log_rival + placed + self.score(states)[..., 0])
         shares = logits[-1].detach().softmax(-1)[..., None]
         chosen = (shares * torch.cat([states, choices.clues[..., :1]], -1)).sum(1)
         exists, attention = self.exists(chosen)[:, 0].float(), torch.stack(weights, 1).float()
-        among_rivals = F.logsigmoid(is_rival).softmax(-1)
+        among_rivals = log_rival.softmax(-1)
         offsets = placed - (among_rivals * placed).sum(-1, keepdim=True)
         spread = (among_rivals * offsets.square()).sum(-1).detach().sqrt()
         text = torch.cat([words[:, 0], phrases[:, 0]], -1)

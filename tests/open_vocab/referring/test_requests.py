@@ -6,6 +6,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from mmdet.registry import RUNNERS
 from PIL import Image
 from skimage import data
 
@@ -69,6 +70,29 @@ def test_no_batch_changes_an_answer(open_model):
         alone = open_model(ROW, text, threshold=0.05)["predictions"][0]
         scores = ([item["score"] for item in each["predictions"]] for each in (alone, together))
         np.testing.assert_allclose(*scores, atol=1e-4)
+
+
+def test_grefcocos_config_scores_its_answers(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for folder in ("data/grefcoco", "data/coco/train2014"):
+        (tmp_path / folder).mkdir(parents=True)
+    Image.fromarray(ROW).save("data/coco/train2014/row.png")
+    image = {"id": 1, "file_name": "row.png", "height": ROW.shape[0], "width": ROW.shape[1]}
+    boxes = [[*box[:2], *(box[2:] - box[:2])] for box in CUPS]
+    cups = [{"id": n, "image_id": 1, "category_id": 1, "bbox": box} for n, box in enumerate(boxes, 1)]
+    coco = {"images": [image], "annotations": cups, "categories": [{"id": 1, "name": "cup"}]}
+    asked = {"val": ("the two cups on the left", [1, 2]), "testA": ("right cup", [3]), "testB": ("the blue cup", [-1])}
+    refs = [
+        {"ann_id": ids, "no_target": ids == [-1], "image_id": 1, "split": split, "sentences": [{"sent": text}]}
+        for split, (text, ids) in asked.items()
+    ]
+    for name, content in {"instances": coco, "grefs(unc)": refs}.items():
+        (tmp_path / f"data/grefcoco/{name}.json").write_text(json.dumps(content))
+    options = {"load_from": "dq-detr-open", "work_dir": "run", "log_level": "ERROR", "test_dataloader.num_workers": 0}
+    scores = RUNNERS.build(
+        load_config("benchmarks/grefcoco", options | {"test_evaluator.score_threshold": 0.35})
+    ).test()
+    assert [scores[f"{split}/Pr@(F1=1)"] for split in asked] == [100, 100, 100]
 
 
 def test_it_is_fine_tuned_on_a_users_requests(tmp_path):
