@@ -52,7 +52,7 @@ model = dict(
     ),
     candidates=dict(**_base_.candidates, num_candidates=32),
     subject_head=dict(type="CandidateRounds", in_channels=width, embed_dims=width, dropout=0.1, with_sets=True),
-    calibration=[1.52, 0.34, 0.45, -0.44],  # as fitted for resc-open
+    calibration=[1.52, 0.6, 0.45, -0.44],  # those of resc-open, with more weight on whether anything fits
     test_cfg=dict(split_lists=True),
 )
 export_weights_apart = True

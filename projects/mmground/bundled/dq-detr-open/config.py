@@ -100,7 +100,7 @@ model = dict(
         num_candidates=32,
     ),
     subject_head=dict(type='CandidateRounds', in_channels=96, embed_dims=96, dropout=0.1, with_sets=True),
-    calibration=[1.52, 0.34, 0.45, -0.44],
+    calibration=[1.52, 0.6, 0.45, -0.44],
     test_cfg=dict(split_lists=True),
 )
 export_weights_apart = True
