@@ -21,8 +21,8 @@ CUPS = np.array([[60 + 360 * place, 15, 302 + 360 * place, 305] for place in ran
 WOMAN, SUIT = (20, 15, 365, 512), (20, 150, 365, 512)
 
 
-def found(model, image, text, *phrases):
-    return model(image, text, *phrases)["predictions"][0]["predictions"]
+def found(model, image, text, *phrases, threshold=None):
+    return model(image, text, *phrases, threshold=threshold)["predictions"][0]["predictions"]
 
 
 def places(items, boxes=CUPS):
@@ -119,4 +119,4 @@ def test_it_is_fine_tuned_on_a_users_requests(tmp_path):
         start = {"model": tmp_path / "small.py", "weights": tmp_path / "start.safetensors"}
         finetune(tmp_path / "data.jsonl", tmp_path / "own", **start)
     tuned = GroundingInferencer(tmp_path / "own", device="cpu")
-    assert {text: places(found(tuned, ROW[:400], text)) for text in meant} == meant
+    assert {text: places(found(tuned, ROW[:400], text, threshold=0.4)) for text in meant} == meant
