@@ -20,6 +20,7 @@ pytestmark = pytest.mark.skipif("avx2" not in hardware.cpu_flags(), reason="this
 def every_product_is_large(monkeypatch):
     for limit in ("_LEAST_PRODUCTS", "_LEAST_CHANNELS", "_LEAST_CELLS"):
         monkeypatch.setattr(cpu_layers, limit, 0)
+    monkeypatch.setattr(cpu_layers, "_IS_AVX2_ONLY", True)
     torch.manual_seed(0)
 
 
@@ -51,7 +52,10 @@ def test_linear_layers_give_the_output_and_gradients_of_float64(bias):
 @pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format])
 @pytest.mark.parametrize(
     "options",
-    [{}, {"stride": 2}, {"padding": 2}, {"groups": 2}, {"bias": False}, {"dilation": 2}, {"padding_mode": "reflect"}],
+    [
+        *({}, {"stride": 2}, {"stride": (3, 2), "padding": (0, 2), "bias": False}, {"padding": 2}, {"padding": "same"}),
+        *({"groups": 2}, {"bias": False}, {"dilation": 2}, {"padding_mode": "reflect"}),
+    ],
 )
 @pytest.mark.parametrize("size", [1, 3])
 def test_convolutions_give_the_output_and_gradients_of_float64(size, options, layout):
@@ -61,6 +65,10 @@ def test_convolutions_give_the_output_and_gradients_of_float64(size, options, la
     assert [type(model[0]), type(model[2])] == [WideConv, PointwiseConv]
     if size == 3 and not options:
         assert type(conv(torch.randn(1, 6, 8, 8)).grad_fn).__name__ == "_WinogradConvBackward"
+    if "stride" in options:
+        maps = torch.randn(1, 6, 8, 8).contiguous(memory_format=torch.channels_last)
+        (output := conv(maps)).sum().backward()  # the pixels need no gradient
+        assert type(output.grad_fn).__name__ == "_ProductConvBackward" and conv.weight.grad.any()
 
 
 @pytest.mark.parametrize(

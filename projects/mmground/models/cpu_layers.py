@@ -18,6 +18,7 @@ from mmground.utils.hardware import cpu_flags
 _LEAST_ROWS, _LEAST_PRODUCTS = 32, 64 * 256 * 256  # under these, the call costs more than it gains
 _LEAST_CHANNELS, _LEAST_CELLS = 128, 4096  # under these, Winograd's transforms cost more than they save
 _HAS_ONEDNN = "avx2" in cpu_flags() and torch.backends.mkldnn.is_available()
+_IS_AVX2_ONLY = "avx512f" not in cpu_flags()
 _WINOGRAD = (  # the transforms of the data, the filter (times 24) and the output
     [
         *([4, 0, -5, 0, 1, 0], [0, -4, -4, 1, 1, 0], [0, 4, -4, -1, 1, 0]),
@@ -98,16 +99,45 @@ class _WinogradConv(torch.autograd.Function):
         return of_maps.detach(), of_weight, gradient.sum((0, 2, 3)) if ctx.needs_input_grad[2] else None
 
 
+class _ProductConv(torch.autograd.Function):
+    """A convolution whose weight gradient is a matrix product for each cell of the kernel.
+
+    With channels last and only AVX2, oneDNN's own takes up to six times as long as the forward pass.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, maps: Tensor, weight: Tensor, bias: Tensor | None, conv: nn.Conv2d) -> Tensor:
+        ctx.geometry = conv.stride, conv.padding
+        ctx.save_for_backward(maps, weight)
+        return conv._conv_forward(maps, weight, bias)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (maps, weight), (stride, padding), needed = ctx.saved_tensors, ctx.geometry, ctx.needs_input_grad
+        of_maps, _, of_bias = torch.ops.aten.convolution_backward(
+            gradient, maps, weight, [len(weight)], stride, padding, [1, 1], False, [0], 1, [needed[0], False, needed[2]]
+        )
+        padded = F.pad(maps, (padding[1], padding[1], padding[0], padding[0])) if any(padding) else maps
+        windows = padded.unfold(2, weight.shape[2], stride[0]).unfold(3, weight.shape[3], stride[1])
+        outputs = gradient.movedim(1, -1).flatten(0, 2).T
+        cells = [outputs @ cell.flatten(0, 2) for row in windows.permute(4, 5, 0, 2, 3, 1) for cell in row]
+        return of_maps, torch.stack(cells, -1).view_as(weight), of_bias if needed[2] else None, None
+
+
 def _convolve(conv: nn.Conv2d, maps: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`conv` with other weights. On one thread, PyTorch would give a 1x1 convolution to MKL."""
-    is_dense = (conv.stride, conv.dilation, conv.groups, conv.padding_mode) == ((1, 1), (1, 1), 1, "zeros")
-    if is_dense and maps.dim() == 4 and suits_onednn(maps, weight):
-        shape = conv.kernel_size, conv.padding
-        if shape == ((1, 1), (0, 0)) and maps.is_contiguous(memory_format=torch.channels_last):
+    is_dense = (conv.dilation, conv.groups, conv.padding_mode) == ((1, 1), 1, "zeros")
+    if is_dense and isinstance(conv.padding, tuple) and maps.dim() == 4 and suits_onednn(maps, weight):
+        shape, channels = (conv.kernel_size, conv.padding, conv.stride), min(weight.shape[:2])
+        has_channels_last = maps.is_contiguous(memory_format=torch.channels_last)
+        if shape == ((1, 1), (0, 0), (1, 1)) and has_channels_last:
             return onednn_linear(maps, weight.flatten(1), bias, 1)
-        is_large = min(weight.shape[:2]) >= _LEAST_CHANNELS and maps.numel() >= _LEAST_CELLS * maps.shape[1]
-        if shape == ((3, 3), (1, 1)) and is_large and weight.requires_grad:
+        is_large = channels >= _LEAST_CHANNELS and maps.numel() >= _LEAST_CELLS * maps.shape[1]
+        if shape == ((3, 3), (1, 1), (1, 1)) and is_large and weight.requires_grad:
             return _WinogradConv.apply(maps, weight, bias)
+        if _IS_AVX2_ONLY and has_channels_last and channels >= _LEAST_CHANNELS // 4 and weight.requires_grad:
+            return _ProductConv.apply(maps, weight, bias, conv)
     return conv._conv_forward(maps, weight, bias)
 
 
