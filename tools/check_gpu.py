@@ -29,6 +29,7 @@ from mmground.models.tokenization import vocabulary_backend
 from mmground.pictures import scenes
 from mmground.toolkit.model_zoo.loading import load_config
 from mmground.utils.configs import innermost_dataset
+from mmground.utils.hardware import has_bf16
 
 TOOLS = Path(__file__).resolve().parent
 PAPERS = {  # the paper's config, its shared-image variant, and the kind of captions
@@ -204,6 +205,8 @@ def main() -> int:
     os.makedirs("work_dirs", exist_ok=True)
     folder = Path(tempfile.mkdtemp(prefix="check_gpu_", dir="work_dirs")).absolute()
     print(f"{'CPU' if args.cpu else torch.cuda.get_device_name()}, torch {torch.__version__}. The logs go to {folder}")
+    if args.cpu and not has_bf16():
+        print("This CPU has no bfloat16 instructions, so the AMP checks train in fp32.")
     if ranks == 1:
         print("There is one GPU, so two ranks are not checked.")
 

@@ -176,13 +176,15 @@ def test_ema_averages_optimiser_steps_and_is_what_gets_validated_saved_and_resum
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU keeps mmengine's AmpOptimWrapper")
-def test_amp_on_a_cpu_trains_in_bfloat16(toy_runner):
+@pytest.mark.parametrize(("flag", "dtype"), [("avx512_bf16", torch.bfloat16), ("avx2", torch.float32)])
+def test_amp_on_a_cpu_trains_in_bfloat16_only_with_its_instructions(toy_runner, monkeypatch, flag, dtype):
+    monkeypatch.setattr("mmground.utils.hardware.cpu_flags", lambda: {flag})
     amp = {"optim_wrapper.type": "AmpOptimWrapper", "optim_wrapper.loss_scale": "dynamic"}
     runner = toy_runner(
         {**amp, "train_cfg.max_epochs": 1, "val_cfg": None, "val_dataloader": None, "val_evaluator": None}
     )
     model = runner.train()
-    assert (model.dtype, model.bbox_head.bias.dtype) == (torch.bfloat16, torch.float32)
+    assert (model.dtype, model.bbox_head.bias.dtype) == (dtype, torch.float32)
     assert runner.biases[0] != runner.biases[3]
 
 

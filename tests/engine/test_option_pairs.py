@@ -46,6 +46,7 @@ def build(tmp_path, monkeypatch):
     monkeypatch.setattr("mmengine.runner.runner.collect_env", dict)  # it starts compilers
     monkeypatch.setattr("mmengine.runner.runner.get_git_hash", lambda: "")
     monkeypatch.setattr(Config, "pretty_text", "")  # yapf takes longer than these runs
+    monkeypatch.setattr("mmground.utils.hardware.has_bf16", lambda: True)  # emulation will do at this size
 
     def runner(config, names, **settings):
         small = {f"{split}_dataloader.dataset.num_images": 2 for split in ("train", "val", "test")}

@@ -221,7 +221,8 @@ def test_the_log_says_what_is_frozen_and_warns_of_its_rate(toy_runner, capsys):
     assert "gives `stem` a learning rate, but that part is frozen" in log
 
 
-def test_an_overflow_in_mixed_precision_skips_one_step(toy_runner, capsys):
+def test_an_overflow_in_mixed_precision_skips_one_step(toy_runner, capsys, monkeypatch):
+    monkeypatch.setattr("mmground.utils.hardware.has_bf16", lambda: True)
     runner, calls = toy_runner(epochs(1, **{"optim_wrapper.type": "AmpOptimWrapper"})), []
 
     def overflow(module, inputs, output):

@@ -35,6 +35,7 @@ from mmground.engine.work_folder import WorkFolder
 from mmground.errors import GroundingError, report_errors_briefly
 from mmground.models import hub
 from mmground.models.weights import load_state, load_weights, read_checkpoint, unwrapped
+from mmground.utils import hardware
 from mmground.utils.catalog import NO_WEIGHTS, weights_path
 from mmground.utils.config_upgrade import upgrade_config
 from mmground.utils.configs import PlainConfig, config_in_file, import_parts
@@ -294,9 +295,13 @@ class GroundingRunner(Runner):
 
     def build_optim_wrapper(self, optim_wrapper: Any) -> OptimWrapper:
         if isinstance(optim_wrapper, dict) and optim_wrapper.get("type") == "AmpOptimWrapper" and cpu_ranks.is_needed():
-            self.logger.info("Mixed precision on a CPU uses bfloat16 and no loss scale.")
             kept = {key: value for key, value in optim_wrapper.items() if key not in ("loss_scale", "dtype")}
-            optim_wrapper = {**kept, "type": "mmdet.AutocastOptimWrapper"}
+            if hardware.has_bf16():
+                self.logger.info("Mixed precision on a CPU uses bfloat16 and no loss scale.")
+                optim_wrapper = {**kept, "type": "mmdet.AutocastOptimWrapper"}
+            else:
+                self.logger.info("This CPU has no bfloat16 instructions, so training stays in float32.")
+                optim_wrapper = {**kept, "type": "OptimWrapper"}
         return super().build_optim_wrapper(optim_wrapper)
 
     def build_param_scheduler(self, scheduler: Any) -> Any:
