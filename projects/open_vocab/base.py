@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from mmdet.registry import MODELS
@@ -29,15 +29,31 @@ class OpenDetector(GroundingDetector):
         calibration: The chance that any candidate is right is a logistic regression. These are its bias, and its
             weights of the logit that anything fits, of the log of the best box's share of the image, and of the log of
             the text's tokens.
+        second_look: A `SecondLook`, the re-ranker, which has no part in training. `test_cfg.look_again=False` skips it.
     """
 
     takes_padding = False
+    test_settings: ClassVar[dict[str, Any]] = {"split_lists": bool, "look_again": bool}
 
-    def __init__(self, text_neck: dict[str, Any], calibration: Sequence[float] | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        text_neck: dict[str, Any],
+        calibration: Sequence[float] | None = None,
+        second_look: dict[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(**kwargs)
         if calibration is not None and len(calibration) != 4:
             raise GroundingError(f"{type(self).__name__}: `calibration` is a bias and three weights, not {calibration}")
         self.text_neck, self.calibration = MODELS.build(text_neck), calibration
+        self.reads_pixels = bool(second_look) and self.test_cfg.get("look_again", True)
+        self.second_look: Any = None
+        if second_look:
+            shared = {name: kwargs["data_preprocessor"][name] for name in ("mean", "std")}
+            self.second_look = self.build_second_look({"source": self.tokenizer.backend, **shared, **second_look})
+
+    def build_second_look(self, settings: dict[str, Any]) -> Any:
+        return MODELS.build(settings)
 
     @property
     def chooser(self) -> tuple[Any, Any]:

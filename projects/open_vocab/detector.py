@@ -21,10 +21,13 @@ from open_vocab.base import OpenDetector
 from open_vocab.candidates import Matched, Proposals, match, merged, rows_or_first
 from open_vocab.class_heads import KnownClasses
 from open_vocab.class_learner import HeadLearner
+from open_vocab.colours import ColourCheck
 from open_vocab.hypernyms import Hypernyms
 from open_vocab.phrase_finder import FoundPhrases, span_masks
+from open_vocab.referring.head import Choice
 from open_vocab.referring.labels import Expression, expressions_of, is_parsed
 from open_vocab.referring.parser import Parsed
+from open_vocab.referring.reranker import LazySecondLook
 
 
 @MODELS.register_module()
@@ -41,7 +44,9 @@ class OpenDQDETR(OpenDetector):
         general_words: A table of `Hypernyms` for the frozen detector. The dual queries train without it.
         candidates, subject_head: A `CandidateFinder`, and `CandidateRounds` with sets. They need an `ExpressionParser`
             with captions. Without them, every text is a caption.
-        kwargs: As in `OpenDetector`, with a `ProposalNeck` and a `ProposalHead`.
+        colour_table: That of a `ColourCheck`, which needs that parser too.
+        kwargs: As in `OpenDetector`, with a `ProposalNeck` and a `ProposalHead`. The re-ranker is loaded when a request
+            first needs it, and an export leaves it out.
     """
 
     has_fixed_classes = False
@@ -53,6 +58,7 @@ class OpenDQDETR(OpenDetector):
         general_words: str | None = None,
         candidates: dict[str, Any] | None = None,
         subject_head: dict[str, Any] | None = None,
+        colour_table: str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -66,6 +72,17 @@ class OpenDQDETR(OpenDetector):
         if candidates and subject_head:
             self.candidates = MODELS.build(candidates, default_args={"parser": self.text_neck})
             self.subject_head = MODELS.build(subject_head, default_args={"num_clues": self.candidates.num_clues})
+        else:
+            self.reads_pixels, colour_table = False, None
+        colours = ColourCheck(colour_table, self.text_neck) if colour_table else None
+        self.colours = colours if colours and colours.fits else None
+
+    def build_second_look(self, settings: dict[str, Any]) -> LazySecondLook:
+        return LazySecondLook(settings)
+
+    def load_lazy_parts(self) -> None:
+        if self.reads_pixels:
+            self.second_look.load()
 
     @property
     def chooser(self) -> tuple[Any, Any]:
@@ -76,8 +93,11 @@ class OpenDQDETR(OpenDetector):
         return replace(super().reading, max_boxes=self.encoder.num_proposals)
 
     def fine_tuning(self, classes: Sequence[str], most_boxes: int) -> FineTuning:
-        """Captions train the phrase finder and the decoder, and requests the rounds too."""
-        return FineTuning({"optim_wrapper.optimizer.lr": 7e-4})
+        """Captions train the phrase finder and the decoder, and requests the rounds too.
+
+        The colour check cannot learn, and would overrule the data on such objects as "a white blood cell".
+        """
+        return FineTuning({"optim_wrapper.optimizer.lr": 7e-4, "model.colour_table": None})
 
     def class_learner(self, prompts: Sequence[str]) -> HeadLearner:
         return HeadLearner(self, prompts)
@@ -89,9 +109,9 @@ class OpenDQDETR(OpenDetector):
             self.general_words.keep_only(_phrases(texts).vectors.flatten(0, 1))
 
     def ground(self, images: ImageFeatures, texts: TextFeatures) -> tuple[Tensor, ...]:
-        """(B, Q, 4) xyxy boxes, their (B, Q, T) scores shared among their words, and perhaps 1 for the subject's.
+        """(B, Q, 4) xyxy boxes, their (B, Q, T) scores shared among their words, and perhaps two (B, Q) marks.
 
-        A crowded class raises Q.
+        These are 1 for the subject's boxes, and for those that the re-ranker is for. A crowded class raises Q.
         """
         assert texts.is_class is not None
         found, rows = _phrases(texts), rows_or_first(~texts.is_class)
@@ -107,7 +127,7 @@ class OpenDQDETR(OpenDetector):
         outputs = self.bbox_head(memory, proposals)
         if self.subject_head:
             outputs = self.with_subjects(images, sentences, proposals.ends, *outputs)
-        pairs = zip((*classes, torch.zeros_like(scores)), outputs, strict=False)
+        pairs = zip((*classes, *[torch.zeros_like(scores)] * 2), outputs, strict=False)
         return tuple(merged(*pair, rows, ~texts.is_class) for pair in pairs)
 
     def with_subjects(
@@ -118,26 +138,46 @@ class OpenDQDETR(OpenDetector):
         An implied subject has all words of its text, unless other phrases have them all. It then has the first token.
         """
         parsed = Parsed(texts.features, *texts.extras)
-        is_request, captions = parsed.request[:, 0] > 0, (boxes, words, parsed.subject.gather(1, ends))
+        words = words * self.colours(images, texts, ends, boxes)[..., None] if self.colours else words
+        is_request, unmarked = parsed.request[:, 0] > 0, torch.zeros_like(words[..., 0])
+        captions = boxes, words, parsed.subject.gather(1, ends), unmarked
         if not torch.jit.is_tracing() and not is_request.any():
             return captions
         words = words * ((parsed.end_logits > 0) * (1 - parsed.subject)).gather(1, ends)[..., None]
-        texts = texts[rows := rows_or_first(is_request)]
+        images, texts = images.of_texts(rows := rows_or_first(is_request)), texts[rows]
         parsed = Parsed(texts.features, *texts.extras)
-        choices, choice = self.choose(images.of_texts(rows), texts, parsed)
+        choices, choice = self.choose(images, texts, parsed)
         assert choice.members is not None
-        is_best = choice.logits[:, -1] == choice.logits[:, -1].amax(1, keepdim=True)
-        any_right = self.any_right(choice.exists[:, None], choices.boxes, is_best, texts.is_word)
-        scores = any_right * choice.members.sigmoid() * choices.is_real
+        logits, needs_pixels = self.reranked(images, texts, choices.boxes, choice, is_request[rows])
+        is_best = logits == logits.amax(1, keepdim=True)
+        scores = self.any_right(choice.exists[:, None], choices.boxes, is_best, texts.is_word)
+        scores = scores * choice.members(logits).sigmoid() * choices.is_real
+        scores = scores * self.colours(images, texts, choices.ends[:, :1], choices.boxes) if self.colours else scores
         spans = span_masks(choices.ends, parsed.lengths.gather(1, choices.ends), texts.is_word)  # (B, 1 + L, T)
         has_words = (texts.is_word & ~spans.any(1)).any(1, keepdim=True)
         implied = torch.where(has_words, texts.is_word.float(), parsed.subject)
         named = self.text_neck.with_article(spans[:, 0], texts.ids).float()
         shares = F.normalize(torch.where(choices.ends[:, :1] > 0, named, implied), p=1, dim=-1)
-        subjects = choices.boxes, scores[..., None] * shares[:, None], torch.ones_like(scores)
-        others = (part[rows, : -self.candidates.num_candidates] for part in (boxes, words, 0 * captions[2]))
+        marks = torch.ones_like(scores)
+        subjects = choices.boxes, scores[..., None] * shares[:, None], marks, marks * needs_pixels[:, None]
+        others = (part[rows, : -self.candidates.num_candidates] for part in (boxes, words, unmarked, unmarked))
         requests = (torch.cat(pair, 1) for pair in zip(subjects, others, strict=True))
         return tuple(merged(*pair, rows, is_request) for pair in zip(captions, requests, strict=True))
+
+    def reranked(
+        self, images: ImageFeatures, texts: TextFeatures, boxes: Tensor, choice: Choice, is_request: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The (B, K) logits of the candidates, and the (B,) texts for the re-ranker: requests for a single object."""
+        assert choice.members is not None
+        logits = choice.logits[:, -1]
+        if not self.reads_pixels:
+            return logits, torch.zeros_like(is_request)
+        is_single = is_request & (choice.members(logits).sigmoid().sum(1) < 1.5)
+        choice = choice._replace(place_spread=choice.place_spread.masked_fill(~is_single, torch.inf))
+        is_needed = self.second_look.is_needed(choice)
+        if images.pixels is not None and is_needed.any():
+            logits = self.second_look.load().to(logits.device)(images, texts, boxes, choice)
+        return logits, is_needed
 
     def match(self, images: ImageFeatures, vectors: Tensor, with_hypernyms: bool = True) -> Matched:
         known = None if self.classes is None else self.classes.index_of(vectors)
@@ -153,10 +193,11 @@ class OpenDQDETR(OpenDetector):
         return Memory.build(features, replace(texts, features=found.tokens)), proposals
 
     def named_outputs(self, outputs: tuple[Tensor, ...], texts: TextFeatures) -> dict[str, Tensor]:
-        boxes, words, *is_subject = outputs
+        boxes, words, *marks = outputs
         probabilities = torch.cat([words, 1 - words.sum(-1, keepdim=True).clamp(max=1)], -1)
         named = extraction_outputs(bbox_xyxy_to_cxcywh(boxes), probabilities, texts.is_word, self.bbox_head.mask_ratio)
-        return named | {"is_subject": is_subject[0] > 0.5} if is_subject else named
+        named |= {"is_subject": marks[0] > 0.5} if marks else {}
+        return named | {"needs_pixels": marks[1] > 0.5} if marks and self.reads_pixels else named
 
     def loss(self, batch_inputs: Tensor, batch_data_samples: list[DetDataSample]) -> dict[str, Tensor]:
         samples, batch = batch_data_samples, self.tokenize(batch_data_samples)

@@ -49,7 +49,8 @@ def noisy(home):
 
 
 def predictions(inferencer, image, **request):
-    inferencer.clear_caches()  # another test's batch would have rounded a cached text differently
+    if isinstance(inferencer, GroundingInferencer):
+        inferencer.clear_caches()  # another test's batch would have rounded a cached text differently
     return inferencer(image, threshold=0, **request)["predictions"][0]["predictions"]
 
 

@@ -133,6 +133,8 @@ def test_the_fast_path_agrees(open_model, tmp_path, monkeypatch):
     monkeypatch.setenv("MMGROUND_CACHE", str(tmp_path))
     fast = GroundingInferencer.from_model(open_model.model, open_model.cfg, fast=True)
     assert overlap(shown(fast, data.coffee(), "a cup")[0], shown(open_model, data.coffee(), "a cup")[0]["box"]) > 0.95
+    pair = np.concatenate([data.astronaut(), np.dstack([data.camera()] * 3)], 1)
+    assert shown(fast, pair, "the person taking a picture")[0]["box"][0] > 480  # which needs the re-ranker
     assert not any(choice.refused for choice in fast.stages.choices.values())
 
 

@@ -14,7 +14,7 @@ from mmground.formats.records import rows_by_key
 from mmground.models import GroundingDetector, ImageFeatures, Stages, Tokens
 from mmground.models.features import as_tuple, distinct
 
-CACHE_BYTES = 32 * 2**20
+CACHE_BYTES = 128 * 2**20
 _ENTRY_BYTES = 2048  # an entry's key and Python objects
 _CPU_PIXELS_AT_ONCE = 600_000  # on a CPU a larger batch of images is no faster, and its activations take gigabytes
 
@@ -42,6 +42,11 @@ class PreparedImage:
 class EncodedImage:
     maps: tuple[Tensor, ...]  # (1, C, H, W) for each level; the pixels, for a model that takes no stages
     metainfo: dict[str, Any]
+    pixels: Tensor | None = None  # for a model that `reads_pixels`
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return self.maps if self.pixels is None else (*self.maps, self.pixels)
 
 
 class CachedTexts:
@@ -76,9 +81,9 @@ class Predictor:
     """
 
     def __init__(self, model: Any, stages: Stages | None, cache_bytes: int = CACHE_BYTES) -> None:
-        self.model = model
+        self.model, self.reads_pixels = model, stages is not None and model.reads_pixels
         self.stages = None if stages is None else CachedTexts(stages, cache_bytes)
-        self.images = tensor_cache(cache_bytes, lambda image: image.maps)
+        self.images = tensor_cache(cache_bytes, lambda image: image.tensors)
 
     def clear(self) -> None:
         self.images.clear()
@@ -99,7 +104,8 @@ class Predictor:
         for chunk, levels in zip(chunks, outputs, strict=True):
             for place, row in enumerate(chunk):
                 maps = tuple(level[place : place + 1].clone() for level in levels)  # a view would keep the whole batch
-                encoded[new[row]] = EncodedImage(maps, images[row].metainfo)
+                pixels = images[row].pixels.clone() if self.reads_pixels else None
+                encoded[new[row]] = EncodedImage(maps, images[row].metainfo, pixels)
         for key in dict.fromkeys(keys):  # the batch's last image, which the next batch may need, is the newest
             self.images[key] = encoded[key]
         return [encoded[key] for key in keys]
@@ -110,8 +116,9 @@ class Predictor:
         predicted: dict[int, DetDataSample] = {}
         for rows in rows_by_key(tuple(sample.img_shape[:2]) for sample in samples).values():
             first, index = distinct([id(images[row]) for row in rows], images[0].maps[0].device)
-            maps = tuple(map(torch.cat, zip(*(images[rows[row]].maps for row in first), strict=True)))
-            features, group = ImageFeatures(maps, index=index), [samples[row] for row in rows]
+            maps = list(map(torch.cat, zip(*(images[rows[row]].tensors for row in first), strict=True)))
+            pixels = maps.pop() if self.reads_pixels else None
+            features, group = ImageFeatures(tuple(maps), index=index, pixels=pixels), [samples[row] for row in rows]
             if self.stages is None:
                 group = self.model.predict(features.per_text(maps[0]), group)
             else:

@@ -85,6 +85,9 @@ class GroundingDetector(BaseDetector):
         comes_trained: Building it loads all of its weights, so that it needs no file.
         takes_padding: Its backbone gives the same maps for an image that is padded.
         chooses_one: A text names one object, so tiles keep one box for it, and a track follows that object alone.
+        reads_pixels: Outside training, `ground` gets `images.pixels`, as a re-ranker of crops needs them.
+        traces_pixels: A traced `ground` gets them too. Otherwise it does without, and its named output `needs_pixels`
+            marks the texts for which they would matter. The fast path runs those again in PyTorch.
         train_settings, test_settings: The keys that `train_cfg` and `test_cfg` may have, with their types.
             Any other key is refused.
     """
@@ -92,6 +95,7 @@ class GroundingDetector(BaseDetector):
     comes_trained = False
     takes_padding = True
     chooses_one = False
+    reads_pixels = traces_pixels = False
     test_settings: ClassVar[dict[str, Any]] = {"split_lists": bool}
 
     def __init__(
@@ -154,6 +158,9 @@ class GroundingDetector(BaseDetector):
     def with_candidates(self, images: ImageFeatures, boxes: Sequence[Tensor]) -> ImageFeatures:
         """Maps with which `ground` chooses among another detector's xyxy boxes, given as fractions for each text."""
         raise GroundingError(NO_CANDIDATES)
+
+    def load_lazy_parts(self) -> None:
+        """Download and build now what the model would load only when a text needs it."""
 
     def fix_classes(self, texts: TextFeatures) -> None:
         """From now on `ground` gets only these encoded classes. An export calls this on its copy of the model."""
@@ -305,7 +312,13 @@ class GroundingDetector(BaseDetector):
         self, batch_inputs: Tensor, batch_data_samples: list[DetDataSample] | None = None
     ) -> tuple[Tensor, ...]:
         texts, counts = self.encode_texts(batch_data_samples or [])
-        return self.ground(self.encode_images(batch_inputs, batch_data_samples or []).repeat(counts), texts)
+        images = self._with_pixels(self.encode_images(batch_inputs, batch_data_samples or []), batch_inputs)
+        return self.ground(images.repeat(counts), texts)
+
+    def _with_pixels(self, images: ImageFeatures, pixels: Tensor) -> ImageFeatures:
+        if self.training or not self.reads_pixels:
+            return images
+        return replace(images, pixels=pixels if images.index is None else pixels[distinct(images.index.tolist())[0]])
 
     # From features to predictions.
 
@@ -338,7 +351,8 @@ class GroundingDetector(BaseDetector):
         for (height, width), rows in rows_by_key(tuple(sample.img_shape[:2]) for sample in samples).items():
             group = [samples[row] for row in rows]  # images of one size run together, so that none is padded
             pixels = (batch_inputs if len(rows) == len(samples) else batch_inputs[rows])[..., :height, :width]
-            self._predict_from(self.encode_images(pixels, group, stages), group, rescale, stages)
+            images = self._with_pixels(self.encode_images(pixels, group, stages), pixels)
+            self._predict_from(images, group, rescale, stages)
         return samples
 
     def _predict_from(

@@ -106,6 +106,7 @@ class ImageFeatures:
     maps: tuple[Tensor, ...]  # (N, C, H, W) for each level, finest first
     is_padding: tuple[Tensor, ...] | None = None  # (N, H, W) for each level; None when nothing is padded
     index: Tensor | None = None  # (B,) the image of each text; None when text i belongs to image i
+    pixels: Tensor | None = None  # (N, 3, H, W) the normalised images, for a detector that `reads_pixels`
 
     def per_text(self, values: Tensor) -> Tensor:
         return per_text(values, self.index)

@@ -102,7 +102,7 @@ class CandidateFinder(nn.Module):
         features, keys = (level.flatten(2).transpose(1, 2) for level in images.maps[:2])
         people, anything, colours = (keys.float() @ self.probes.T).split(self.sizes, -1)
         hidden = HIDDEN * images.is_padding[0].flatten(1)[rows] if images.is_padding else torch.zeros_like(logits[:, 0])
-        person, is_named = parsed.person.sum(1, keepdim=True), ends[:, :1] > 0
+        person, is_named = parsed.person.gather(1, ends[:, :1]), ends[:, :1] > 0
         named = torch.where(is_named, logits[:, 0], anything.amax(-1)[rows] + (1.001 - person).log() + 1)
         proposed = torch.maximum(named, people.amax(-1)[rows] + 3 * (person + 1e-3).log()) + hidden
         given = torch.zeros_like(found[:, 0]) if given is None else given.float().flatten(2).transpose(1, 2)[rows]

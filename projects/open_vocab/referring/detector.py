@@ -30,33 +30,25 @@ class OpenReSC(OpenDetector):
     A box scores the chance that any candidate is right, times its probability among them. All but the best are held
     to a third, so at most one box reaches a higher threshold. Without `calibration`, the best has that chance alone.
 
-    Its image stage gives the three maps of an `OwlProposer`, the boxes of `with_candidates`, and perhaps the pixels.
+    Its image stage gives the three maps of an `OwlProposer`, and the boxes of `with_candidates`.
 
     Args:
         encoder: A `CandidateFinder`.
         bbox_head: `CandidateRounds`.
-        second_look: A `SecondLook`, which has no part in training.
         exists_shift: Added to the logit that anything fits.
-        kwargs: As in `OpenDetector`. `test_cfg.look_again=False` skips the second look.
+        kwargs: As in `OpenDetector`.
     """
 
     chooses_one = True
-    test_settings: ClassVar[dict[str, Any]] = {"split_lists": bool, "look_again": bool, "with_rounds": bool}
+    test_settings: ClassVar[dict[str, Any]] = OpenDetector.test_settings | {"with_rounds": bool}
 
     def __init__(
-        self,
-        encoder: dict[str, Any],
-        bbox_head: dict[str, Any],
-        data_preprocessor: dict[str, Any],
-        second_look: dict[str, Any] | None = None,
-        exists_shift: float = 0.0,
-        **kwargs: Any,
+        self, encoder: dict[str, Any], bbox_head: dict[str, Any], exists_shift: float = 0.0, **kwargs: Any
     ) -> None:
-        super().__init__(data_preprocessor=data_preprocessor, **kwargs)
+        super().__init__(**kwargs)
         self.encoder = MODELS.build(encoder, default_args={"parser": self.text_neck})
         self.bbox_head = MODELS.build(bbox_head, default_args={"num_clues": self.encoder.num_clues})
-        shared = {"source": self.tokenizer.backend, "mean": data_preprocessor["mean"], "std": data_preprocessor["std"]}
-        self.second_look = MODELS.build(second_look, default_args=shared) if second_look else None
+        self.traces_pixels = self.reads_pixels
         self.exists_shift, self.with_rounds = exists_shift, self.test_cfg.get("with_rounds", False)
 
     @property
@@ -75,15 +67,6 @@ class OpenReSC(OpenDetector):
             raise GroundingError("this model learns from referring expressions; for classes, start from dq-detr-open")
         return FineTuning({"optim_wrapper.optimizer.lr": 5e-4}, keeps_threshold=True)
 
-    def extract_feat(self, batch_inputs: Tensor) -> tuple[Tensor, ...]:
-        maps = super().extract_feat(batch_inputs)
-        return maps if self.has_usual_stage("extract_feat") else (*maps, batch_inputs)
-
-    def has_usual_stage(self, name: str) -> bool:
-        """Outside training, the second look needs the pixels."""
-        looks_again = self.second_look is not None and self.test_cfg.get("look_again", True) and not self.training
-        return not looks_again if name == "extract_feat" else super().has_usual_stage(name)
-
     def apply_neck(self, maps: Sequence[Tensor]) -> tuple[Tensor, ...]:
         return (*maps, torch.zeros_like(maps[2]))
 
@@ -98,16 +81,17 @@ class OpenReSC(OpenDetector):
                 numbers, cells = linear_sum_assignment(overlaps.T.cpu().numpy(), maximize=True)
                 best[cells], nearest[cells] = 1, torch.from_numpy(numbers).to(nearest)
                 given[row] = (offered[nearest] * (best > 0.5)[:, None]).T.reshape(given.shape[1:])
-        return ImageFeatures((*maps[:3], given, *maps[4:]))
+        return ImageFeatures(
+            (*maps[:3], given), pixels=None if images.pixels is None else images.per_text(images.pixels)
+        )
 
     def ground(self, images: ImageFeatures, texts: TextFeatures) -> tuple[Tensor, ...]:
         """(B, K, 4) xyxy boxes, (B, K) scores, the (B, rounds, T) word attention and, if asked for, heat maps."""
-        _, keys, _, given, *pixels = images.maps
+        _, keys, _, given = images.maps
         choices, choice = self.choose(images, texts, Parsed(texts.features, *texts.extras), given)
-        logits, rows = choice.logits[:, -1], torch.ones_like(choice.exists, dtype=torch.long).cumsum(0) - 1
-        if self.second_look is not None and pixels:
-            image_rows = rows if images.index is None else images.index
-            logits = self.second_look(*pixels, image_rows, texts.ids, texts.is_word, choices.boxes, choice)
+        logits = (
+            choice.logits[:, -1] if images.pixels is None else self.second_look(images, texts, choices.boxes, choice)
+        )
         scores = self.scores(logits, choice.exists[:, None] + self.exists_shift, choices.boxes, texts.is_word)
         outputs = (choices.boxes, scores, choice.word_attention)
         return (*outputs, _heat_maps(choices.boxes, choice.logits, keys)) if self.with_rounds else outputs

@@ -1,5 +1,7 @@
 """ReSC's rounds over candidate boxes in place of a grid of cells."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -27,7 +29,7 @@ class Choice(NamedTuple):
     is_rival: Tensor  # (B, K) the logit that it is one whole object of the subject's kind
     word_attention: Tensor  # (B, rounds, T)
     place_spread: Tensor  # (B,) the standard deviation, over the rivals, of what their places add to their logits
-    members: Tensor | None  # (B, K) the logit that the text means it, if anything fits
+    members: Callable[[Tensor], Tensor] | None  # from (B, K) `logits` to those that the text means it, if anything fits
 
 
 class LandmarkReader(nn.Module):
@@ -87,15 +89,16 @@ class Members(nn.Module):
         )
         self.logit = mlp(embed_dims + 3, embed_dims, 1, start_small=True)
 
-    def forward(self, states: Tensor, logits: Tensor, is_rival: Tensor, text: Tensor) -> Tensor:
+    def forward(self, states: Tensor, is_rival: Tensor, text: Tensor, logits: Tensor) -> Tensor:
         """(B, K) logits, from the rounds' (B, K, C) states and (B, K) logits, and the text's (B, 2C) features."""
+        logits = logits.detach().float()
         odds = torch.logit(logits.softmax(-1).clamp(1e-4, 1 - 1e-4))
         clues = torch.stack([odds, logits - logits.amax(1, keepdim=True), is_rival], -1).clamp(-9, 9) / 3
         ranks = (logits[:, None] > logits[..., None]).sum(-1, keepdim=True)
         has_rank = (ranks == torch.arange(self.sizes[1] - 3, device=ranks.device)).float()
         shift, weights = self.wanted(text)[:, None].split(self.sizes, -1)
         by_text = (torch.cat([has_rank, clues], -1) * weights).sum(-1)
-        return odds + 2 * by_text + self.logit(torch.cat([states + shift, clues], -1))[..., 0]
+        return (odds + 2 * by_text + self.logit(torch.cat([states + shift, clues], -1))[..., 0]).float()
 
 
 @MODELS.register_module()
@@ -163,8 +166,7 @@ class CandidateRounds(nn.Module):
         offsets = placed - (among_rivals * placed).sum(-1, keepdim=True)
         spread = (among_rivals * offsets.square()).sum(-1).detach().sqrt()
         text = torch.cat([words[:, 0], phrases[:, 0]], -1)
-        last = logits[-1].detach().float()
-        members = self.members(states, last, is_rival.detach(), text).float() if self.members else None
+        members = partial(self.members, states, is_rival.detach(), text) if self.members else None
         return Choice(torch.stack(logits, 1), exists, is_rival, attention, spread, members)
 
     def loss(
@@ -197,5 +199,6 @@ class CandidateRounds(nn.Module):
             ranked = (fits > 1 / 3) * (choice.logits[:, -1].detach().softmax(-1)[..., None] + 1e-6)
             is_meant = ((ranked > 0) & (ranked == ranked.amax(1, keepdim=True))).any(-1)
             weights = (choices.is_real & is_meant.any(1, keepdim=True)).float()
-            losses["loss_members"] = 6 * F.binary_cross_entropy_with_logits(choice.members, is_meant.float(), weights)
+            members = choice.members(choice.logits[:, -1])
+            losses["loss_members"] = 6 * F.binary_cross_entropy_with_logits(members, is_meant.float(), weights)
         return losses

@@ -26,7 +26,7 @@ class Parsed(NamedTuple):
     vectors: Tensor
     words: Tensor  # (B, T, C) the features that the rounds read
     subject: Tensor  # (B, T) 1 at the subject, else 0
-    person: Tensor  # (B, T) at the subject, the probability that it is a person
+    person: Tensor  # (B, T) the probability that the phrase which ends here is a person
     request: Tensor  # (B, T) 1 throughout a request, else 0
 
 
@@ -68,7 +68,7 @@ class ExpressionParser(PhraseFinder):
             1, keepdim=True
         )
         is_subject = (places == torch.where(is_request, subject, among_phrases)).float()
-        return Parsed(*found, words, is_subject, person.sigmoid() * is_subject, is_request * torch.ones_like(person))
+        return Parsed(*found, words, is_subject, person.sigmoid(), is_request * torch.ones_like(person))
 
     def with_article(self, in_phrase: Tensor, ids: Tensor) -> Tensor:
         """The (B, T) tokens of each text's subject, and the article before them, as a caption's phrase has it."""
@@ -91,7 +91,7 @@ class ExpressionParser(PhraseFinder):
         logits = torch.cat([person_logits.gather(1, subjects[:, None]), request], 1)
         loss = loss + 2 * F.binary_cross_entropy_with_logits(logits, flags)
         subject = F.one_hot(subjects, words.shape[1]).float()
-        person = torch.where(subjects[:, None] > 0, flags[:, :1], person_logits.detach().sigmoid()) * subject
+        person = torch.where(subjects[:, None] > 0, flags[:, :1], person_logits.detach().sigmoid())
         return Parsed(words, lengths - 0.5, lengths, vectors, words, subject, person, torch.ones_like(person)), loss
 
     def _parts(

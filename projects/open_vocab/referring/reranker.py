@@ -1,6 +1,7 @@
 """The re-ranker: a frozen SigLIP (Zhai et al., 2023) compares the whole expression with the best crops."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from mmdet.registry import MODELS
@@ -9,10 +10,20 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from mmground.errors import GroundingError
-from mmground.models import hub
+from mmground.models import ImageFeatures, TextFeatures, hub
+from mmground.models.cpu_layers import use_cpu_layers
 from mmground.models.pretrained import HFEncoder
 from open_vocab.referring.head import Choice
 from open_vocab.text_encoder import piece_table
+
+_CROPS, _LEAST_PROBABILITY, _MOST_PLACE_SPREAD = 3, 0.02, 0.5
+
+
+def _close_rivals(choice: Choice, count: int, least_probability: float, most_spread: float) -> tuple[Tensor, Tensor]:
+    """Each text's `count` best candidates, and which of them are worth a crop; both are (B, count)."""
+    likely, best = choice.logits[:, -1].softmax(-1).topk(count)
+    is_rival = (likely >= least_probability) & (likely[:, 1:2] >= least_probability)
+    return best, is_rival & (choice.place_spread[:, None] < most_spread)
 
 
 @MODELS.register_module()
@@ -43,9 +54,9 @@ class SecondLook(HFEncoder):
         std: Sequence[float],
         revision: str | None = None,
         size: int = 160,
-        num_crops: int = 3,
-        least_probability: float = 0.02,
-        most_place_spread: float = 0.5,
+        num_crops: int = _CROPS,
+        least_probability: float = _LEAST_PROBABILITY,
+        most_place_spread: float = _MOST_PLACE_SPREAD,
         weight: float = 0.5,
     ) -> None:
         super().__init__(name, None, True, True, False, revision)
@@ -77,14 +88,11 @@ class SecondLook(HFEncoder):
         output = self.model.vision_model(crops * self.pixel_scale + self.pixel_shift, interpolate_pos_encoding=True)
         return F.normalize(output[1].float(), dim=-1)
 
-    def forward(
-        self, pixels: Tensor, images: Tensor, ids: Tensor, is_word: Tensor, boxes: Tensor, choice: Choice
-    ) -> Tensor:
-        """The (B, K) logits of the (B, K, 4) boxes, corrected. `images` gives each text's row of `pixels`."""
+    def forward(self, images: ImageFeatures, texts: TextFeatures, boxes: Tensor, choice: Choice) -> Tensor:
+        """The (B, K) logits of the (B, K, 4) boxes, corrected."""
+        assert images.pixels is not None and texts.ids is not None
         logits = choice.logits[:, -1]
-        likely, best = logits.softmax(-1).topk(self.num_crops)
-        is_rival = (likely >= self.least_probability) & (likely[:, 1:2] >= self.least_probability)
-        is_rival = is_rival & (choice.place_spread[:, None] < self.most_place_spread)
+        best, is_rival = _close_rivals(choice, self.num_crops, self.least_probability, self.most_place_spread)
         if not torch.jit.is_tracing() and not is_rival.any():
             return logits
         is_first = torch.ones_like(best).flatten().cumsum(0).reshape(best.shape) == 1  # a graph takes no empty batch
@@ -92,12 +100,36 @@ class SecondLook(HFEncoder):
         (rows, ranks), seen_rows = is_seen.nonzero().unbind(1), is_seen.any(1).nonzero()[:, 0]
         # Texts about one image often share a rival. On this grid they then share its crop too.
         corners = (boxes[rows, best[rows, ranks]] * 63).round().long()
-        keys = (torch.cat([corners, images[rows, None]], 1) * 64 ** torch.arange(5, device=rows.device)).sum(1)
+        image_rows = rows if images.index is None else images.index[rows]
+        keys = (torch.cat([corners, image_rows[:, None]], 1) * 64 ** torch.arange(5, device=rows.device)).sum(1)
         keys, places = keys.unique(return_inverse=True)
         margin = corners.new_tensor([-0.5, -0.5, 0.5, 0.5], dtype=torch.float32)
         corners = torch.stack([keys // 64**n % 64 for n in range(4)], 1) + margin
-        crops = self.encode_crops(pixels[keys // 64**4], corners / 63)[places]
-        texts = self.encode_texts(ids[seen_rows], is_word[seen_rows])[(is_seen.any(1).long().cumsum(0) - 1)[rows]]
-        fits = torch.zeros_like(likely).index_put((rows, ranks), (crops * texts).sum(1) * self.model.logit_scale.exp())
+        crops = self.encode_crops(images.pixels[keys // 64**4], corners / 63)[places]
+        vectors = self.encode_texts(texts.ids[seen_rows], texts.is_word[seen_rows])
+        fits = (crops * vectors[(is_seen.any(1).long().cumsum(0) - 1)[rows]]).sum(1) * self.model.logit_scale.exp()
+        fits = torch.zeros_like(is_rival, dtype=fits.dtype).index_put((rows, ranks), fits)
         worst = fits.masked_fill(~is_rival, 1e4).amin(1, keepdim=True)
         return logits + torch.zeros_like(logits).scatter(1, best, self.weight * (fits - worst) * is_rival)
+
+
+class LazySecondLook:
+    """A `SecondLook` that is downloaded and built when it is first needed. A model's copies share it."""
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self.settings = settings
+        self.loaded: Any = None
+
+    def __deepcopy__(self, memo: Any) -> "LazySecondLook":
+        return self
+
+    def load(self) -> Any:
+        if self.loaded is None:
+            self.loaded = MODELS.build(self.settings).eval()
+            use_cpu_layers(self.loaded)
+        return self.loaded
+
+    def is_needed(self, choice: Choice) -> Tensor:
+        """(B,): the texts that it would re-rank."""
+        least = self.settings.get("least_probability", _LEAST_PROBABILITY)
+        return _close_rivals(choice, 2, least, self.settings.get("most_place_spread", _MOST_PLACE_SPREAD))[1][:, 0]

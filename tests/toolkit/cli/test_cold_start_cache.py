@@ -61,6 +61,11 @@ def test_later_runs_need_no_torch_and_give_the_models_answers(folder, open_model
     assert not has_torch
     assert_same(found, json.loads(json.dumps(expected)))
 
+    Image.fromarray(np.concatenate([skimage.data.astronaut(), np.dstack([skimage.data.camera()] * 3)], 1)).save(photo)
+    found, has_torch, said = infer(text := "the person taking a picture")  # the export has no re-ranker
+    assert has_torch and "Preparing" not in said
+    assert_same(found, json.loads(json.dumps(open_model(str(photo), text)["predictions"][0])))
+
     with (folder / "weights.bin").open("r+b") as file:
         file.seek(300_000_000)
         file.write(bytes(4096))

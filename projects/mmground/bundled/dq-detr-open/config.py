@@ -100,6 +100,12 @@ model = dict(
         num_candidates=32,
     ),
     subject_head=dict(type='CandidateRounds', in_channels=96, embed_dims=96, dropout=0.1, with_sets=True),
+    colour_table='owlvit-b32-1',
+    second_look=dict(
+        type='SecondLook',
+        name='google/siglip-base-patch16-224',
+        revision='7fd15f0689c79d79e38b1c2e2e2370a7bf2761ed',
+    ),
     calibration=[1.52, 0.6, 0.45, -0.44],
     test_cfg=dict(split_lists=True),
 )

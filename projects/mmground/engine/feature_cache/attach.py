@@ -54,7 +54,7 @@ def with_feature_cache(dataloader: dict[str, Any], model: GroundingDetector, cfg
     try:
         dataset = dataloader["dataset"]
         dataset = DATASETS.build(dataset) if isinstance(dataset, dict) else dataset
-        frozen = _cached_parts(model, any(part.test_mode for part in dataset_parts(dataset)))
+        frozen = _cached_parts(model)
         model.eval()
         print_log(f"Using the feature cache in {root} for: {', '.join(frozen) or 'nothing'}", "current")
         weakref.finalize(dataset, eviction.lease(root))
@@ -66,13 +66,12 @@ def with_feature_cache(dataloader: dict[str, Any], model: GroundingDetector, cfg
     return {**dataloader, "dataset": dataset}
 
 
-def _cached_parts(model: GroundingDetector, test_mode: bool) -> list[str]:
+def _cached_parts(model: GroundingDetector) -> list[str]:
     """The encoders whose stored output can stand for running them."""
     model.train()
     parts = [name for name, part in model.named_children() if name in _STAGES and _is_constant(part)]
     if not parts:
         raise GroundingError("feature_cache needs a frozen backbone or text encoder, with its dropout off")
-    model.train(not test_mode)
     for name, (stage, neck) in _STAGES.items():
         if name in parts and not model.has_usual_stage(stage):
             parts.remove(name)
@@ -93,7 +92,7 @@ def _settings(encoder: dict[str, Any]) -> dict[str, Any]:
 
 
 def _attach(dataset: Any, model: GroundingDetector, cfg: Config, frozen: list[str], root: Path) -> None:
-    stored = StoredPipeline(list(dataset.pipeline.transforms))
+    stored = StoredPipeline(list(dataset.pipeline.transforms), dataset.test_mode and model.reads_pixels)
     steps = pixel_steps(stored.transforms) if "backbone" in frozen else []
     first_sample: dict[str, Any] = {}
     names: dict[str, str] = {}

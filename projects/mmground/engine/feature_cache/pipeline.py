@@ -74,10 +74,11 @@ class StoredPipeline:
     """A pipeline that attaches `stored_features` to what the original one gives.
 
     With stored images the original steps run on a blank canvas, so boxes and texts come out as they would on the
-    photograph, which is never decoded.
+    photograph, which is never decoded. With `keeps_pixels` they run on the photograph.
     """
 
     transforms: list[Transform]
+    keeps_pixels: bool = False
     image_store: FeatureStore | None = None
     images: dict[str, StoredImage] = field(default_factory=dict)  # by path
     text_store: FeatureStore | None = None
@@ -89,7 +90,8 @@ class StoredPipeline:
 
     def use_images(self, store: FeatureStore, images: dict[str, StoredImage]) -> None:
         self.image_store, self.images = store, images
-        self.transforms = [_without_filtering(step) for step in self.transforms]
+        if not self.keeps_pixels:
+            self.transforms = [_without_filtering(step) for step in self.transforms]
 
     def __call__(self, results: dict[str, Any]) -> dict[str, Any] | None:
         stored = StoredFeatures()
@@ -101,7 +103,7 @@ class StoredPipeline:
                     self._vectors[text] = _read_text(self.phrase_store, text)
                 stored.phrases[text] = self._vectors[text]
         image = self.images.get(results["img_path"])
-        if image is not None:
+        if image is not None and not self.keeps_pixels:
             results["img"] = np.zeros((*image.shape, 3), dtype=np.uint8)
         for step in self.transforms[:-1]:
             results = step(results)
@@ -112,7 +114,8 @@ class StoredPipeline:
             if key != self._last[0]:
                 self._last = key, tuple(level.permute(2, 0, 1) for level in self.image_store.read(key))
             stored.image_key, stored.maps = self._last
-            results["img"] = results["img"][:1, :1].copy()  # torch refuses a mirrored view
+            if not self.keeps_pixels:
+                results["img"] = results["img"][:1, :1].copy()  # torch refuses a mirrored view
         packed = self.transforms[-1](results)
         packed["data_samples"].stored_features = stored
         return packed

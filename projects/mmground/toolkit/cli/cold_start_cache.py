@@ -4,6 +4,7 @@ import argparse
 import os
 import shutil
 import sys
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
@@ -43,8 +44,8 @@ def _checksum() -> str:
     return checksum(file_blocks(*sorted(_folder().glob("[!.]*")), size=2**23))  # few waits for Python's lock
 
 
-def load() -> Any:
-    """The export's inferencer, or None. A damaged export is removed, so that `prepare` writes it anew."""
+def load(fallback: Callable[[], Any] | None = None) -> Any:
+    """The export's inferencer, with that `fallback`, or None. A damaged export is removed, so that it is made anew."""
     if not os.path.isfile(_folder() / _CHECKSUM):
         return None
     allocator.keep_large_blocks()
@@ -61,6 +62,7 @@ def load() -> Any:
         shutil.rmtree(_folder(), ignore_errors=True)
         return None
     mark_used(_folder())
+    inferencer.fallback = fallback
     return inferencer
 
 

@@ -6,6 +6,7 @@ import os
 import sys
 import unicodedata
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -127,8 +128,9 @@ def run(args: argparse.Namespace) -> int:
     faults: dict[str, None] = {}
     counts, videos, crops = Counts(), dict[Path, None](), set[Path]()
     with logs_on_stderr(), Gallery(folder, args.overwrite) if folder else nullcontext() as gallery:
-        exported = cold_start_cache.load() if starts_quickly else None
-        inferencer = exported or load_any_inferencer(args, examples, is_little, rounds=args.rounds)
+        load_model = partial(load_any_inferencer, args, examples, is_little, rounds=args.rounds)
+        exported = cold_start_cache.load(load_model) if starts_quickly else None
+        inferencer = exported or load_model()
         results = inferencer.run(
             requests, steps, threshold, args.batch_size, lambda _, error: faults.setdefault(str(error)), gallery
         )

@@ -4,7 +4,7 @@ import itertools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 
 import torch
@@ -198,7 +198,12 @@ class FastStages:
     def ground(self, images: ImageFeatures, texts: TextFeatures) -> tuple[Tensor, ...]:
         if images.is_padding is not None:  # a traced head takes whole images only
             return self.plain.ground(images, texts)
-        return self._run(GroundCall(self.plain), ground_inputs(images, texts))
+        model = self.plain.model
+        traced = images if model.traces_pixels else replace(images, pixels=None)
+        outputs = self._run(GroundCall(self.plain), ground_inputs(traced, texts))
+        if traced.pixels is not images.pixels and model.named_outputs(outputs, texts)["needs_pixels"].any():
+            return self.plain.ground(images, texts)
+        return outputs
 
     def _run(self, call: StageCall, inputs: Inputs) -> tuple[Tensor, ...]:
         self._settle(call, [inputs])

@@ -14,6 +14,7 @@ from mmground.models.probes import probe_pixels, probe_tokens
 
 Inputs = Mapping[str, Tensor]
 Engine = Callable[[Inputs], tuple[Tensor, ...]]
+_PIXELS = "map_pixels"  # the head's input, which has a row for each image, as the maps do
 
 
 def text_inputs(texts: Tokens | TextFeatures) -> dict[str, Any]:
@@ -24,6 +25,7 @@ def ground_inputs(images: ImageFeatures, texts: TextFeatures) -> dict[str, Tenso
     features = texts.features
     index = torch.arange(len(features), device=features.device) if images.index is None else images.index
     maps = {f"map_{level}": values for level, values in enumerate(images.maps)}
+    maps |= {} if images.pixels is None else {_PIXELS: images.pixels}
     extras = {f"extra_{number}": values for number, values in enumerate(texts.extras)}
     return {**maps, "index": index, "features": features, **extras, **text_inputs(texts)}
 
@@ -69,18 +71,21 @@ class GroundCall(TextCall):
 
     def __call__(self, inputs: Inputs) -> tuple[Tensor, ...]:
         maps, extras = (
-            tuple(value for name, value in inputs.items() if name.startswith(kind)) for kind in ("map_", "extra_")
+            tuple(value for name, value in inputs.items() if name.startswith(kind) and name != _PIXELS)
+            for kind in ("map_", "extra_")
         )
         tokens = Tokens.traced(inputs["ids"], inputs["is_token"], inputs["is_word"], inputs["is_class"])
         texts = tokens.encoded((inputs["features"], *extras))
-        return self.stages.ground(ImageFeatures(maps, index=inputs["index"]), texts)
+        return self.stages.ground(ImageFeatures(maps, index=inputs["index"], pixels=inputs.get(_PIXELS)), texts)
 
     def typical(self, inputs: Inputs) -> list[Inputs]:
         return [self.example()]
 
     def example(self) -> Inputs:
         tokens = probe_tokens(self.stages.model, (13, 4, 7))
-        images = ImageFeatures(ImageCall(self.stages)(ImageCall(self.stages).example()), index=torch.tensor([0, 1, 1]))
+        given = ImageCall(self.stages).example()
+        pixels = given["pixels"] if self.stages.model.traces_pixels else None
+        images = ImageFeatures(ImageCall(self.stages)(given), index=torch.tensor([0, 1, 1]), pixels=pixels)
         return ground_inputs(images, tokens.encoded(self.stages.encode_tokens(tokens)))
 
 

@@ -1,6 +1,6 @@
 """The inferencer of an export, whose files docs/export.md describes. It imports no torch and no OpenMMLab package."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate, groupby, pairwise
 from pathlib import Path
@@ -24,7 +24,7 @@ from mmground.utils.hardware import has_vnni, thread_limit
 from mmground.utils.images import grid_size
 
 _TEXTS_AT_ONCE = 128  # bounds the memory of a long class list, whose image is then encoded for each part
-_DECODED = ("boxes", "scores", "in_phrase", "token_probabilities", "is_subject")
+_DECODED = ("boxes", "scores", "in_phrase", "token_probabilities", "is_subject", "needs_pixels")
 
 
 class ExportedInferencer(Inferencer):
@@ -36,7 +36,12 @@ class ExportedInferencer(Inferencer):
     Args:
         trust: Let the export read files outside its folder.
         brief: Start sooner and run a little slower, for a process that has one photograph.
+
+    Attributes:
+        fallback: Loads the PyTorch model, which then runs any batch that needs a re-ranker that the export lacks.
     """
+
+    fallback: Callable[[], Inferencer] | None = None
 
     def __init__(
         self, folder: PathLike, show_progress: bool = False, *, trust: bool = False, brief: bool = False
@@ -98,7 +103,10 @@ class ExportedInferencer(Inferencer):
         if any("candidates" in request.metainfo for request in inputs):
             raise GroundingError(NO_CANDIDATES)
         by_photo = groupby(inputs, lambda request: request.photo)
-        return [result for photo, requests in by_photo for result in self._predict(photo.rgb, list(requests))]
+        results = [result for photo, requests in by_photo for result in self._predict(photo.rgb, list(requests))]
+        if self.fallback and any(result.metainfo["needs_pixels"] for result in results):
+            return self.fallback().forward(inputs)
+        return results
 
     def _predict(self, rgb: np.ndarray, requests: Sequence[Request]) -> Iterator[Result]:
         """The results of one image's requests. It stands for `GroundingDetector.predict`."""
@@ -112,7 +120,8 @@ class ExportedInferencer(Inferencer):
             found = decode(rows, offsets[start:stop], prompts, sample, self.reading)
             corners = (found.boxes.reshape(-1, 2, 2) * pixels.shape[:1:-1] - shift) / scale
             boxes = corners.clip(0, rgb.shape[1::-1]).reshape(-1, 4)
-            yield Result(request, replace(found, boxes=boxes), {"ori_shape": rgb.shape[:2]})
+            metainfo = {"ori_shape": rgb.shape[:2], "needs_pixels": np.any(rows.get("needs_pixels"))}
+            yield Result(request, replace(found, boxes=boxes), metainfo)
 
     def _count(self, text: str) -> int:
         return len(self.tokenizer.encode(text))

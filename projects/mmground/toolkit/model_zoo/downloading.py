@@ -5,7 +5,7 @@ from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
-from mmground.models import hub
+from mmground.models import GroundingDetector, hub
 from mmground.toolkit.finetune.few_shot import learner_of
 from mmground.toolkit.inference.postprocessing.masks import Masker
 from mmground.toolkit.inference.preprocessing import ImagePreprocessor
@@ -26,6 +26,8 @@ def download(models: Iterable[PathLike], masks: bool, cfg_options: Mapping[str, 
         network: Any = build_model(cfg)
         ImagePreprocessor(cfg, network)
         learner_of(network, cfg, {"object": "object"})  # which has an encoder of its own
+        if isinstance(network, GroundingDetector):
+            network.load_lazy_parts()
         if cfg.get("train_cfg"):
             hub.fetch_start_weights(network)
             if getattr(network, "warm_start", None):

@@ -112,7 +112,7 @@ NAMED: dict[str, Any] = {
     "norm": Literal[tuple(_NORMS)],
     "interpolation": Literal["nearest", "bilinear", "bicubic", "area", "lanczos", "box", "hamming"],
     # Words that are only compared, and texts that are only tokenised.
-    **_each(str, "general_words history phrase_reduction pool pooling round_heads"),
+    **_each(str, "colour_table general_words history phrase_reduction pool pooling round_heads"),
     **_each([str], "anything class_prompts classes colours link_words people place_words prompts vocabulary"),
 }
 

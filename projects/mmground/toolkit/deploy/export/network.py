@@ -67,7 +67,8 @@ class Network:
         else:
             texts = self._fixed[inputs["text_index"]]
         maps = self.model.extract_feat(inputs["pixels"])
-        outputs = self.model.ground(ImageFeatures(maps, index=inputs["image_index"]), texts)
+        pixels = inputs["pixels"] if self.model.traces_pixels else None
+        outputs = self.model.ground(ImageFeatures(maps, index=inputs["image_index"], pixels=pixels), texts)
         named = self.model.named_outputs(outputs, texts)
         return named | {f"{MAP}{level}": values for level, values in enumerate(maps) if with_maps}
 
