@@ -50,6 +50,7 @@ class OpenDQDETR(OpenDetector):
     """
 
     has_fixed_classes = False
+    traces_pixels = False
 
     def __init__(
         self,

@@ -22,7 +22,8 @@ _SWITCH = "allow_other_settings"
 _IGNORED = re.compile(
     "init_cfg|pretrained|frozen|frozen_stages|with_cp|revision|general_words|warm_start|train_cfg|feature_augment"
     "|criterion|matcher|denoising|norm_eval|requires_grad|non_blocking|max_tokens|truncate|calibration|_scope_|_delete_"
-    "|split_lists|link_words|look_again|second_look|colour_table|with_rounds|.*dropout.*|drop_.*|(.*_)?loss(_.*)?|.*_weight"
+    "|split_lists|link_words|look_again|second_look|colour_table|with_rounds"
+    "|.*dropout.*|drop_.*|(.*_)?loss(_.*)?|.*_weight"
 )
 _PARTS = re.compile(r".*\.(start|attention|refine)\..*")  # unset, they are the paper's, and then the keys must fit
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)

@@ -86,8 +86,6 @@ class GroundingDetector(BaseDetector):
         takes_padding: Its backbone gives the same maps for an image that is padded.
         chooses_one: A text names one object, so tiles keep one box for it, and a track follows that object alone.
         reads_pixels: Outside training, `ground` gets `images.pixels`, as a re-ranker of crops needs them.
-        traces_pixels: A traced `ground` gets them too. Otherwise it does without, and its named output `needs_pixels`
-            marks the texts for which they would matter. The fast path runs those again in PyTorch.
         train_settings, test_settings: The keys that `train_cfg` and `test_cfg` may have, with their types.
             Any other key is refused.
     """
@@ -95,7 +93,7 @@ class GroundingDetector(BaseDetector):
     comes_trained = False
     takes_padding = True
     chooses_one = False
-    reads_pixels = traces_pixels = False
+    reads_pixels = False
     test_settings: ClassVar[dict[str, Any]] = {"split_lists": bool}
 
     def __init__(
@@ -158,6 +156,15 @@ class GroundingDetector(BaseDetector):
     def with_candidates(self, images: ImageFeatures, boxes: Sequence[Tensor]) -> ImageFeatures:
         """Maps with which `ground` chooses among another detector's xyxy boxes, given as fractions for each text."""
         raise GroundingError(NO_CANDIDATES)
+
+    @property
+    def traces_pixels(self) -> bool:
+        """Whether a traced `ground` gets `images.pixels` too.
+
+        A detector that reads them and sets this to False marks, in the named output `needs_pixels`, the boxes for which
+        they would matter. The fast path runs such a batch again in PyTorch.
+        """
+        return self.reads_pixels
 
     def load_lazy_parts(self) -> None:
         """Download and build now what the model would load only when a text needs it."""

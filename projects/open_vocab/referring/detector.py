@@ -48,7 +48,6 @@ class OpenReSC(OpenDetector):
         super().__init__(**kwargs)
         self.encoder = MODELS.build(encoder, default_args={"parser": self.text_neck})
         self.bbox_head = MODELS.build(bbox_head, default_args={"num_clues": self.encoder.num_clues})
-        self.traces_pixels = self.reads_pixels
         self.exists_shift, self.with_rounds = exists_shift, self.test_cfg.get("with_rounds", False)
 
     @property
