@@ -51,10 +51,10 @@ def assert_same_answers(inferencer, questions, release, name):
 
 
 @pytest.mark.parametrize(("release", "name"), [(release, name) for release in QUESTIONS for name in QUESTIONS[release]])
-def test_a_model_answers_as_it_did(release, name, released_folder, request):
+def test_a_model_answers_as_it_did(release, name, released_folder):
     questions = QUESTIONS[release][name]
-    if name == "dq-detr-open":
-        inferencer = request.getfixturevalue("open_model")
+    if name == "dq-detr-open":  # without the colour check, as a folder that was made from that release is
+        inferencer = GroundingInferencer(name, device="cpu", cfg_options={"model.colour_table": None})
         questions = {title: each for title, each in questions.items() if title not in CHANGED[release]}
     elif name == "resc-open":  # with the config of that release, as a folder that was made from it has
         inferencer = GroundingInferencer(name, device="cpu", cfg_options={"model.calibration": None})

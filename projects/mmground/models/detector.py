@@ -159,11 +159,7 @@ class GroundingDetector(BaseDetector):
 
     @property
     def traces_pixels(self) -> bool:
-        """Whether a traced `ground` gets `images.pixels` too.
-
-        A detector that reads them and sets this to False marks, in the named output `needs_pixels`, the boxes for which
-        they would matter. The fast path runs such a batch again in PyTorch.
-        """
+        """Whether a traced `ground` gets the pixels too. If not, the output `needs_pixels` says where they matter."""
         return self.reads_pixels
 
     def load_lazy_parts(self) -> None:

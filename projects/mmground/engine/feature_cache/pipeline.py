@@ -90,8 +90,7 @@ class StoredPipeline:
 
     def use_images(self, store: FeatureStore, images: dict[str, StoredImage]) -> None:
         self.image_store, self.images = store, images
-        if not self.keeps_pixels:
-            self.transforms = [_without_filtering(step) for step in self.transforms]
+        self.transforms = self.transforms if self.keeps_pixels else list(map(_without_filtering, self.transforms))
 
     def __call__(self, results: dict[str, Any]) -> dict[str, Any] | None:
         stored = StoredFeatures()
