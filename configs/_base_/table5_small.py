@@ -21,8 +21,8 @@ weight_keys = dict(missing=["backbone.", "language_model."])
 feature_cache = dict(amp=True)
 
 train_dataloader = dict(batch_size=32, sampler=dict(type="DefaultSampler"))
-train_cfg = dict(max_epochs=16)
-param_scheduler = dict(default=dict(warmup=0.02625, decay_start=0.35))
+train_cfg = dict(max_epochs=8)
+param_scheduler = dict(default=dict(warmup=0.0525, decay_start=0.35))
 optim_wrapper = dict(optimizer=dict(type="MuonAdamW", lr=3e-3, weight_decay=0.1))
 custom_hooks = [dict(type="TrainedWeightsHook")]
 val_evaluator = [dict(type="CMAPMetric"), dict(type="PhraseRecallMetric")]
