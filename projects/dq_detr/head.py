@@ -18,7 +18,7 @@ from mmground.models import ImageFeatures, TextFeatures
 from mmground.models.extraction import extraction_outputs
 from mmground.models.layers import is_mixed_precision
 from mmground.models.matching import Matches, losses_by_layer
-from mmground.models.samples import decode_instances, read_sample, restore_boxes
+from mmground.models.samples import decode_instances, finish_instances, read_sample
 from mmground.models.targets import Targets, build_targets
 from mmground.spans import given_phrases
 
@@ -139,11 +139,5 @@ class DualQueryHead(DualQueryDecoder):
             outputs = {name: value[row, None] for name, value in named.items()}
             prompt = Prompt(sample.text, dict(enumerate(given_phrases(sample))))
             instances = decode_instances(outputs, texts.offsets[row, None], [prompt], sample, Reading())
-            if "query_masks" in instances:
-                from mmground.models.masks import paste_masks
-
-                paste_masks(instances, sample, rescale)
-            if rescale:
-                instances.bboxes = restore_boxes(instances.bboxes, sample)
-            results.append(instances.to(texts.features.device))
+            results.append(finish_instances(instances, sample, rescale).to(texts.features.device))
         return results

@@ -95,9 +95,8 @@ class MDETR(GroundingDetector):
         return self.box(output).sigmoid(), self.classes(output)
 
     def named_outputs(self, outputs: tuple[Tensor, ...], texts: TextFeatures) -> dict[str, Tensor]:
-        return extraction_outputs(
-            outputs[0], of_tokens(outputs[1].softmax(-1), texts.is_token.shape[1]), texts.is_word, self.mask_ratio
-        )
+        probabilities = of_tokens(outputs[1].softmax(-1), texts.is_token.shape[1])
+        return extraction_outputs(outputs[0], probabilities, texts.is_word, self.mask_ratio)
 
     def loss(self, batch_inputs: Tensor, batch_data_samples: list[DetDataSample]) -> dict[str, Tensor]:
         batch = self.tokenize(batch_data_samples)

@@ -66,6 +66,11 @@ def counted(count: int, singular: str, plural: str | None = None) -> str:
     return f"{count:,} {singular if count == 1 else plural}"
 
 
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough to stand in a message of ours."""
+    return str(error).strip().partition("\n")[0][:300] or type(error).__name__
+
+
 def is_interruption(error: BaseException | None) -> bool:
     """Whether it is Ctrl-C, or an error that a library raised in its place."""
     return error is not None and (isinstance(error, KeyboardInterrupt) or is_interruption(error.__context__))

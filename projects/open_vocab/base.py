@@ -92,10 +92,8 @@ class OpenDetector(GroundingDetector):
         """(B, 1): the chance that any of the (B, K, 4) boxes is right, given the (B, 1) logit that anything fits."""
         bias, by_exists, by_area, by_length = self.calibration or (0, 1, 0, 0)
         widths, heights = (boxes[..., 2:] - boxes[..., :2]).unbind(-1)
-        area, length = (
-            (widths * heights * is_best).sum(1, keepdim=True).clamp(min=1e-4),
-            is_word.float().sum(1)[:, None],
-        )
+        area = (widths * heights * is_best).sum(1, keepdim=True).clamp(min=1e-4)
+        length = is_word.float().sum(1, keepdim=True)
         return (bias + by_exists * exists + by_area * area.log() + by_length * length.log()).sigmoid()
 
     def rounds_losses(

@@ -16,6 +16,7 @@ from mmground.models import ImageFeatures
 from open_vocab.class_adapter import ClassAdapter
 from open_vocab.class_heads import ClassHeads, moved_boxes
 from open_vocab.hypernyms import Hypernyms
+from open_vocab.indexing import indices, merged, rows_or_first
 from open_vocab.phrase_finder import FoundPhrases, span_masks
 
 
@@ -51,20 +52,6 @@ class Proposals:
     certainty: Tensor  # (B, Q) that the phrase is one, against the text's likeliest
 
 
-def rows_or_first(is_wanted: Tensor) -> Tensor:
-    """The rows that a (B,) mask marks, and always the first: an exported graph cannot take an empty batch."""
-    return (is_wanted | (torch.ones_like(is_wanted, dtype=torch.long).cumsum(0) == 1)).nonzero()[:, 0]
-
-
-def merged(base: Tensor, other: Tensor, rows: Tensor, is_other: Tensor) -> Tensor:
-    """The (B, Q, ...) `base`, replaced by `other` where `is_other`. `other` has only `rows`. Zeros pad Q."""
-    base, other = (
-        torch.cat([one, torch.zeros_like(one[:, :1]).expand(-1, two.shape[1], *one.shape[2:])[:, one.shape[1] :]], 1)
-        for one, two in ((base, other), (other, base))
-    )
-    return torch.where(is_other.reshape(-1, *[1] * (base.dim() - 1)), base.index_put((rows,), other), base)
-
-
 def mutual_overlaps(boxes: Tensor) -> Tensor:
     """The (M, Q, Q) IoUs among (M, Q, 4) xyxy boxes. mmdet's, which keeps x and y together, is several times slower."""
     left, top, right, bottom = (side.contiguous() for side in boxes.unbind(2))
@@ -86,9 +73,9 @@ def distinct_boxes(matched: Matched, count: int | Tensor, window: int, iou: floa
         part[:, :looked_at] for part in F.pad(matched.logits, (0, window), value=HIDDEN).sort(descending=True)
     )
     cells = cells * (values > HIDDEN)
-    boxes = pick(matched.boxes.clamp(0, 1), torch.ones_like(cells[:, :1]).cumsum(0) - 1, cells)
-    overlaps, places = mutual_overlaps(boxes.detach()), torch.ones_like(cells[0]).cumsum(0)
-    may_vote = (places <= window) | (places == places[:, None])
+    boxes = pick(matched.boxes.clamp(0, 1), indices(cells[:, :1], 0), cells)
+    overlaps, places = mutual_overlaps(boxes.detach()), indices(cells[0], 0)
+    may_vote = (places < window) | (places == places[:, None])
     weights = ((overlaps > 0.6) & may_vote) * (matched.logits.gather(1, cells).detach().sigmoid() + 1e-12)[:, None]
     values, order = (part[:, :count] for part in (values - 30 * (overlaps.triu(1).amax(1) > iou)).sort(descending=True))
     weights = weights.gather(1, order[..., None].expand(-1, -1, weights.shape[2]))
@@ -227,7 +214,7 @@ class ProposalEncoder(nn.Module):
         likely = is_end / (1 + (-found.end_logits.detach().float()).exp())  # ONNX Runtime's sigmoid would reach 0
         certainty = is_end.float() if self.training else likely / likely.amax(1, keepdim=True)
         pace = torch.where(certainty > 0.5, 1.0, 3.0) + 1e6 * ~is_end
-        places = torch.ones_like(pace).cumsum(1)
+        places = indices(pace, 1) + 1
         turns = pace[..., None] * torch.arange(1, count + 1, device=pace.device) + places[..., None] / 1024
         chosen = (-turns).flatten(1).topk(count).indices
         ends, ranks = chosen // count, chosen % count

@@ -18,11 +18,12 @@ from mmground.models import ImageFeatures, TextFeatures
 from mmground.models.detector import FineTuning
 from mmground.models.extraction import extraction_outputs, sample_token_masks
 from open_vocab.base import OpenDetector
-from open_vocab.candidates import Matched, Proposals, match, merged, rows_or_first
+from open_vocab.candidates import Matched, Proposals, match
 from open_vocab.class_heads import KnownClasses
 from open_vocab.class_learner import HeadLearner
 from open_vocab.colours import ColourCheck
 from open_vocab.hypernyms import Hypernyms
+from open_vocab.indexing import indices, merged, rows_or_first
 from open_vocab.phrase_finder import FoundPhrases, span_masks
 from open_vocab.referring.head import Choice
 from open_vocab.referring.labels import Expression, expressions_of, is_parsed
@@ -116,7 +117,7 @@ class OpenDQDETR(OpenDetector):
         """
         assert texts.is_class is not None
         found, rows = _phrases(texts), rows_or_first(~texts.is_class)
-        every = torch.ones_like(texts.is_class, dtype=torch.long).cumsum(0) - 1
+        every = indices(texts.is_class, 0)
         with torch.autocast(rows.device.type, enabled=False):
             matched = self.match(images.of_texts(every), found.vectors[every, found.lengths.argmax(1)])
             boxes, scores = self.encoder.of_classes(matched, texts.is_class, self.bbox_head.repeat_iou)

@@ -17,6 +17,7 @@ from transformers import AutoModelForZeroShotObjectDetection
 from mmground.errors import GroundingError
 from mmground.models.pretrained import HFEncoder
 from mmground.models.tokenization import hub_backend
+from open_vocab.indexing import indices
 
 
 class _OwlHalf(HFEncoder):
@@ -121,7 +122,7 @@ class OwlPhraseEncoder(_OwlHalf):
         in_window = in_phrase[rows] & (windows[rows] == windows[rows, starts][:, None])
         vectors = self._encoded(ids[rows], in_window, is_class[rows]) * in_window.sum(1, keepdim=True).clamp(min=1)
         with torch.autocast(ids.device.type, enabled=False):
-            total = (torch.ones_like(ids[:, :1]).cumsum(0) - 1 == rows).float() @ vectors.float()
+            total = (indices(ids[:, :1], 0) == rows).float() @ vectors.float()
         return F.pad(F.normalize(total, dim=-1), (0, 1), value=1.0)
 
     def _encoded(self, ids: Tensor, in_phrase: Tensor, is_class: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from mmground.models.features import upload
 from mmground.models.joint_encoder import EncoderLayer
 from mmground.models.layers import mlp, sine_code
 from mmground.spans import given_phrases, phrase_text
+from open_vocab.indexing import indices
 
 ARTICLES = ("a", "an", "the")
 
@@ -36,7 +37,7 @@ class FoundPhrases(NamedTuple):
 
 def span_masks(ends: Tensor, lengths: Tensor, like: Tensor) -> Tensor:
     """(..., T): the tokens of the phrases with these last tokens and lengths. `like` is any (B, T) tensor."""
-    back = ends[..., None] - torch.ones_like(like[0], dtype=torch.long).cumsum(0) + 1
+    back = ends[..., None] - indices(like[0], 0)
     return (back >= 0) & (back < lengths[..., None].round())
 
 
@@ -70,7 +71,7 @@ class TokenReader(nn.Module):
         tokens = self.input(features)
         for convolution in self.local:
             tokens = tokens + convolution((tokens * is_token[..., None]).transpose(1, 2)).transpose(1, 2).relu()
-        places = torch.ones_like(is_token, dtype=torch.long).cumsum(1)[..., None] - 1
+        places = indices(is_token, 1)[..., None]
         tokens = self.context(tokens, sine_code(places / 8, self.embed_dims, 100), is_token[:, None, None])
         end_logits, link_logits = self.boundaries(tokens).float().unbind(-1)
         return tokens, end_logits, link_logits
@@ -126,7 +127,7 @@ class PhraseFinder(TokenReader):
         """The phrases that the outputs of `read` mark."""
         assert texts.ids is not None and texts.is_class is not None
         ids, is_word, is_class = texts.ids, texts.is_word, texts.is_class[:, None]
-        places = torch.ones_like(ids).cumsum(1) - 1
+        places = indices(ids, 1)
         last = (places * is_word).amax(1, keepdim=True)
         ends = torch.where(is_class, 60.0 * (places == last) - 30, end_logits).masked_fill(~is_word, -1e4)
         is_end = (ends.sigmoid() >= self.least_probability) | (places == ends.argmax(1, keepdim=True))

@@ -12,6 +12,7 @@ from dq_detr.memory import Memory
 from dq_detr.queries import Queries, QueryStart
 from mmground.models.layers import Attention, mlp
 from open_vocab.candidates import Proposals
+from open_vocab.indexing import indices
 
 RELATIONS, CLUES = 6, 47
 
@@ -58,7 +59,7 @@ class ProposalQueries(QueryStart):
 
     def forward(self, memory: Memory, proposals: Proposals) -> Queries:
         text, count = memory.texts.features, self.num_queries
-        rows = torch.ones_like(proposals.ends[:, :1]).cumsum(0) - 1
+        rows = indices(proposals.ends[:, :1], 0)
         shares = F.normalize(proposals.in_phrase.to(text.dtype), p=1, dim=-1)
         phrase = self.phrase(torch.cat([pick(text, rows, proposals.ends), shares @ text], -1))
         cell = pick(memory.tokens, rows if memory.images.index is None else memory.images.index[rows], proposals.cells)

@@ -20,6 +20,7 @@ from mmground.models.features import ImageFeatures, TextFeatures, Tokens
 from mmground.models.pretrained import HFEncoder
 from mmground.models.tokenization import TextTokenizer, hub_backend
 from mmground.models.weights import read_checkpoint
+from open_vocab.indexing import indices
 
 _OWLS, _DINOS = ("owlvit", "owlv2"), ("grounding-dino", "mm-grounding-dino")
 _PHRASE_ENDS = (101, 102, 1012, 1029)  # BERT's [CLS], [SEP], "." and "?"
@@ -135,12 +136,12 @@ class ZeroShotPeer(GroundingDetector):
 
     def ground(self, images: ImageFeatures, texts: TextFeatures) -> tuple[Tensor, Tensor]:
         """(B, Q, 4) boxes as fractions cx, cy, w, h; and an OWL's (B, Q, 1) scores, or a DINO's (B, Q, T)."""
-        rows = images.per_text(torch.ones_like(images.maps[0][:, 0, 0, 0]).cumsum(0).long() - 1)
+        rows = images.per_text(indices(images.maps[0][:, 0, 0, 0], 0))
         if self.is_owl:
             cells, boxes = (level.flatten(2).transpose(1, 2) for level in images.maps)
             vectors = texts.features[None, :, 0].expand(cells.shape[0], -1, -1)
             logits = self.peer.model.class_predictor(cells, vectors)[0]
-            return boxes[rows], logits[rows, :, torch.ones_like(rows).cumsum(0) - 1, None].sigmoid()
+            return boxes[rows], logits[rows, :, indices(rows, 0), None].sigmoid()
         assert texts.ids is not None
         found, scores = [], []
         for row, ids, is_token in zip(rows, texts.ids, texts.is_token, strict=True):  # padding would change its output

@@ -13,12 +13,13 @@ from mmengine.structures import InstanceData
 from PIL import Image
 from pycocotools import mask as coco_mask
 
+from dq_detr.extensions.mask_head import mask_targets
 from dq_detr.losses import Criterion
 from dq_detr.matcher import Matcher
 from dq_detr.memory import unpadded
 from mmground import GroundingError
 from mmground.models import ImageFeatures
-from mmground.models.masks import mask_targets, paste_masks
+from mmground.models.masks import paste_masks
 from mmground.models.matching import Matches
 from mmground.models.targets import Targets, build_targets
 

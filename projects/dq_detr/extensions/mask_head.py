@@ -9,9 +9,28 @@ from torch.nn import functional as F
 
 from dq_detr.head import DualQueryHead
 from dq_detr.memory import Memory, unpadded
+from mmground.errors import GroundingError
 from mmground.models.layers import mlp
 from mmground.models.matching import Matches
+from mmground.models.samples import sample_name
 from mmground.models.targets import Targets
+
+
+def mask_targets(targets: Targets, size: torch.Size) -> Tensor:
+    """(B, G, *size): the share of each cell that each true mask covers, on a grid over the unpadded image."""
+    result = targets.boxes.new_zeros((*targets.is_real.shape, *size))
+    for row, sample in enumerate(targets.samples):
+        if not targets.sizes[row]:
+            continue
+        if "masks" not in sample.gt_instances:
+            raise GroundingError(
+                f"{sample_name(sample)}: it has no masks; set `masks=True` in the data set, and `with_mask=True` in "
+                "LoadAnnotations"
+            )
+        height, width = sample.img_shape[:2]
+        masks = sample.gt_instances.masks.to_tensor(result.dtype, result.device)
+        result[row, : len(masks)] = F.adaptive_avg_pool2d(masks[:, :height, :width], (size[0], size[1]))
+    return result
 
 
 @MODELS.register_module()
@@ -43,8 +62,6 @@ class RefMaskHead(DualQueryHead):
 
     def query_losses(self, features: Tensor, memory: Memory, targets: Targets, matches: Matches) -> dict[str, Tensor]:
         """The losses of the last layer's matched masks."""
-        from mmground.models.masks import mask_targets
-
         logits = self.query_outputs(features[-1], memory)[0][matches.text, matches.query[-1]].float()  # (K, h, w)
         truth = mask_targets(targets, logits.shape[1:])[matches.text, matches.target[-1]]
         entropy = F.binary_cross_entropy_with_logits(logits, truth, reduction="none").mean((1, 2))

@@ -97,28 +97,25 @@ def _decode_texts(
             spans += [[(prompt.start, prompt.start + len(prompt.text))]] * len(queries)
     order = _best_first(np.take_along_axis(outputs["scores"], kept, 1).ravel())[:MAX_PREDICTIONS]
     rows, places = np.divmod(order, kept.shape[1])
-    phrase_scores = shares[rows, places] if phrases else None
+    queries, phrase_scores = kept[rows, places], shares[rows, places] if phrases else None
+    labels = np.zeros_like(rows) if phrase_scores is None else phrase_scores.argmax(1)
     uses_given_phrases = bool(phrases) and not reading.finds_phrases
     rounds = {name: outputs[name] for name in ("word_attention", "heat_maps") if "heat_maps" in outputs}
     extras = rounds and {name: values[rows] for name, values in {**rounds, "token_offsets": offsets}.items()}
     if (is_subject := outputs.get("is_subject")) is not None:
-        is_subject = is_subject[rows, kept[rows, places]]
+        is_subject = is_subject[rows, queries]
         has_words = outputs["token_probabilities"][..., 0] < outputs["scores"] / 2
-        extras["has_words"] = has_words[rows, kept[rows, places]]
+        extras["has_words"] = has_words[rows, queries]
     return Predictions(
         id=0,
-        boxes=outputs["boxes"][rows, kept[rows, places]].clip(0, 1),
-        scores=outputs["scores"][rows, kept[rows, places]],
+        boxes=outputs["boxes"][rows, queries].clip(0, 1),
+        scores=outputs["scores"][rows, queries],
         spans=[[[int(start), int(end)] for start, end in spans[index]] for index in order],
         phrase_scores=phrase_scores,
-        labels=np.zeros_like(rows)
-        if phrase_scores is None
-        else rows
-        if uses_given_phrases
-        else phrase_scores.argmax(1),
+        labels=rows if uses_given_phrases else labels,
         uses_given_phrases=uses_given_phrases,
         is_subject=is_subject,
-        extras=extras | _query_extras(outputs, rows, kept[rows, places]),
+        extras=extras | _query_extras(outputs, rows, queries),
     )
 
 

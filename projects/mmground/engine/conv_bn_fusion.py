@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from mmground.engine.onednn_attention import onednn_attention
+from mmground.errors import first_line
 from mmground.models import GroundingDetector, ImageFeatures, TextFeatures, Tokens
 from mmground.models.cpu_layers import use_cpu_layers
 from mmground.models.features import TextOutput
@@ -68,7 +69,7 @@ def fused_stages(model: GroundingDetector) -> FusedStages:
             return stages
         cause = "that changes its outputs"
     except (RuntimeError, ValueError, AssertionError) as error:  # such as an encoder for one image size only
-        cause = str(error).partition("\n")[0]
+        cause = first_line(error)
     print_log(f"The model runs without folded batch norm and channels last: {cause}", "current")
     return FusedStages(shallow_copy(model), torch.contiguous_format)
 

@@ -32,7 +32,7 @@ from mmground.engine.settings_check import check_encoders, check_settings
 from mmground.engine.train_loop import ResumableIterLoop, ResumableTrainLoop, SeededLoop
 from mmground.engine.validation import BroadcastBuffersHook
 from mmground.engine.work_folder import WorkFolder
-from mmground.errors import GroundingError, report_errors_briefly
+from mmground.errors import GroundingError, first_line, report_errors_briefly
 from mmground.models import hub
 from mmground.models.weights import load_state, load_weights, read_checkpoint, unwrapped
 from mmground.utils import hardware
@@ -51,9 +51,7 @@ def _owns_process(env_cfg: dict[str, Any]) -> bool:
 
 def _config_to_run(cfg: Any) -> Any:
     """An upgraded copy, since mmdet's scripts read stored configs as they are. Its dump keeps users' class names."""
-    if (
-        isinstance(model := cfg.get("model"), dict) and model.get("type") == "DetTTAModel"
-    ):  # what mmdet's `test.py --tta` makes
+    if isinstance(model := cfg.get("model"), dict) and model.get("type") == "DetTTAModel":
         raise GroundingError(
             "--tta: mmdet's test-time augmentation drops the text and mirrors the image, which makes "
             '"left" and "right" wrong; test without it'
@@ -229,7 +227,7 @@ class GroundingRunner(Runner):
             with atomic_path(Path(out_dir, filename)) as path:
                 super().save_checkpoint(out_dir, path.name, *args, **kwargs)
         except (OSError, RuntimeError) as error:
-            cause = getattr(error, "strerror", None) or str(error).partition("\n")[0]
+            cause = getattr(error, "strerror", None) or first_line(error)
             raise GroundingError(f"{Path(out_dir, filename)}: cannot write the checkpoint: {cause}") from None
 
     def _find_start(self) -> None:

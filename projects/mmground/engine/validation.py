@@ -19,6 +19,7 @@ from mmengine.runner import Runner
 from mmground.engine.train_loop import seed_generators
 from mmground.errors import GroundingError
 from mmground.models import GroundingDetector
+from mmground.models.samples import input_boxes
 from mmground.models.weights import unwrapped
 
 _MOST_CLASSES = 100  # a loss runs all of a sample's classes at once, where a prediction runs a part at a time
@@ -98,11 +99,10 @@ def _loss(model: Any, data: dict[str, Any]) -> float:
 
 
 def _move_truth_to_input(sample: DetDataSample) -> None:
-    """From the original image's pixels, where a test pipeline leaves it. The reverse of `restore_boxes`."""
+    """From the original image's pixels, where a test pipeline leaves it."""
     truth, scale = sample.gt_instances, tuple(sample.get("scale_factor", (1, 1)))
     left, top = sample.get("pad_offset", (0, 0))
-    boxes = get_box_tensor(truth.bboxes)
-    truth.bboxes = boxes * boxes.new_tensor(scale).repeat(2) + boxes.new_tensor([left, top, left, top])
+    truth.bboxes = input_boxes(get_box_tensor(truth.bboxes), sample)
     if "masks" in truth:
         masks = truth.masks.to_bitmap() if isinstance(truth.masks, PolygonMasks) else truth.masks
         masks = masks.resize((round(masks.height * scale[1]), round(masks.width * scale[0])))

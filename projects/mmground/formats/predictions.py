@@ -216,9 +216,7 @@ def from_line(sample_id: int | str, line: Mapping[str, Any]) -> Predictions:
         _numbers(items, "box", "four numbers [x1, y1, x2, y2]", 2),
         _numbers(items, "score", "a number", 1) if is_scored else np.ones(len(items)),
         _column(items, "spans") if "spans" in keys else None,
-        _numbers(items, "phrase_scores", "a number for each phrase of the sample", 2)
-        if "phrase_scores" in keys
-        else None,
+        _numbers(items, "phrase_scores", "a number for each phrase", 2) if "phrase_scores" in keys else None,
         uses_given_phrases=given,
         stated={**stated, "phrases": [item.get("phrase") for item in items]} if "phrase" in keys else stated,
         masks=[_mask(item, row) for row, item in enumerate(items)] if "mask" in keys else None,

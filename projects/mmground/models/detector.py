@@ -32,9 +32,9 @@ from mmground.models.learning import ClassLearner
 from mmground.models.samples import (
     candidate_boxes,
     decode_instances,
+    finish_instances,
     labels_on_host,
     read_sample,
-    restore_boxes,
     sample_name,
 )
 from mmground.models.settings import checked_settings
@@ -374,12 +374,7 @@ class GroundingDetector(BaseDetector):
             instances = decode(self, tuple(output[start:stop] for output in outputs), texts[start:stop], sample)
             if "max_per_img" in self.test_cfg:
                 instances = instances[: self.test_cfg["max_per_img"]]
-            if "query_masks" in instances:
-                from mmground.models.masks import paste_masks
-
-                paste_masks(instances, sample, rescale)
-            if rescale:
-                instances.bboxes = restore_boxes(instances.bboxes, sample)
+            instances = finish_instances(instances, sample, rescale)
             if "candidates" in sample and not len(boxes):
                 instances = instances[:0]
             sample.pred_instances = instances if images.maps[0].is_cpu else instances.to(images.maps[0].device)

@@ -9,9 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-TextOutput: TypeAlias = (
-    Tensor | tuple[Tensor, ...]
-)  # (B, T, C) features, and after them any further (B, T, ...) tensors
+TextOutput: TypeAlias = Tensor | tuple[Tensor, ...]  # (B, T, C) features, then any further (B, T, ...) tensors
 
 
 def as_tuple(output: TextOutput) -> tuple[Tensor, ...]:

@@ -21,7 +21,7 @@ import torch
 from filelock import FileLock
 from huggingface_hub.errors import EntryNotFoundError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
 
-from mmground.errors import GroundingError
+from mmground.errors import GroundingError, first_line
 
 T = TypeVar("T")
 
@@ -203,7 +203,7 @@ def _promptly(request: Callable[[], T]) -> T:
 
 
 def _unavailable(what: str, error: Exception, cache: object) -> GroundingError:
-    cause = str(error).strip().partition("\n")[0] or type(error).__name__
+    cause = first_line(error)
     return GroundingError(
         f"{what} is not on this machine, and cannot be downloaded ({cause}). On a machine with a network, run "
         f"`mmground download MODEL` for the model or config that you use here, and copy what it lists into {cache}"

@@ -1,33 +1,11 @@
-"""Masks for a head that predicts them: its targets, and the way from its logits to mmdet's `masks`."""
+"""From the logits of a head that predicts masks to mmdet's `masks`."""
 
 import torch
 from mmdet.structures import DetDataSample
 from mmengine.structures import InstanceData
-from torch import Tensor
 from torch.nn import functional as F
 
-from mmground.errors import GroundingError
-from mmground.models.samples import sample_name
-from mmground.models.targets import Targets
-
 _MASKS_AT_ONCE = 32
-
-
-def mask_targets(targets: Targets, size: torch.Size) -> Tensor:
-    """(B, G, *size): the share of each cell that each true mask covers, on a grid over the unpadded image."""
-    result = targets.boxes.new_zeros((*targets.is_real.shape, *size))
-    for row, sample in enumerate(targets.samples):
-        if not targets.sizes[row]:
-            continue
-        if "masks" not in sample.gt_instances:
-            raise GroundingError(
-                f"{sample_name(sample)}: it has no masks; set `masks=True` in the data set, and `with_mask=True` in "
-                "LoadAnnotations"
-            )
-        height, width = sample.img_shape[:2]
-        masks = sample.gt_instances.masks.to_tensor(result.dtype, result.device)
-        result[row, : len(masks)] = F.adaptive_avg_pool2d(masks[:, :height, :width], (size[0], size[1]))
-    return result
 
 
 def paste_masks(instances: InstanceData, sample: DetDataSample, rescale: bool) -> None:

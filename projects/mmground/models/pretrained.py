@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModel, PretrainedConfig
 from transformers.utils import logging
 
 from mmground.compat import custom_kernels
-from mmground.errors import GroundingError, counted
+from mmground.errors import GroundingError, counted, first_line
 from mmground.models import hub
 from mmground.models.lora import add_adapters, store_only_adapters
 
@@ -140,8 +140,7 @@ def _read_config(config_class: Any, folder: Path, overrides: dict[str, Any]) -> 
         with _silenced("configuration_utils"):  # it warns of unused settings, such as SigLIP's token ids
             return config_class.from_pretrained(folder, **{**overrides, "trust_remote_code": False})
     except ValueError as error:  # a kind of model that transformers does not know, or that brings its own code
-        cause = str(error).partition("\n")[0]
-        raise GroundingError(f"{folder}: transformers has no code for this model: {cause}") from None
+        raise GroundingError(f"{folder}: transformers has no code for this model: {first_line(error)}") from None
 
 
 def frozen_encoders(model: nn.Module) -> dict[str, HFEncoder]:

@@ -95,11 +95,19 @@ def prompt_sample(sample: DetDataSample, prompt: Prompt) -> DetDataSample:
 
 def candidate_boxes(sample: DetDataSample) -> Tensor:
     """The sample's `candidates` that show in the image, from its own pixels to fractions of the network's input."""
-    corners = torch.tensor(sample.get("candidates", ()), dtype=torch.float32).reshape(-1, 2, 2)
-    if len(corners):
-        scale, offset = torch.tensor(sample.get("scale_factor", (1, 1))), torch.tensor(sample.get("pad_offset", (0, 0)))
-        corners = ((corners * scale + offset) / torch.tensor(sample.img_shape[1::-1])).clamp(0, 1).float()
-    return corners[(corners[:, 1] > corners[:, 0]).all(1)].flatten(1)
+    boxes = input_boxes(torch.tensor(sample.get("candidates", ()), dtype=torch.float32).reshape(-1, 4), sample)
+    boxes = (boxes / torch.tensor(sample.img_shape[1::-1]).repeat(2)).clamp(0, 1)
+    return boxes[(boxes[:, 2:] > boxes[:, :2]).all(1)]
+
+
+def _scale_and_offset(boxes: Tensor, sample: DetDataSample) -> Tensor:
+    return boxes.new_tensor([sample.get("scale_factor", (1, 1)), sample.get("pad_offset", (0, 0))]).repeat(1, 2)
+
+
+def input_boxes(boxes: Tensor, sample: DetDataSample) -> Tensor:
+    """Map xyxy boxes from the original image to the network's input; the reverse of `restore_boxes`."""
+    scale, offset = _scale_and_offset(boxes, sample)
+    return boxes * scale + offset
 
 
 def restore_boxes(boxes: Tensor, sample: DetDataSample) -> Tensor:
@@ -107,10 +115,20 @@ def restore_boxes(boxes: Tensor, sample: DetDataSample) -> Tensor:
 
     The test pipeline is taken to have scaled by `scale_factor` (x, y) and then shifted by `pad_offset` (left, top).
     """
-    offset = boxes.new_tensor(sample.get("pad_offset", (0, 0))).repeat(2)
-    scale = boxes.new_tensor(sample.get("scale_factor", (1, 1))).repeat(2)
+    scale, offset = _scale_and_offset(boxes, sample)
     height, width = sample.get("ori_shape", sample.img_shape)[:2]
     return ((boxes - offset) / scale).clamp(min=0).minimum(boxes.new_tensor([width, height, width, height]))
+
+
+def finish_instances(instances: InstanceData, sample: DetDataSample, rescale: bool) -> InstanceData:
+    """Turn any `query_masks` into `masks`. With `rescale`, those and the boxes get the original image's pixels."""
+    if "query_masks" in instances:
+        from mmground.models.masks import paste_masks
+
+        paste_masks(instances, sample, rescale)
+    if rescale:
+        instances.bboxes = restore_boxes(instances.bboxes, sample)
+    return instances
 
 
 def decode_instances(

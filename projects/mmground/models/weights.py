@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from mmground.compat import old_loader, safe_globals
-from mmground.errors import GroundingError
+from mmground.errors import GroundingError, first_line
 
 
 def read_checkpoint(path: str | os.PathLike[str], keys: Sequence[str] = ("state_dict",)) -> dict[str, Any]:
@@ -33,10 +33,8 @@ def read_checkpoint(path: str | os.PathLike[str], keys: Sequence[str] = ("state_
         cause = f"it holds a `{named[1]}` object, and loading that could run code" if named else "not a checkpoint"
         raise GroundingError(f"{path}: cannot read the weights: {cause}") from None
     except Exception as error:  # a damaged file fails in the zip, pickle or storage layer, each with its own types
-        cause = str(error).split("\n")[0].split(". ")[0] or type(error).__name__
-        raise GroundingError(
-            f"{path}: cannot read the weights; the file may be damaged or cut short: {cause}"
-        ) from None
+        cause = f"the file may be damaged or cut short: {first_line(error).partition('. ')[0]}"
+        raise GroundingError(f"{path}: cannot read the weights; {cause}") from None
     key = next((key for key in keys if isinstance(content, dict) and content.get(key) is not None), None)
     checkpoint = {"state_dict": content} if key is None else {**content, "state_dict": content[key]}
     state = checkpoint["state_dict"]

@@ -87,11 +87,9 @@ class BoxFormat:
         is_hit = [(box_iou(row, truth) >= 0.5).any(1) for row, truth in zip(readings, truths, strict=True)]
         hits = dict(zip(_READINGS, np.sum(is_hit, 0).tolist(), strict=True))
         scale, order = max(hits, key=hits.__getitem__)
-        if hits[scale, order] > 2 * hits.get(used, len(boxes)) and hits[scale, order] >= max(
-            _LEAST_HITS, len(boxes) / 4
-        ):
+        if (most := hits[scale, order]) > 2 * hits.get(used, len(boxes)) and most >= max(_LEAST_HITS, len(boxes) / 4):
             doubt = (
-                f"{hits[scale, order]:,} of {len(boxes):,} boxes fit the data with --box-scale {scale} --box-order "
+                f"{most:,} of {len(boxes):,} boxes fit the data with --box-scale {scale} --box-order "
                 f"{order}, and {hits[used]:,} as they were read"
             )
             if (self.scale and scale != used[0]) or (self.order and order != used[1]):

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from dq_detr.extensions.text_queries import HIDDEN, pick
 from mmground.models import ImageFeatures, TextFeatures
 from open_vocab.candidates import Matched, distinct_boxes
+from open_vocab.indexing import indices
 from open_vocab.phrase_finder import PhraseFinder, span_masks
 from open_vocab.referring.parser import Parsed
 
@@ -86,9 +87,9 @@ class CandidateFinder(nn.Module):
     ) -> Choices:
         """`given` (N, 4, H, W) is another detector's xyxy box that each cell stands for, or 0 where it has none."""
         assert texts.ids is not None
-        count, every = self.num_landmarks, torch.ones_like(texts.ids[:, :1]).cumsum(0) - 1
+        count, every = self.num_landmarks, indices(texts.ids[:, :1], 0)
         rows = every[:, 0] if images.index is None else images.index
-        earliness = (parsed.end_logits > 0) * (1 - parsed.subject) / torch.ones_like(texts.ids).cumsum(1)
+        earliness = (parsed.end_logits > 0) * (1 - parsed.subject) / (indices(texts.ids, 1) + 1)
         marks, ends = F.pad(earliness, (0, count)).topk(count)
         ends = torch.cat([parsed.subject.argmax(1, keepdim=True), ends * (marks > 0)], 1)  # (B, 1 + L)
         in_phrase = span_masks(ends, parsed.lengths.gather(1, ends), texts.ids)

@@ -18,6 +18,7 @@ from mmground.models import ImageFeatures, TextFeatures
 from mmground.models.detector import FineTuning
 from mmground.models.samples import sample_name
 from open_vocab.base import OpenDetector
+from open_vocab.indexing import indices
 from open_vocab.referring.labels import PARSED, expressions_of, is_parsed
 from open_vocab.referring.parser import Parsed
 
@@ -97,7 +98,7 @@ class OpenReSC(OpenDetector):
 
     def scores(self, logits: Tensor, exists: Tensor, boxes: Tensor, is_word: Tensor) -> Tensor:
         """The (B, K) scores of the (B, K, 4) boxes, from their logits and the (B, 1) logit that anything fits."""
-        is_best = torch.ones_like(logits).cumsum(1) - 1 == logits.argmax(1, keepdim=True)
+        is_best = indices(logits, 1) == logits.argmax(1, keepdim=True)
         any_right = self.any_right(exists, boxes, is_best, is_word)
         scores = any_right * logits.softmax(-1)
         if self.calibration is None:

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from dq_detr.extensions.text_queries import HIDDEN, pick
 from mmground.models.layers import FeedForward, mlp
+from open_vocab.indexing import indices
 from open_vocab.queries import relations
 from open_vocab.referring import layout
 from open_vocab.referring.choices import Choices
@@ -143,7 +144,7 @@ class CandidateRounds(nn.Module):
         related = relations(boxes, boxes)
         ways, measures = layout.beyond(boxes, related), layout.measures(boxes)
         clues = [self.look(choices.features), choices.clues, layout.place_clues(boxes, choices.logits, related)]
-        phrases = pick(words, torch.ones_like(choices.ends[:, :1]).cumsum(0) - 1, choices.ends)
+        phrases = pick(words, indices(choices.ends[:, :1], 0), choices.ends)
         scale, shift = self.gate(phrases[:, :1]).chunk(2, -1)
         states = self.settle(self.start(torch.cat(clues, -1)) * (1 + scale.tanh()) + shift)
         is_rival = self.is_rival(states)[..., 0].float() + choices.logits + hidden

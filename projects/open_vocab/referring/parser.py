@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from mmground.models import TextFeatures
 from mmground.models.features import upload
 from mmground.models.layers import mlp
+from open_vocab.indexing import indices
 from open_vocab.phrase_finder import ARTICLES, PhraseFinder, TokenReader, boundary_loss
 from open_vocab.referring.labels import Expression, expressions_of, is_parsed
 
@@ -50,13 +51,13 @@ class ExpressionParser(PhraseFinder):
         """The outputs of `read`; the (B, T) logits of the subject's end, and of a person; (B, 1) those of a request."""
         words, *boundaries = (self.requests or self).read(features, texts.is_token)
         subject, person, *request = self.roles(words).float().unbind(-1)
-        is_first = torch.ones_like(texts.is_word, dtype=torch.long).cumsum(1) == 1
+        is_first = indices(texts.is_word, 1) == 0
         subject = subject.masked_fill(~(texts.is_word | is_first), -1e4)
         return words, *boundaries, subject, person, (request[0] if request else torch.full_like(person, 30))[:, :1]
 
     def forward(self, texts: TextFeatures) -> Parsed:  # type: ignore[override]
         assert texts.is_class is not None
-        features, places = self.features(texts), torch.ones_like(texts.is_word, dtype=torch.long).cumsum(1) - 1
+        features, places = self.features(texts), indices(texts.is_word, 1)
         words, ends, links, subjects, person, request = self.read_request(features, texts)
         is_request, subject = (request > 0) & ~texts.is_class[:, None], subjects.argmax(1, keepdim=True)
         tokens, ends = words, 60.0 * ((ends > 0) | (places == subject)) - 30
@@ -64,10 +65,8 @@ class ExpressionParser(PhraseFinder):
             tokens, caption_ends, caption_links = self.read(features, texts.is_token)
             ends, links = torch.where(is_request, ends, caption_ends), torch.where(is_request, links, caption_links)
         found = self.phrases(texts, tokens, ends, links)
-        among_phrases = (subjects - places / 50 + 100 * (found.end_logits > 0) + 1000 * found.is_end).argmax(
-            1, keepdim=True
-        )
-        is_subject = (places == torch.where(is_request, subject, among_phrases)).float()
+        merits = subjects - places / 50 + 100 * (found.end_logits > 0) + 1000 * found.is_end
+        is_subject = (places == torch.where(is_request, subject, merits.argmax(1, keepdim=True))).float()
         return Parsed(*found, words, is_subject, person.sigmoid(), is_request * torch.ones_like(person))
 
     def with_article(self, in_phrase: Tensor, ids: Tensor) -> Tensor:

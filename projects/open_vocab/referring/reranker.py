@@ -13,6 +13,7 @@ from mmground.errors import GroundingError
 from mmground.models import ImageFeatures, TextFeatures, hub
 from mmground.models.cpu_layers import use_cpu_layers
 from mmground.models.pretrained import HFEncoder
+from open_vocab.indexing import indices
 from open_vocab.referring.head import Choice
 from open_vocab.text_encoder import piece_table
 
@@ -95,7 +96,7 @@ class SecondLook(HFEncoder):
         best, is_rival = _close_rivals(choice, self.num_crops, self.least_probability, self.most_place_spread)
         if not torch.jit.is_tracing() and not is_rival.any():
             return logits
-        is_first = torch.ones_like(best).flatten().cumsum(0).reshape(best.shape) == 1  # a graph takes no empty batch
+        is_first = indices(best, 0) + indices(best, 1) == 0  # a graph takes no empty batch
         is_seen = is_rival | (is_first & ~is_rival.any())
         (rows, ranks), seen_rows = is_seen.nonzero().unbind(1), is_seen.any(1).nonzero()[:, 0]
         # Texts about one image often share a rival. On this grid they then share its crop too.

@@ -1,17 +1,21 @@
 """dq-detr-open's re-ranker, on an astronaut beside a photographer. The boxes here are model-labelled."""
 
+import io
 import json
 from unittest import mock
 
 import numpy as np
 import pytest
+from fastapi.testclient import TestClient
 from mmdet.registry import RUNNERS
 from PIL import Image
 from skimage import data
 
 from mmground import GroundingInferencer
 from mmground.toolkit.cli import main
+from mmground.toolkit.inference.options import PostProcessing
 from mmground.toolkit.model_zoo.loading import load_config
+from mmground.toolkit.serve.service import build_service
 from open_vocab.referring.reranker import LazySecondLook
 
 HALVES = [
@@ -33,6 +37,14 @@ def sides(items):
 def test_it_settles_what_the_rounds_cannot_see(open_model, text, side):
     assert sides(subjects(open_model, PAIR, text)) == [side]
     assert not [key for key in open_model.stages.model.state_dict() if "second_look" in key]
+
+
+def test_the_service_has_it_too(open_model):
+    Image.fromarray(PAIR).save(upload := io.BytesIO(), "PNG")
+    with TestClient(build_service(open_model, "dq-detr-open", 2**22, PostProcessing())) as client:
+        response = client.post("/predict", files={"image": upload.getvalue()}, data={"texts": list(SIDES)})
+    found = [[item for item in each["predictions"] if item["subject"]] for each in response.json()["predictions"]]
+    assert list(map(sides, found)) == [[side] for side in SIDES.values()]
 
 
 def test_nothing_else_loads_it(open_model):

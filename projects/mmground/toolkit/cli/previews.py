@@ -11,6 +11,7 @@ from mmengine.dataset import Compose
 from mmground.datasets.grounding import with_grounding_loader
 from mmground.errors import GroundingError
 from mmground.formats import Record
+from mmground.models.samples import input_boxes
 from mmground.spans import given_phrases
 from mmground.toolkit.model_zoo.loading import PathLike, config_scope, load_config
 from mmground.utils.configs import innermost_dataset, step_name
@@ -41,9 +42,7 @@ class PipelinePreview:
             return None
         sample = packed["data_samples"]
         if self._boxes_are_unmoved:
-            boxes = get_box_tensor(sample.gt_instances.bboxes)
-            scale, offset = sample.get("scale_factor", (1, 1)), sample.get("pad_offset", (0, 0))
-            sample.gt_instances.bboxes = boxes * boxes.new_tensor(scale).repeat(2) + boxes.new_tensor(offset).repeat(2)
+            sample.gt_instances.bboxes = input_boxes(get_box_tensor(sample.gt_instances.bboxes), sample)
         rgb = packed["inputs"].flip(0).permute(1, 2, 0).numpy().clip(0, 255).astype(np.uint8)
         truth, phrases = sample.gt_instances, given_phrases(sample) or [[(0, len(sample.text))]]
         return draw_panels(rgb, sample.text, [truth_panel(truth.bboxes, truth.labels.tolist(), phrases)])

@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from mmground.compat import allocator
 from mmground.engine.conv_bn_fusion import FusedStages
+from mmground.errors import first_line
 from mmground.models import ImageFeatures, TextFeatures, Tokens
 from mmground.models.features import as_tuple
 from mmground.toolkit.deploy.attention_rewrite import fuse_attention
@@ -226,7 +227,7 @@ class FastStages:
             if choice.label == PLAIN:
                 raise
             outputs = call(inputs)
-            _say(f"{call.name}: these samples run in {PLAIN}, as {choice.label} {_failure(error)}")
+            _say(f"{call.name}: these samples run in {PLAIN}, as {choice.label} failed: {first_line(error)}")
             return outputs
 
     def _choose(self, call: StageCall, inputs: Inputs, remaining: Iterator[Backend], which: str) -> None:
@@ -244,7 +245,7 @@ class FastStages:
                 engine = backend.build()
                 score = 1.0 if engine is None else agreement(engine(inputs), expected)
             except Exception as error:  # exporters, compilers and runtimes each have their own kinds
-                refuse(f"{backend.label} {_failure(error)}")
+                refuse(f"{backend.label} failed: {first_line(error)}")
                 continue
             floor = EXACT_FLOOR if backend.is_exact else FLOORS[call.name]
             compared = f"agreement with fp32 {score:.1%} on the {which} {len(expected[0])} (floor {floor:.1%})"
@@ -264,11 +265,6 @@ class FastStages:
                 allocator.release_unused_memory()
                 return
         _say(f"{call.name}: {PLAIN}")
-
-
-def _failure(error: Exception) -> str:
-    first_line = str(error).strip().partition("\n")[0]
-    return f"failed: {first_line[:300] or type(error).__name__}"
 
 
 def _say(message: str) -> None:

@@ -14,7 +14,7 @@ import torch
 from onnx import helper, numpy_helper
 from torch import Tensor, nn
 
-from mmground.errors import GroundingError
+from mmground.errors import GroundingError, first_line
 
 OPSET = 17  # the first with LayerNormalization, and the last that torch 2.1 writes
 
@@ -101,8 +101,7 @@ def trace(
                 **options,
             )
     except RuntimeError as error:
-        cause = str(error).strip().partition("\n")[0][:300]
-        raise GroundingError(f"{type(model).__name__} cannot be written as ONNX: {cause}") from error
+        raise GroundingError(f"{type(model).__name__} cannot be written as ONNX: {first_line(error)}") from error
     traced, state = onnx.load_model_from_string(file.getvalue()), call.state_dict(keep_vars=True)
     names = [value.name for value in traced.graph.input if value.name not in inputs]
     return Graph(traced, {name: state[name].detach().numpy() for name in names})

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 
 from mmground.decoding import Prompt, Reading, decode, split_prompts
 from mmground.decoding.typography import read_plain_typography
-from mmground.errors import NO_CANDIDATES, GroundingError
+from mmground.errors import NO_CANDIDATES, GroundingError, first_line
 from mmground.toolkit.inference.base import Inferencer
 from mmground.toolkit.inference.language import LanguageCheck
 from mmground.toolkit.inference.requests import Request
@@ -72,7 +72,7 @@ class ExportedInferencer(Inferencer):
             reader = Tokenizer.from_file(str(folder / READER)) if self.settings.get("has_reader") else self.tokenizer
             self.session = onnxruntime.InferenceSession(str(folder / "model.onnx"), options, ["CPUExecutionProvider"])
         except Exception as error:  # neither library has a base class for its errors
-            raise GroundingError(f"{folder}: cannot read the export: {str(error).partition(chr(10))[0]}") from None
+            raise GroundingError(f"{folder}: cannot read the export: {first_line(error)}") from None
         if self.settings.get("needs_vnni") and not has_vnni():
             raise GroundingError(f"{folder}: it was quantised for a CPU with VNNI, which this lacks; export it here")
         self._check_words = LanguageCheck(reader, self.classes)

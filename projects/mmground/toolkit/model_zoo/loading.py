@@ -13,7 +13,7 @@ from mmengine.registry import MODELS
 
 import mmground.register  # noqa: F401
 from mmground.engine.settings_check import check_encoders, check_settings
-from mmground.errors import GroundingError, warn
+from mmground.errors import GroundingError, first_line, warn
 from mmground.models.pretrained import HFEncoder
 from mmground.models.weights import load_state, read_checkpoint
 from mmground.toolkit.model_zoo.configs import read_config
@@ -72,7 +72,7 @@ def choose_device(device: str | torch.device | None = None) -> torch.device:
         chosen = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         torch.zeros(1, device=chosen)
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise GroundingError(f"cannot use the device {device!r}: {str(error).splitlines()[0]}") from None
+        raise GroundingError(f"cannot use the device {device!r}: {first_line(error)}") from None
     return chosen
 
 

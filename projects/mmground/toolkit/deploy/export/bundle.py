@@ -19,7 +19,7 @@ from torch import Tensor
 
 from mmground.compat import allocator
 from mmground.engine.conv_bn_fusion import fused_stages, shallow_copy
-from mmground.errors import GroundingError
+from mmground.errors import GroundingError, first_line
 from mmground.models import GroundingDetector
 from mmground.toolkit.deploy.export.model_file import lean_session, write_model
 from mmground.toolkit.deploy.export.network import MAP, Network, Sizes
@@ -111,7 +111,7 @@ def _write_checked(graph: Graph, path: Path, plain: Network, size: Sequence[int]
         session = lean_session(path)
         return [_check(session, plain, sizes) for sizes in batches]
     except RUNTIME_ERRORS as error:
-        cause = str(error).partition("\n")[0][:300]
+        cause = first_line(error)
         raise GroundingError(f"the ONNX model fails at another size than it was traced at: {cause}") from error
 
 
