@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from mmground.decoding import Prompt, Reading
 from mmground.errors import GroundingError
 from mmground.models import ImageFeatures, TextFeatures
-from mmground.models.extraction import sample_token_masks
+from mmground.models.extraction import batch_token_masks
 from mmground.models.features import upload
 from mmground.models.layers import is_mixed_precision
-from mmground.models.samples import decode_instances, read_sample, restore_boxes, sample_name
+from mmground.models.samples import decode_instances, finish_instances, read_sample, sample_name
 from mmground.models.settings import checked_settings
 from resc.targets import prompt_targets
 
@@ -107,9 +107,7 @@ class OneBoxHead(nn.Module):
             outputs = {"boxes": boxes[start:stop] * scale, "scores": scores[start:stop]}
             prompts, offsets = [Prompt(sample.text, {})] * (stop - start), phrases.offsets[start:stop]
             instances = decode_instances(outputs, offsets, prompts, sample, Reading(finds_phrases=False))
-            if rescale:
-                instances.bboxes = restore_boxes(instances.bboxes, sample)
-            results.append(instances.to(texts.features.device))
+            results.append(finish_instances(instances, sample, rescale).to(texts.features.device))
         return results
 
 
@@ -122,10 +120,7 @@ def input_shape(samples: Sequence[DetDataSample], least: Sequence[int] = (0, 0))
 def _phrase_rows(texts: TextFeatures, samples: Sequence[DetDataSample]) -> tuple[TextFeatures, list[list[str]]]:
     """A row for each phrase, in which only its tokens count; and for each sample a key of each of its rows."""
     samples = list(map(read_sample, samples))
-    masks = [sample_token_masks(sample, row) for sample, row in zip(samples, texts.offsets.numpy(), strict=True)]
-    for sample, mask in zip(samples, masks, strict=True):
-        if not mask.any(1).all():
-            raise GroundingError(f"{sample_name(sample)}: a phrase covers no token of the caption")
+    masks = batch_token_masks(samples, texts)
     rows = texts[torch.repeat_interleave(torch.tensor(list(map(len, masks))))]
     is_word = rows.is_word & upload(np.concatenate(masks), rows.features.device)
     is_token = torch.where((is_word == rows.is_word).all(1, keepdim=True), rows.is_token, is_word)

@@ -1,11 +1,15 @@
 """Phrases as distributions over a caption's tokens, as in DQ-DETR and MDETR."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from mmdet.structures import DetDataSample
 from mmdet.structures.bbox import bbox_cxcywh_to_xyxy
 from torch import Tensor
 
 from mmground.decoding.predictions import phrase_token_masks
+from mmground.errors import GroundingError
+from mmground.models.features import TextFeatures
 from mmground.models.samples import sample_name
 from mmground.spans import check_spans, given_phrases
 
@@ -26,6 +30,15 @@ def sample_token_masks(sample: DetDataSample, offsets: np.ndarray) -> np.ndarray
     for spans in phrases:
         check_spans(sample.text, spans, sample_name(sample))
     return phrase_token_masks(phrases, offsets)
+
+
+def batch_token_masks(samples: Sequence[DetDataSample], texts: TextFeatures) -> list[np.ndarray]:
+    """`sample_token_masks` of each sample. A phrase without a token is an error."""
+    masks = [sample_token_masks(sample, row) for sample, row in zip(samples, texts.offsets.numpy(), strict=True)]
+    for sample, mask in zip(samples, masks, strict=True):
+        if not mask.any(1).all():
+            raise GroundingError(f"{sample_name(sample)}: a phrase covers no token of the caption")
+    return masks
 
 
 def extraction_outputs(boxes: Tensor, probabilities: Tensor, is_word: Tensor, mask_ratio: float) -> dict[str, Tensor]:

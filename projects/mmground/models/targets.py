@@ -10,10 +10,9 @@ from mmdet.structures.bbox import bbox_xyxy_to_cxcywh
 from mmdet.utils import reduce_mean
 from torch import Tensor
 
-from mmground.errors import GroundingError
-from mmground.models.extraction import sample_token_masks
+from mmground.models.extraction import batch_token_masks
 from mmground.models.features import TextFeatures, upload
-from mmground.models.samples import phrase_labels, sample_name
+from mmground.models.samples import phrase_labels
 
 
 @dataclass
@@ -33,10 +32,7 @@ class Targets:
 def build_targets(samples: Sequence[DetDataSample], texts: TextFeatures) -> Targets:
     """Targets for the whole batch. Only the labels are read back from the device, once, to be checked."""
     device = texts.features.device
-    masks = [sample_token_masks(sample, row) for sample, row in zip(samples, texts.offsets.numpy(), strict=True)]
-    for sample, mask in zip(samples, masks, strict=True):
-        if not mask.any(1).all():
-            raise GroundingError(f"{sample_name(sample)}: a phrase covers no token of the caption")
+    masks = batch_token_masks(samples, texts)
     sizes = [len(sample.gt_instances.labels) for sample in samples]
     rows = np.repeat(np.arange(len(samples)), sizes)
     slots = np.arange(len(rows)) - np.repeat(np.cumsum([0, *sizes[:-1]]), sizes)
