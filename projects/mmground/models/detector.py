@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
-from typing import Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import torch
 from mmdet.models.detectors import BaseDetector
@@ -28,7 +28,6 @@ from mmground.models.batches import (
 )
 from mmground.models.cpu_layers import in_best_layout, use_cpu_layers
 from mmground.models.features import ImageFeatures, Stages, TextFeatures, TextOutput, Tokens, distinct, joined, upload
-from mmground.models.learning import ClassLearner
 from mmground.models.samples import (
     candidate_boxes,
     decode_instances,
@@ -40,6 +39,9 @@ from mmground.models.samples import (
 from mmground.models.settings import checked_settings
 from mmground.models.stored import padded_images, stored_images, stored_rows
 from mmground.models.tokenization import TextTokenizer
+
+if TYPE_CHECKING:
+    from mmground.models.learning import ClassLearner
 
 _CELLS_AT_ONCE, _MIN_TEXTS_AT_ONCE = 100_000, 16
 
@@ -172,7 +174,7 @@ class GroundingDetector(BaseDetector):
         """The changes for data with these class prompts, or none, and with up to so many boxes for a text."""
         return FineTuning()
 
-    def class_learner(self, prompts: Sequence[str]) -> ClassLearner | None:
+    def class_learner(self, prompts: Sequence[str]) -> "ClassLearner | None":
         """What fits heads for these classes without training, if the model has such a thing."""
         return None
 
